@@ -1,0 +1,1 @@
+"""The parts of the corpus recipe; build_corpus.py puts them together."""
