@@ -1,0 +1,37 @@
+"""The parts of the build that pyproject.toml cannot state: the CPU kernels and `models/`."""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+
+KERNELS = Path("tgi_eagle/backends/cpu/kernels")
+# Without contraction, every fused multiply-add is one that the source asks for. That keeps the
+# result of a row independent of the tile that computed it.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
+INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    INSTRUCTION_SETS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
+
+setup(
+    packages=[*find_packages(include=["tgi_eagle*", "router_adapter*"]), "tgi_eagle.models"],
+    package_dir={"tgi_eagle.models": "models"},
+    include_package_data=False,
+    package_data={
+        "tgi_eagle": ["py.typed"],
+        "tgi_eagle.wire": ["*.pyi"],
+        "tgi_eagle.models": ["*/README.md", "*/draft/*", "*/held-out/*"],
+    },
+    ext_modules=[
+        Extension(
+            f"tgi_eagle.backends.cpu._kernels_{name}",
+            sources=[str(KERNELS / "api.cpp")],
+            depends=sorted(str(header) for header in KERNELS.glob("*.h")),
+            extra_compile_args=FLAGS + flags,
+            extra_link_args=["-pthread"],
+            language="c++",
+            optional=True,  # without a compiler, the reference backend serves
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+)

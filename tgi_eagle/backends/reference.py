@@ -1,0 +1,129 @@
+"""The backend in plain PyTorch: the oracle for the others, and differentiable for the trainer."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_eagle.backends.base import (
+    Activation,
+    Attention,
+    AttentionSpec,
+    Linear,
+    Norm,
+    Projection,
+    Rotation,
+)
+from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.step import Step
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+class ReferenceBackend:
+    name = "reference"
+    page_size = 16
+
+    def linear(self, projection: Projection) -> Linear:
+        return _with_norm_and_residual(_affine(projection))
+
+    def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
+        gate_of, up_of, activate = _affine(gate), _affine(up), _ACTIVATIONS[activation]
+        return _with_norm_and_residual(lambda rows: activate(gate_of(rows)) * up_of(rows))
+
+    def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        return _normed(rows, norm) if residual is None else residual + _normed(rows, norm)
+
+    def attention(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attention:
+        if query_rows is None:
+            query_rows = torch.arange(len(step.tokens))
+        return partial(_attend, step, cache, query_rows)
+
+    def stepping(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+def split_heads(
+    qkv: Tensor, spec: AttentionSpec, rotation: Rotation
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values `[rows, heads, head_dim]`, normed and rotated."""
+    heads = qkv.unflatten(1, (-1, spec.head_dim))
+    queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+    queries = _rotated(_normed(queries, spec.query_norm), rotation)
+    return queries, _rotated(_normed(keys, spec.key_norm), rotation), values
+
+
+def visible_slots(step: Step, row: int, window: int | None) -> Tensor:
+    """The visibility rule: the slots `[keys]` that one row attends to, in logical order."""
+    position, prefix_end = int(step.logical_positions[row]), int(step.prefix_ends[row])
+    prefix = torch.arange(prefix_end)
+    pages = step.page_table[step.owners[row], prefix // step.page_size]
+    branch = step.branch_slots[row, : max(0, position + 1 - prefix_end)]
+    slots = torch.cat([pages * step.page_size + prefix % step.page_size, branch])
+    first = step.prefix_start if window is None else max(step.prefix_start, position + 1 - window)
+    return slots[first:]
+
+
+def _attend(
+    step: Step,
+    cache: KVCache,
+    query_rows: Tensor,
+    qkv: Tensor,
+    layer: int,
+    spec: AttentionSpec,
+    rotation: Rotation,
+) -> Tensor:
+    queries, keys, values = split_heads(qkv, spec, rotation)
+    entries = cache.entries[layer]  # [2, kv_heads, slots, head_dim]
+    entries[:, :, step.slots] = torch.stack([keys, values]).transpose(1, 2)
+
+    attended = queries.new_empty(len(query_rows), spec.heads, spec.head_dim)
+    owners = step.owners[query_rows]
+    for owner in owners.unique():
+        rows = query_rows[owners == owner]
+        seen = [visible_slots(step, row, spec.window) for row in rows.tolist()]
+        mask = torch.zeros(len(rows), 1 + max(int(slots.max()) for slots in seen), dtype=torch.bool)
+        for line, slots in zip(mask, seen, strict=True):
+            line[slots] = True
+        # Slots that no row sees may hold anything, and a masked NaN would still spread.
+        used = mask.any(dim=0).nonzero().flatten()
+        attended[owners == owner] = functional.scaled_dot_product_attention(
+            queries[rows].transpose(0, 1),
+            entries[0][:, used],
+            entries[1][:, used],
+            attn_mask=mask[:, used],
+            scale=spec.scale,
+            enable_gqa=True,
+        ).transpose(0, 1)
+    return attended.flatten(1)
+
+
+def _normed(rows: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return rows
+    return rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def _affine(projection: Projection) -> Callable[[Tensor], Tensor]:
+    bias = None if projection.bias is None else projection.bias.float()
+    return partial(functional.linear, weight=projection.weight.float(), bias=bias)
+
+
+def _with_norm_and_residual(layer: Callable[[Tensor], Tensor]) -> Linear:
+    def apply(rows: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        result = layer(_normed(rows, norm))
+        return result if residual is None else residual + result
+
+    return apply

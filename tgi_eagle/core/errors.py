@@ -1,0 +1,14 @@
+"""Errors whose message is meant for the user, as one line."""
+
+
+class SetupError(Exception):
+    """A model, draft, file or option cannot be used."""
+
+
+class RequestError(Exception):
+    """One request cannot be served. The others are not affected."""
+
+
+def one_line(error: BaseException) -> str:
+    """The message of a library's exception, fit to be quoted in one of ours."""
+    return " ".join(str(error).split()) or type(error).__name__

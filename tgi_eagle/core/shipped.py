@@ -1,0 +1,20 @@
+"""The data that comes with the package: `models/`, one folder a target."""
+
+import json
+from pathlib import Path
+
+DEFAULT_MODEL_ID = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_MAX_IMAGE_EDGE = 512  # one tile; the checkpoint's own setting cuts a picture into 17
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the folder inside the package; a checkout has it beside the package.
+MODELS = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.parent / "models"
+HELD_OUT_REQUESTS = MODELS / "smolvlm-256m-instruct" / "held-out" / "requests.jsonl"
+
+
+def shipped_draft(model_id: str) -> Path | None:
+    """The folder of the draft that was trained for this Hub id, if we have one."""
+    for config in sorted(MODELS.glob("*/draft/config.json")):
+        if json.loads(config.read_bytes())["target_model_id"].lower() == model_id.lower():
+            return config.parent
+    return None

@@ -1,0 +1,120 @@
+"""The description of one forward pass: a flat list of rows from many sequences."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tgi_eagle.core.cache import PageTable
+from tgi_eagle.core.tree import Tree
+
+# Time, height and width. They are equal everywhere but in the images of an M-RoPE model.
+RotaryPosition = tuple[int, int, int]
+RotaryLayout = Callable[[int], RotaryPosition]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Tokens, positions, cache slots, and what each row may see. All tensors are int64.
+
+    A row sees its sequence's entries at the logical positions from `prefix_start` up to its
+    `prefix_end`, through the page table. If its own position lies beyond, the positions from there
+    to its own are its branch of a tree, and `branch_slots` says where they are. A layer with a
+    window hides the keys at or before `logical_position - window`.
+    """
+
+    tokens: Tensor  # [rows]
+    rotary_positions: Tensor  # [3, rows]
+    logical_positions: Tensor  # [rows]
+    slots: Tensor  # [rows], where the row's key and value are written
+    owners: Tensor  # [rows], the row's line of `page_table`
+    prefix_ends: Tensor  # [rows]
+    branch_slots: Tensor  # [rows, deepest branch], padded
+    page_table: Tensor  # [sequences, most pages], padded
+    page_size: int
+    prefix_start: int
+
+
+class _Row(NamedTuple):
+    token: int
+    logical_position: int
+    slot: int
+    owner: int
+    prefix_end: int
+
+
+class StepBuilder:
+    """Collects rows, one sequence after another."""
+
+    def __init__(self, prefix_start: int = 0) -> None:
+        self._prefix_start = prefix_start
+        self._rows: list[_Row] = []
+        self._rotary_positions: list[RotaryPosition] = []
+        self._branches: list[list[int]] = []
+        self._tables: list[PageTable] = []
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add_chain(
+        self,
+        table: PageTable,
+        rotary: RotaryLayout,
+        start: int,
+        tokens: list[int],
+        bidirectional: Iterable[range] = (),
+    ) -> None:
+        """Adds consecutive tokens. Rows in a `bidirectional` span see the whole of it."""
+        owner = self._owner(table)
+        span_ends = {position: span.stop for span in bidirectional for position in span}
+        for position, token in enumerate(tokens, start):
+            prefix_end = span_ends.get(position, position + 1)
+            self._rows.append(_Row(token, position, table.slot(position), owner, prefix_end))
+            self._rotary_positions.append(rotary(position))
+            self._branches.append([])
+
+    def add_nodes(
+        self, table: PageTable, rotary: RotaryLayout, root_position: int, tree: Tree, first: int
+    ) -> None:
+        """Adds a tree's nodes from `first` on. Node i is stored i entries after the root."""
+        owner = self._owner(table)
+        for node in range(first, len(tree)):
+            position = root_position + tree.depth(node)
+            slot = table.slot(root_position + node)
+            self._rows.append(_Row(tree.tokens[node], position, slot, owner, root_position + 1))
+            self._rotary_positions.append(rotary(position))
+            self._branches.append([table.slot(root_position + i) for i in tree.paths[node]])
+
+    def build(self) -> Step:
+        tokens, logical_positions, slots, owners, prefix_ends = _columns(self._rows)
+        return Step(
+            tokens=tokens,
+            rotary_positions=_columns(self._rotary_positions),
+            logical_positions=logical_positions,
+            slots=slots,
+            owners=owners,
+            prefix_ends=prefix_ends,
+            branch_slots=_padded(self._branches),
+            page_table=_padded([table.pages for table in self._tables]),
+            page_size=self._tables[0].page_size,
+            prefix_start=self._prefix_start,
+        )
+
+    def _owner(self, table: PageTable) -> int:
+        if not self._tables or self._tables[-1] is not table:
+            self._tables.append(table)
+        return len(self._tables) - 1
+
+
+def _columns(rows: Iterable[tuple[int, ...]]) -> Tensor:
+    return torch.from_numpy(np.array(list(zip(*rows, strict=True)), np.int64))
+
+
+def _padded(lines: list[list[int]]) -> Tensor:
+    width = max(map(len, lines))
+    return torch.from_numpy(
+        np.array([line + [0] * (width - len(line)) for line in lines], np.int64)
+    )

@@ -1,0 +1,1 @@
+"""Draft networks and their checkpoints."""

@@ -1,0 +1,1 @@
+"""Sequences, scheduling, sampling, stopping and the step loop."""

@@ -1,0 +1,38 @@
+"""The sizes that an engine works within."""
+
+from dataclasses import dataclass
+
+import psutil
+
+from tgi_eagle.core.errors import RequestError
+from tgi_eagle.engine.request import Request
+
+_USUAL_CACHE_TOKENS = 16_384
+
+
+@dataclass(frozen=True)
+class Limits:
+    cache_tokens: int
+    max_total_tokens: int  # of one request, prompt and answer
+    speculate: int = 0  # draft nodes a step: the default, and the most that a request may ask for
+    max_prefill_tokens: int = 4096  # prompt tokens a step
+    max_batch_size: int | None = None
+
+    def check(self, request: Request) -> None:
+        prompt, limit = len(request.prompt.tokens), min(self.max_total_tokens, self.cache_tokens)
+        if prompt + request.max_new_tokens > limit:
+            raise RequestError(
+                f"{prompt} prompt tokens and {request.max_new_tokens} new tokens "
+                f"exceed the limit of {limit} total tokens"
+            )
+        if request.speculate is not None and not 0 <= request.speculate <= self.speculate:
+            raise RequestError(
+                f"`speculate` must be from 0 to the server's {self.speculate}, "
+                f"not {request.speculate}"
+            )
+
+
+def default_cache_tokens(context_length: int, slot_bytes: int) -> int:
+    """Room for one whole context or a good batch, in at most half of the free memory."""
+    affordable: int = psutil.virtual_memory().available // 2 // slot_bytes
+    return min(max(context_length, _USUAL_CACHE_TOKENS), affordable)

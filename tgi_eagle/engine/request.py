@@ -1,0 +1,85 @@
+"""What a caller asks of the engine, and what it gets back."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum
+
+from tgi_eagle.core.errors import RequestError
+from tgi_eagle.shims.prompt import Prompt
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """TGI's parameters, and OpenAI's two penalties."""
+
+    do_sample: bool = False
+    seed: int = 0
+    temperature: float = 1.0
+    top_k: int = 0  # 0: all
+    top_p: float = 1.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0  # times a token's share of the prompt and answer
+    answer_count_penalty: float = 0.0  # times its count in the answer
+    answer_presence_penalty: float = 0.0  # once, if it is in the answer
+
+    def __post_init__(self) -> None:
+        for name, valid, rule in (
+            ("seed", 0 <= self.seed < 2**64, "from 0 to 2^64 - 1"),
+            ("temperature", 0 < self.temperature < math.inf, "above 0"),
+            ("top_k", self.top_k >= 0, "0 or more"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("typical_p", 0 < self.typical_p <= 1, "above 0 and at most 1"),
+            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0"),
+            ("frequency_penalty", math.isfinite(self.frequency_penalty), "finite"),
+            ("answer_count_penalty", math.isfinite(self.answer_count_penalty), "finite"),
+            ("answer_presence_penalty", math.isfinite(self.answer_presence_penalty), "finite"),
+        ):
+            if not valid:
+                raise RequestError(f"`{name}` must be {rule}, not {getattr(self, name)}")
+
+    @property
+    def samples(self) -> bool:
+        """As in TGI, any setting that shapes the distribution turns sampling on."""
+        shaping = (self.temperature, self.top_k, self.top_p, self.typical_p)
+        return self.do_sample or shaping != (1, 0, 1, 1)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    max_new_tokens: int
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    stop_sequences: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    top_n_tokens: int = 0
+    speculate: int | None = None  # draft nodes a step; None: the engine's setting
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1:
+            raise RequestError("`max_new_tokens` must be at least 1")
+        if "" in self.stop_sequences:
+            raise RequestError("a stop sequence must not be empty")
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    logprob: float
+    text: str
+    special: bool
+    top: tuple["Token", ...] = ()  # the likeliest tokens at its position
+
+
+class FinishReason(Enum):
+    LENGTH = "length"
+    EOS_TOKEN = "eos_token"
+    STOP_SEQUENCE = "stop_sequence"
+    ERROR = "error"
+
+
+@dataclass
+class SpeculationStats:
+    steps: int = 0  # target passes after the prompt
+    drafted: int = 0
+    accepted: int = 0  # tokens emitted beyond one a step

@@ -1,0 +1,118 @@
+"""Chooses one token from one row of logits, so that no result depends on the batch."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgi_eagle.core.errors import RequestError
+from tgi_eagle.core.noise import gumbel_noise
+from tgi_eagle.engine.request import SamplingOptions
+
+_NUCLEUS_GUESS = 256  # most nuclei are smaller, which spares sorting the whole vocabulary
+
+
+class Choice(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Sampler:
+    def __init__(self, options: SamplingOptions, prompt_tokens: list[int], top_n: int) -> None:
+        self._options = options
+        self._top_n = top_n
+        self._length = len(prompt_tokens)
+        self._counts = Counter(prompt_tokens)
+        self._answer_counts: Counter[int] = Counter()
+
+    def choose(self, logits: Tensor) -> Choice:
+        """Picks the next token from `[vocab_size]`, and adds it to the history."""
+        options = self._options
+        scores = self._penalised(logits)
+        token = int(scores.numpy().argmax())  # the first NaN, if there is one
+        if not math.isfinite(scores[token]):
+            raise RequestError("the logits are not finite; the model or a penalty overflowed")
+
+        token_ids = None  # of `scores`, once that has been narrowed
+        if options.samples:
+            token_ids, scores = _narrowed((scores - scores[token]) / options.temperature, options)
+            noisy = scores + gumbel_noise(options.seed, self._length, token_ids)
+            index = int(noisy.numpy().argmax())
+            token = int(token_ids[index])
+        else:
+            index = token
+
+        logprobs = scores.log_softmax(0)
+        self._length += 1
+        self._counts[token] += 1
+        self._answer_counts[token] += 1
+        return Choice(token, float(logprobs[index]), self._top(logprobs, token_ids))
+
+    def _penalised(self, logits: Tensor) -> Tensor:
+        options = self._options
+        if options.repetition_penalty != 1 or options.frequency_penalty:
+            ids, counts = _as_tensors(self._counts)
+            seen, penalty = logits[ids], options.repetition_penalty
+            seen = torch.where(seen < 0, seen * penalty, seen / penalty)
+            seen -= options.frequency_penalty * counts / self._length
+            logits = logits.index_put((ids,), seen)
+        if self._answer_counts and (
+            options.answer_count_penalty or options.answer_presence_penalty
+        ):
+            ids, counts = _as_tensors(self._answer_counts)
+            penalties = options.answer_count_penalty * counts + options.answer_presence_penalty
+            logits = logits.index_put((ids,), logits[ids] - penalties)
+        return logits
+
+    def _top(self, logprobs: Tensor, token_ids: Tensor | None) -> list[tuple[int, float]]:
+        if not self._top_n:
+            return []
+        values, indices = logprobs.topk(min(self._top_n, len(logprobs)))
+        ids = indices if token_ids is None else token_ids[indices]
+        return [(i, p) for i, p in zip(ids.tolist(), values.tolist(), strict=True) if p > -math.inf]
+
+
+def _as_tensors(counts: Counter[int]) -> tuple[Tensor, Tensor]:
+    return torch.tensor(list(counts)), torch.tensor(list(counts.values()), dtype=torch.float32)
+
+
+def _narrowed(scores: Tensor, options: SamplingOptions) -> tuple[Tensor, Tensor]:
+    """The ids and scores of the tokens that top-k, top-p and typical-p leave, in that order."""
+    token_ids = torch.arange(len(scores))
+    for applies, keep, setting in (
+        (0 < options.top_k < len(scores), _top_k, options.top_k),
+        (options.top_p < 1, _top_p, options.top_p),
+        (options.typical_p < 1, _typical, options.typical_p),
+    ):
+        if applies:
+            kept = keep(scores, setting)
+            token_ids, scores = token_ids[kept], scores[kept]
+    return token_ids, scores
+
+
+def _top_k(scores: Tensor, count: float) -> Tensor:
+    return (scores >= scores.topk(int(count)).values[-1]).nonzero().flatten()
+
+
+def _top_p(scores: Tensor, mass: float) -> Tensor:
+    probabilities = scores.softmax(0)
+    likeliest, order = probabilities.topk(min(_NUCLEUS_GUESS, len(scores)))
+    if likeliest.sum() <= mass:
+        likeliest, order = probabilities.sort(descending=True)
+    return order[: _enough(likeliest, mass)]
+
+
+def _typical(scores: Tensor, mass: float) -> Tensor:
+    logprobs = scores.log_softmax(0)
+    probabilities = logprobs.exp()
+    entropy = -(probabilities * logprobs).nansum()
+    order = (logprobs + entropy).abs().argsort(stable=True)
+    return order[: _enough(probabilities[order], mass)]
+
+
+def _enough(probabilities: Tensor, mass: float) -> int:
+    """How many leading tokens it takes to reach `mass`."""
+    return int((probabilities.cumsum(0) < mass).sum()) + 1

@@ -1,0 +1,90 @@
+"""One request's state: its tokens, its answer so far, and why it stopped."""
+
+from itertools import count
+
+from torch import Tensor
+
+from tgi_eagle.core.cache import PageTable
+from tgi_eagle.core.errors import RequestError
+from tgi_eagle.engine.request import FinishReason, Request, SpeculationStats, Token
+from tgi_eagle.engine.sampling import Sampler
+from tgi_eagle.engine.text import TextStream, Vocabulary
+from tgi_eagle.speculate.drafter import Context, Noise
+
+_arrivals = count()
+
+
+class Sequence:
+    def __init__(
+        self,
+        request: Request,
+        draft_nodes: int,
+        page_size: int,
+        vocabulary: Vocabulary,
+        eos_token_ids: frozenset[int],
+    ) -> None:
+        prompt, sampling = request.prompt, request.sampling
+        self.request = request
+        self.draft_nodes = draft_nodes
+        self.arrival = next(_arrivals)
+        noise = Noise(sampling.seed, sampling.temperature) if sampling.samples else None
+        self.context = Context(prompt, list(prompt.tokens), PageTable(page_size), noise)
+        self.cached = 0  # leading tokens whose keys and values the target holds
+        self.answer: list[Token] = []
+        self.text = ""  # of the answer, without special tokens
+        self.stats = SpeculationStats()
+        self.finish_reason: FinishReason | None = None
+        self.error: str | None = None
+        self._vocabulary = vocabulary
+        self._eos_token_ids = frozenset() if request.ignore_eos else eos_token_ids
+        self._sampler = Sampler(sampling, prompt.tokens, request.top_n_tokens)
+        self._stream = TextStream(vocabulary, prompt.tokens)
+
+    @property
+    def uncached(self) -> int:
+        return len(self.context.tokens) - self.cached
+
+    @property
+    def decoding(self) -> bool:
+        """Whether all that the target has yet to run is the token that it chose last."""
+        return bool(self.answer) and self.uncached == 1
+
+    @property
+    def remaining(self) -> int:
+        return self.request.max_new_tokens - len(self.answer)
+
+    def fail(self, message: str) -> None:
+        self.finish_reason, self.error = FinishReason.ERROR, message
+
+    def emit(self, logits: Tensor) -> int | None:
+        """Chooses the next token from `[vocab_size]`. Returns it, or None if the answer ends."""
+        try:
+            token, logprob, top = self._sampler.choose(logits)
+        except RequestError as error:
+            self.fail(str(error))
+            return None
+        self.context.tokens.append(token)
+
+        special = token in self._vocabulary.special_ids
+        text = self._vocabulary.decode([token]) if special else self._stream.push(token)
+        self.finish_reason = self._reason_to_stop(token, text)
+        rest = self._stream.flush() if self.finish_reason else ""
+        self.text += rest if special else text + rest
+        alternatives = tuple(self._alone(*candidate) for candidate in top)
+        self.answer.append(
+            Token(token, logprob, text if special else text + rest, special, alternatives)
+        )
+        return None if self.finish_reason else token
+
+    def _reason_to_stop(self, token: int, text: str) -> FinishReason | None:
+        if token in self._eos_token_ids:
+            return FinishReason.EOS_TOKEN
+        for stop in self.request.stop_sequences:
+            # A stop sequence may begin in earlier tokens, and end in the middle of this one.
+            if stop in self.text[max(0, len(self.text) + 1 - len(stop)) :] + text:
+                return FinishReason.STOP_SEQUENCE
+        return FinishReason.LENGTH if self.remaining == 1 else None
+
+    def _alone(self, token: int, logprob: float) -> Token:
+        vocabulary = self._vocabulary
+        return Token(token, logprob, vocabulary.decode([token]), token in vocabulary.special_ids)

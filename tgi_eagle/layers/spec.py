@@ -1,0 +1,41 @@
+"""The description of a decoder, which a shim derives from its family's config."""
+
+from dataclasses import dataclass
+
+from tgi_eagle.backends.base import Activation
+from tgi_eagle.core.cache import CacheShape
+from tgi_eagle.layers.rotary import Rotary
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    rotary: Rotary
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: tuple[LayerSpec, ...]
+    max_positions: int
+    norm_eps: float
+    activation: Activation
+    attention_scale: float
+    tied_head: bool
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    norm_offset: float = 0.0  # added to every stored norm weight
+    query_key_norms: bool = False
+    sublayer_output_norms: bool = False
+    embedding_scale: float | None = None
+    logit_softcap: float | None = None
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return CacheShape(len(self.layers), self.kv_heads, self.head_dim)

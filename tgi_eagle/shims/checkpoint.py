@@ -1,0 +1,94 @@
+"""The files of a model or draft, from a folder or the Hugging Face Hub."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tgi_eagle.core.errors import SetupError, one_line
+from tgi_eagle.layers.weights import Weights
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+SETTINGS_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+WEIGHT_FILES = ("model*.safetensors",)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    @classmethod
+    def locate(cls, name: str, revision: str | None, files: Sequence[str]) -> "Checkpoint":
+        """`name` is a folder, or a Hub id whose `files` are downloaded if need be."""
+        path = Path(name).expanduser()
+        if path.is_dir():
+            if revision is not None:
+                raise SetupError(f"--revision applies to Hub models, and {name} is a folder")
+            return cls(path)
+        if path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+            raise SetupError(f"{name}: no such folder")
+        try:
+            return cls(Path(snapshot_download(name, revision=revision, allow_patterns=list(files))))
+        except Exception as error:  # the Hub's client raises its HTTP library's errors too
+            raise SetupError(
+                f"{name} is not a folder, and the Hub did not provide it: {one_line(error)}"
+            ) from error
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def require(self, name: str) -> Path:
+        if not self.has(name):
+            raise SetupError(f"{self.folder / name}: no such file")
+        return self.folder / name
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        path = self.require(name)
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise SetupError(f"{path}: not readable as JSON: {one_line(error)}") from error
+        if not isinstance(content, dict):
+            raise SetupError(f"{path}: expected a JSON object")
+        return content
+
+    def weights(
+        self, renames: Mapping[str, str] | None = None, dtype: torch.dtype | None = None
+    ) -> Weights:
+        """The tensors, each renamed by the first pattern in `renames` that matches its start."""
+        names = [_WEIGHTS]
+        if not self.has(_WEIGHTS) and self.has(_INDEX):
+            names = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
+        readers: dict[str, Callable[[], Tensor]] = {}
+        for path in map(self.require, names):
+            try:
+                with safe_open(path, "pt") as file:
+                    stored_names = file.keys()
+            except (OSError, SafetensorError) as error:
+                raise SetupError(f"{path}: not a safetensors file: {one_line(error)}") from error
+            for stored in stored_names:
+                readers[_renamed(stored, renames or {})] = partial(_read, path, stored, dtype)
+        return Weights(str(self.folder / _WEIGHTS if names == [_WEIGHTS] else self.folder), readers)
+
+
+def _renamed(name: str, renames: Mapping[str, str]) -> str:
+    for pattern, replacement in renames.items():
+        if match := re.match(pattern, name):
+            return replacement + name[match.end() :]
+    return name
+
+
+def _read(path: Path, name: str, dtype: torch.dtype | None) -> Tensor:
+    # A copy, and a mapping for each tensor, so the file's pages don't stay resident beside ours.
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+        return tensor.to(dtype if dtype and tensor.is_floating_point() else tensor.dtype, copy=True)

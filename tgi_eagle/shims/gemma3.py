@@ -1,0 +1,78 @@
+"""Gemma3: local and global layers, and attention in both directions inside an image."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import AutoModel, Gemma3ImageProcessorPil
+from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
+
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
+from tgi_eagle.shims.base import Shim, Vision, VisionParts
+from tgi_eagle.shims.llama import common_spec, read_rotary
+from tgi_eagle.shims.prompt import PromptImage
+
+
+def describe_decoder(config: Any) -> DecoderSpec:
+    text = config.get_text_config()
+    for setting in ("attn_logit_softcapping", "use_bidirectional_attention"):
+        if getattr(text, setting, None):
+            raise SetupError(f"{setting} is not supported")
+    kinds = {
+        kind: LayerSpec(
+            read_rotary(text, kind), text.sliding_window if kind == "sliding_attention" else None
+        )
+        for kind in set(text.layer_types)
+    }
+    return replace(
+        common_spec(text, [kinds[kind] for kind in text.layer_types], text.hidden_activation),
+        attention_scale=text.query_pre_attn_scalar**-0.5,
+        tied_head=config.tie_word_embeddings,
+        norm_offset=1.0,
+        query_key_norms=True,
+        sublayer_output_norms=True,
+        embedding_scale=text.hidden_size**0.5,
+        logit_softcap=text.final_logit_softcapping,
+    )
+
+
+class Gemma3Vision(Vision):
+    bidirectional = True
+
+    def __init__(self, parts: VisionParts) -> None:
+        super().__init__(parts)
+        config = parts.config
+        self.marker, end = parts.tokenizer.convert_ids_to_tokens(
+            [config.boi_token_index, config.eoi_token_index]
+        )
+        self._text = f"\n\n{self.marker}{self.placeholder * config.mm_tokens_per_image}{end}\n\n"
+        self._processor = parts.image_processor(Gemma3ImageProcessorPil)
+        self._tower = parts.module("tower", lambda: AutoModel.from_config(config.vision_config))
+        self._projector = parts.module("projector", lambda: Gemma3MultiModalProjector(config))
+
+    def prepare(self, picture: Image.Image) -> PromptImage:
+        # Like transformers' combined processor, whatever the image processor's own setting.
+        pixels = self._processor(
+            [self._within_edge(picture)], do_pan_and_scan=False, return_tensors="pt"
+        )["pixel_values"]
+        return PromptImage(self._text, lambda: self._encode(pixels))
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        patches = self._tower(pixel_values=pixels).last_hidden_state
+        return torch.flatten(self._projector(patches), 0, 1)
+
+
+TEXT_SHIM = Shim(describe_decoder, renames={})
+SHIM = Shim(
+    describe_decoder,
+    renames={
+        r"language_model\.model\.|model\.language_model\.": "model.",
+        r"language_model\.lm_head\.": "lm_head.",
+        r"(model\.)?vision_tower\.(vision_model\.)?": "tower.",
+        r"(model\.)?multi_modal_projector\.": "projector.",
+    },
+    vision=Gemma3Vision,
+)

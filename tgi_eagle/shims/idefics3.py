@@ -1,0 +1,70 @@
+"""Idefics3, the architecture of SmolVLM: a Llama decoder that reads an image tile by tile."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import Idefics3ImageProcessorPil
+from transformers.models.idefics3.modeling_idefics3 import (
+    Idefics3Connector,
+    Idefics3VisionTransformer,
+)
+
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.layers.spec import DecoderSpec
+from tgi_eagle.shims import llama
+from tgi_eagle.shims.base import Shim, Vision, VisionParts
+from tgi_eagle.shims.prompt import PromptImage
+
+_FENCE = "<fake_token_around_image>"
+
+
+def describe_decoder(config: Any) -> DecoderSpec:
+    text = config.text_config
+    if text.model_type != "llama":
+        raise SetupError(f"text_config.model_type {text.model_type!r} is not supported")
+    return replace(llama.describe_decoder(text), tied_head=config.tie_word_embeddings)
+
+
+class Idefics3Vision(Vision):
+    def __init__(self, parts: VisionParts) -> None:
+        super().__init__(parts)
+        config, tower = parts.config, parts.config.vision_config
+        self.marker = self.placeholder
+        tile_rows = (tower.image_size // tower.patch_size) ** 2 // config.scale_factor**2
+        self._tile_text = self.placeholder * tile_rows
+        self._processor = parts.image_processor(Idefics3ImageProcessorPil)
+        self._tower = parts.module("tower", lambda: Idefics3VisionTransformer._from_config(tower))
+        self._connector = parts.module("projector", lambda: Idefics3Connector(config))
+
+    def prepare(self, picture: Image.Image) -> PromptImage:
+        # This processor scales small pictures up as well, so the limit must replace its size.
+        size = {"size": {"longest_edge": self._max_image_edge}} if self._max_image_edge else {}
+        inputs = self._processor([[picture]], return_row_col_info=True, return_tensors="pt", **size)
+        rows, columns = int(inputs["rows"][0][0]), int(inputs["cols"][0][0])
+        tiles = inputs["pixel_values"][0]  # [tiles, 3, height, width]; the whole picture is last
+
+        text = ""
+        for row in range(1, rows + 1):
+            for column in range(1, columns + 1):
+                text += f"{_FENCE}<row_{row}_col_{column}>{self._tile_text}"
+            text += "\n" if row < rows else "\n\n"
+        text += f"{_FENCE}<global-img>{self._tile_text}{_FENCE}"
+        return PromptImage(text, lambda: torch.cat([self._encode(tile) for tile in tiles]))
+
+    def _encode(self, tile: Tensor) -> Tensor:
+        patches = self._tower(pixel_values=tile[None]).last_hidden_state
+        return torch.flatten(self._connector(patches), 0, 1)
+
+
+SHIM = Shim(
+    describe_decoder,
+    renames={
+        r"model\.text_model\.": "model.",
+        r"model\.vision_model\.": "tower.",
+        r"model\.connector\.": "projector.",
+    },
+    vision=Idefics3Vision,
+)

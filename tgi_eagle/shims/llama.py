@@ -1,0 +1,67 @@
+"""Llama, whose decoder the other families vary."""
+
+from typing import Any
+
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from tgi_eagle.backends.base import Activation
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.layers.rotary import Rotary, plain_frequencies
+from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
+from tgi_eagle.shims.base import Shim
+
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+# The other kinds change their frequencies as a sequence grows, which would void cached keys.
+_FIXED_ROPE_SCALINGS = ("linear", "llama3", "yarn")
+
+
+def head_dim(config: Any) -> int:
+    return int(
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+
+
+def read_rotary(
+    config: Any, layer_type: str | None = None, sections: list[int] | None = None
+) -> Rotary:
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind = parameters["rope_type"]
+    if parameters.get("partial_rotary_factor", 1) != 1:
+        raise SetupError("partial_rotary_factor is not supported")
+    if kind == "default":
+        return Rotary(plain_frequencies(parameters["rope_theta"], head_dim(config)), sections)
+    if kind not in _FIXED_ROPE_SCALINGS:
+        raise SetupError(f"rope_type {kind!r} is not supported")
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    return Rotary(frequencies, sections, scale)
+
+
+def common_spec(config: Any, layers: list[LayerSpec], activation: str) -> DecoderSpec:
+    """The settings that all families spell alike."""
+    if activation not in _ACTIVATIONS:
+        raise SetupError(f"the activation {activation!r} is not supported")
+    return DecoderSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=head_dim(config),
+        layers=tuple(layers),
+        max_positions=config.max_position_embeddings,
+        norm_eps=config.rms_norm_eps,
+        activation=_ACTIVATIONS[activation],
+        attention_scale=head_dim(config) ** -0.5,
+        tied_head=getattr(config, "tie_word_embeddings", False),
+        qkv_bias=getattr(config, "attention_bias", False),
+        output_bias=getattr(config, "attention_bias", False),
+        mlp_bias=getattr(config, "mlp_bias", False),
+    )
+
+
+def describe_decoder(config: Any) -> DecoderSpec:
+    layers = [LayerSpec(read_rotary(config))] * config.num_hidden_layers
+    return common_spec(config, layers, config.hidden_act)
+
+
+SHIM = Shim(describe_decoder, renames={})

@@ -1,0 +1,78 @@
+"""Qwen2.5-VL: images of any size, placed with three-axis rotary positions (M-RoPE)."""
+
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+from transformers import Qwen2VLImageProcessorPil
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
+    Qwen2_5_VisionTransformerPretrainedModel,
+)
+
+from tgi_eagle.core.step import RotaryLayout, RotaryPosition
+from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
+from tgi_eagle.shims.base import Shim, Vision, VisionParts
+from tgi_eagle.shims.llama import common_spec, read_rotary
+from tgi_eagle.shims.prompt import PlacedImage, PromptImage, linear_layout
+
+
+def describe_decoder(config: Any) -> DecoderSpec:
+    text = config.get_text_config()
+    rotary = read_rotary(text, sections=text.rope_parameters.get("mrope_section", [16, 24, 24]))
+    layers = [
+        LayerSpec(rotary, text.sliding_window if kind == "sliding_attention" else None)
+        for kind in text.layer_types
+    ]
+    spec = common_spec(text, layers, text.hidden_act)
+    tied_head = config.tie_word_embeddings or spec.tied_head
+    return replace(spec, tied_head=tied_head, qkv_bias=True, output_bias=False)
+
+
+class Qwen25Vision(Vision):
+    def __init__(self, parts: VisionParts) -> None:
+        super().__init__(parts)
+        config = parts.config
+        self._start, self._end = parts.tokenizer.convert_ids_to_tokens(
+            [config.vision_start_token_id, config.vision_end_token_id]
+        )
+        self.marker = self._start + self.placeholder + self._end
+        self._processor = parts.image_processor(Qwen2VLImageProcessorPil)
+        self._tower = parts.module(
+            "tower",
+            lambda: Qwen2_5_VisionTransformerPretrainedModel._from_config(config.vision_config),
+        )
+
+    def prepare(self, picture: Image.Image) -> PromptImage:
+        inputs = self._processor([self._within_edge(picture)], return_tensors="pt")
+        pixels, patch_grid = inputs["pixel_values"], inputs["image_grid_thw"]
+        height, width = (patch_grid[0, 1:] // self._processor.merge_size).tolist()
+
+        def encode() -> Tensor:
+            features: Tensor = self._tower(pixels, grid_thw=patch_grid).pooler_output
+            return features
+
+        text = self._start + self.placeholder * (height * width) + self._end
+        return PromptImage(text, encode, (height, width))
+
+    def rotary_layout(self, images: list[PlacedImage]) -> RotaryLayout:
+        """An image is a grid at one moment, and the text resumes after its longer side."""
+        known: list[RotaryPosition] = []
+        delta = 0  # rotary position minus logical position, for text
+        for placed in images:
+            assert placed.image.grid is not None
+            height, width = placed.image.grid
+            known += [linear_layout(i + delta) for i in range(len(known), placed.positions[0])]
+            origin = len(known) + delta
+            cells = product(range(height), range(width))
+            known += [(origin, origin + y, origin + x) for y, x in cells]
+            delta = origin + max(height, width) - len(known)
+        return lambda i: known[i] if i < len(known) else linear_layout(i + delta)
+
+
+SHIM = Shim(
+    describe_decoder,
+    renames={r"(model\.)?visual\.": "tower.", r"model\.language_model\.": "model."},
+    vision=Qwen25Vision,
+)

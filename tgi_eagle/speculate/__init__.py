@@ -1,0 +1,1 @@
+"""Speculation: drafters propose trees, and the target walks down them."""

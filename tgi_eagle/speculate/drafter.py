@@ -1,0 +1,65 @@
+"""The interface between the engine and anything that proposes tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from tgi_eagle.core.cache import PageTable
+from tgi_eagle.core.tree import Tree
+from tgi_eagle.shims.prompt import Prompt
+
+
+class Noise(NamedTuple):
+    """How the target samples, so that a draft can rank candidates under the same noise."""
+
+    seed: int
+    temperature: float
+
+
+@dataclass(eq=False)
+class Context:
+    """The part of a sequence that a drafter reads."""
+
+    prompt: Prompt
+    tokens: list[int]  # the prompt's, then the answer's
+    table: PageTable
+    noise: Noise | None  # None when greedy
+    draft_is_stale: bool = False  # the drafter missed tokens, and cannot catch up
+
+
+class Committed(NamedTuple):
+    """Consecutive tokens that the target has run. `context.tokens` holds the one after them."""
+
+    context: Context
+    start: int  # logical position of the first
+    aux: Tensor  # [tokens, boundaries * hidden_size]
+
+
+class TreeBudget(NamedTuple):
+    context: Context
+    nodes: int  # below the root
+    depth: int
+
+
+class Drafter(Protocol):
+    @property
+    def boundaries(self) -> tuple[int, ...]:
+        """The target's aux states that it reads."""
+
+    @property
+    def slot_bytes(self) -> int:
+        """The memory that it needs for each slot of the cache."""
+
+    def allocate(self, slots: int) -> None:
+        """Makes its own cache, which the target's page tables index."""
+
+    def lookahead(self, nodes: int) -> int:
+        """The slots after the root that it may write while it builds a tree of this size."""
+
+    def extend(self, committed: Sequence[Committed]) -> None:
+        """Takes note of tokens. Every committed token passes through here, in order."""
+
+    def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
+        """One tree for each context, rooted at its last token."""
