@@ -63,6 +63,7 @@ class Attention(Protocol):
 class Backend(Protocol):
     name: str
     page_size: int
+    threads: int
 
     def linear(self, projection: Projection) -> Linear:
         """Prepares a linear layer."""

@@ -30,6 +30,9 @@ class ReferenceBackend:
     name = "reference"
     page_size = 16
 
+    def __init__(self) -> None:
+        self.threads = torch.get_num_threads()
+
     def linear(self, projection: Projection) -> Linear:
         return _with_norm_and_residual(_affine(projection))
 

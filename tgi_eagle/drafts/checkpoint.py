@@ -78,3 +78,12 @@ def _read_config(checkpoint: Checkpoint) -> DraftConfig:
         problem = error.errors()[0]
         where = "".join(f"{part}: " for part in problem["loc"][:1])
         raise SetupError(f"{path}: {where}{problem['msg']}") from error
+
+
+def holds_other_model(folder: Path) -> bool:
+    """Whether saving a draft there would overwrite a model that is not one."""
+    checkpoint = Checkpoint(folder)
+    return (
+        checkpoint.has("config.json")
+        and checkpoint.read_json("config.json").get("format") != FORMAT
+    )

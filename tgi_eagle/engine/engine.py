@@ -50,9 +50,7 @@ class Engine:
         self._cache = KVCache(target.spec.cache_shape, self.pool.capacity)
         if drafter is not None:
             drafter.allocate(self.pool.capacity)
-        self._scheduler = Scheduler(
-            self.pool, self.head.lookahead, limits.max_prefill_tokens, limits.max_batch_size
-        )
+        self._scheduler = Scheduler(self.pool, self.head.lookahead)
         self._vocabulary = Vocabulary(target.tokenizer)
 
     def admit(self, request: Request) -> Sequence:
@@ -71,7 +69,8 @@ class Engine:
     def step(self, sequences: Iterable[Sequence]) -> None:
         """One pass of the target. A sequence may gain no token, one or several."""
         live = [sequence for sequence in sequences if not sequence.finish_reason]
-        work = [item for item in self._scheduler.schedule(live) if self._encode_images(item)]
+        scheduled = self._scheduler.schedule(live, self.limits)
+        work = [item for item in scheduled if self._encode_images(item)]
         if work:
             with self.target.backend.stepping():
                 batch = self._draft(work)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from tgi_eagle.core.cache import PagePool
+from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.sequence import Sequence
 
 
@@ -14,24 +15,16 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    def __init__(
-        self,
-        pool: PagePool,
-        lookahead: Callable[[int], int],
-        max_prefill_tokens: int,
-        max_batch_size: int | None,
-    ) -> None:
-        self.pool = pool
+    def __init__(self, pool: PagePool, lookahead: Callable[[int], int]) -> None:
+        self._pool = pool
         self._lookahead = lookahead
-        self._max_prefill_tokens = max_prefill_tokens
-        self._max_batch_size = max_batch_size
 
-    def schedule(self, sequences: Iterable[Sequence]) -> list[Work]:
+    def schedule(self, sequences: Iterable[Sequence], limits: Limits) -> list[Work]:
         """Serves the oldest first. The others wait, and may lose their cache to an older one."""
         queue = sorted(sequences, key=lambda sequence: sequence.arrival)
-        budget = self._max_prefill_tokens
+        budget = limits.max_prefill_tokens
         work: list[Work] = []
-        for index, sequence in enumerate(queue[: self._max_batch_size]):
+        for index, sequence in enumerate(queue[: limits.max_batch_size]):
             tokens = 1 if sequence.decoding else _chunk(sequence, budget)
             if tokens == 0:
                 continue
@@ -44,15 +37,15 @@ class Scheduler:
 
     def trim(self, sequence: Sequence) -> None:
         """Takes back the pages that only rejected nodes needed."""
-        self.pool.shrink(sequence.context.table, len(sequence.context.tokens))
+        self._pool.shrink(sequence.context.table, len(sequence.context.tokens))
 
     def evict(self, sequence: Sequence) -> None:
-        self.pool.shrink(sequence.context.table, 0)
+        self._pool.shrink(sequence.context.table, 0)
         sequence.cached = 0
 
     def _reserve(self, sequence: Sequence, younger: list[Sequence]) -> bool:
         # One more for the token that this step chooses, whose draft entry is written at once.
-        while not self.pool.grow(sequence.context.table, len(sequence.context.tokens) + 1):
+        while not self._pool.grow(sequence.context.table, len(sequence.context.tokens) + 1):
             holders = [other for other in younger if other.context.table.pages]
             if not holders:
                 return False
@@ -62,7 +55,7 @@ class Scheduler:
     def _reserve_tree(self, sequence: Sequence) -> int:
         nodes = sequence.draft_nodes if sequence.decoding and sequence.remaining > 1 else 0
         slots = len(sequence.context.tokens) + 1 + self._lookahead(nodes)
-        return nodes if self.pool.grow(sequence.context.table, slots) else 0
+        return nodes if self._pool.grow(sequence.context.table, slots) else 0
 
 
 def _chunk(sequence: Sequence, budget: int) -> int:

@@ -65,12 +65,6 @@ class Vision(ABC):
     def rotary_layout(self, images: list[PlacedImage]) -> RotaryLayout:
         return linear_layout
 
-    def _within_edge(self, picture: Image.Image) -> Image.Image:
-        if self._max_image_edge is not None:
-            picture = picture.copy()
-            picture.thumbnail((self._max_image_edge,) * 2, Image.Resampling.LANCZOS)
-        return picture
-
 
 @dataclass(frozen=True)
 class Shim:

@@ -12,6 +12,7 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
 from tgi_eagle.shims.base import Shim, Vision, VisionParts
+from tgi_eagle.shims.images import within_edge
 from tgi_eagle.shims.llama import common_spec, read_rotary
 from tgi_eagle.shims.prompt import PromptImage
 
@@ -56,7 +57,7 @@ class Gemma3Vision(Vision):
     def prepare(self, picture: Image.Image) -> PromptImage:
         # Like transformers' combined processor, whatever the image processor's own setting.
         pixels = self._processor(
-            [self._within_edge(picture)], do_pan_and_scan=False, return_tensors="pt"
+            [within_edge(picture, self._max_image_edge)], do_pan_and_scan=False, return_tensors="pt"
         )["pixel_values"]
         return PromptImage(self._text, lambda: self._encode(pixels))
 

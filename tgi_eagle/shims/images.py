@@ -3,7 +3,7 @@
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tgi_eagle.core.errors import RequestError, one_line
 
@@ -23,10 +23,18 @@ def decode_image(data: bytes) -> Image.Image:
         raise
     except Image.DecompressionBombError as error:
         raise too_large from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise RequestError(f"it is not one of {', '.join(FORMATS)}") from error
     except Exception as error:  # Pillow's decoders raise many kinds for damaged files
         raise RequestError(f"it is damaged: {one_line(error)}") from error
+
+
+def within_edge(picture: Image.Image, max_edge: int | None) -> Image.Image:
+    """Scales a picture down, if need be, so that neither side exceeds `max_edge`."""
+    if max_edge is not None:
+        picture = picture.copy()
+        picture.thumbnail((max_edge, max_edge), Image.Resampling.LANCZOS)
+    return picture
 
 
 def _as_rgb(picture: Image.Image) -> Image.Image:

@@ -19,6 +19,10 @@ class Prompter:
         self._chat_template = chat_template
         self._vision = vision
 
+    @property
+    def takes_images(self) -> bool:
+        return self._vision is not None
+
     def render_chat(self, messages: Sequence[Message[AnyImage]]) -> list[str | AnyImage]:
         """Applies the chat template. Encode the result without adding special tokens."""
         if self._chat_template is None:

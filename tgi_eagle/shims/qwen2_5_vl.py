@@ -14,6 +14,7 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
 from tgi_eagle.core.step import RotaryLayout, RotaryPosition
 from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
 from tgi_eagle.shims.base import Shim, Vision, VisionParts
+from tgi_eagle.shims.images import within_edge
 from tgi_eagle.shims.llama import common_spec, read_rotary
 from tgi_eagle.shims.prompt import PlacedImage, PromptImage, linear_layout
 
@@ -45,7 +46,7 @@ class Qwen25Vision(Vision):
         )
 
     def prepare(self, picture: Image.Image) -> PromptImage:
-        inputs = self._processor([self._within_edge(picture)], return_tensors="pt")
+        inputs = self._processor([within_edge(picture, self._max_image_edge)], return_tensors="pt")
         pixels, patch_grid = inputs["pixel_values"], inputs["image_grid_thw"]
         height, width = (patch_grid[0, 1:] // self._processor.merge_size).tolist()
 

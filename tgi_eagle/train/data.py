@@ -10,6 +10,7 @@ from typing import Any
 
 from tgi_eagle.core.chat import Message
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.files import read_file
 
 _ROLES = ("system", "user", "assistant")
 
@@ -19,12 +20,7 @@ class ImageSource:
     content: Path | bytes
 
     def read(self) -> bytes:
-        if isinstance(self.content, bytes):
-            return self.content
-        try:
-            return self.content.read_bytes()
-        except OSError as error:
-            raise SetupError(f"{self.content}: {error.strerror}") from error
+        return self.content if isinstance(self.content, bytes) else read_file(self.content)
 
 
 @dataclass(frozen=True)
@@ -70,12 +66,10 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def _read_text(path: Path) -> str:
+    content = read_file(path)
     try:
-        content = path.read_bytes()
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{path}:{line}: the text is not UTF-8; save it as UTF-8") from error

@@ -30,8 +30,9 @@ class CpuBackend:
     page_size = 16
 
     def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
+        self.threads = threads or torch.get_num_threads()
         self._kernels = library.load_kernels(
-            instruction_set or library.instruction_sets()[0], threads or torch.get_num_threads()
+            instruction_set or library.instruction_sets()[0], self.threads
         )
         self._arena = WeightArena()
 

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+DEFAULT := models/smolvlm-256m-instruct
+
+.PHONY: run test lint bench draft proto
+
+run: $(INSTALLED)
+	@$(BIN)/tgi-eagle generate "Describe this picture in detail." \
+		--image $(DEFAULT)/held-out/cat.jpg --max-new-tokens 128 --compare
+	@printf '\nTo serve this model over HTTP: $(BIN)/tgi-eagle serve\n'
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/tgi-eagle bench
+
+# Rebuilds the default draft. Run it again to resume.
+draft: $(INSTALLED)
+	$(BIN)/python $(DEFAULT)/recipe/build_corpus.py --out build/corpus
+	$(BIN)/tgi-eagle train --data build/corpus/train.jsonl --work-dir build/draft-work \
+		--out $(DEFAULT)/draft
+
+# The stubs refuse a runtime older than their generator, so that is pinned to our oldest.
+proto:
+	$(PYTHON) -m venv build/protoc
+	build/protoc/bin/pip install --quiet grpcio-tools==1.76.0 mypy-protobuf==3.6.0
+	PATH="build/protoc/bin:$$PATH" python -m grpc_tools.protoc -Itgi_eagle/wire=proto \
+		--python_out=. --grpc_python_out=. --mypy_out=. proto/*.proto
+
+$(INSTALLED): pyproject.toml setup.py $(wildcard tgi_eagle/backends/cpu/kernels/*)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"tgi-eagle needs Python 3.11 or newer; name one with make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	@touch $@

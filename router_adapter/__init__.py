@@ -1,0 +1,1 @@
+"""The router: it launches a shard, takes HTTP in and sends gRPC out. It never imports torch."""

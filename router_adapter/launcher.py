@@ -1,0 +1,62 @@
+"""Starts a shard process and a batcher for it, and stops both."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from router_adapter.batcher import Batcher
+from router_adapter.errors import ShardExitedError
+from router_adapter.shard_client import ShardClient
+from tgi_eagle.wire.transport import CHANNEL_OPTIONS, socket_path
+
+_POLL_SECONDS = 0.05
+_STOP_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Launched:
+    batcher: Batcher
+    process: asyncio.subprocess.Process
+
+
+@asynccontextmanager
+async def launch(
+    command: Sequence[str],
+    max_total_tokens: int | None = None,
+    max_prefill_tokens: int | None = None,
+) -> AsyncIterator[Launched]:
+    """Runs `command --uds-path PATH`, which must exit when its standard input closes."""
+    async with AsyncExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tgi-eagle-"))
+        uds_path = f"{folder}/shard"
+        # In a session of its own, so that Ctrl-C reaches the router alone and streams can drain.
+        process = await asyncio.create_subprocess_exec(
+            *command, "--uds-path", uds_path, stdin=asyncio.subprocess.PIPE, start_new_session=True
+        )
+        stack.push_async_callback(_stop, process)
+        while not Path(socket_path(uds_path)).exists():
+            if process.returncode is not None:
+                raise ShardExitedError(process.returncode)
+            await asyncio.sleep(_POLL_SECONDS)
+
+        channel = grpc.aio.insecure_channel(f"unix:{socket_path(uds_path)}", CHANNEL_OPTIONS)
+        shard = ShardClient(await stack.enter_async_context(channel))
+        await shard.warm_up(max_total_tokens, max_prefill_tokens)
+        batcher = Batcher(shard)
+        stack.callback(asyncio.create_task(batcher.run()).cancel)
+        yield Launched(batcher, process)
+
+
+async def _stop(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError):
+        process.terminate()
+        try:
+            await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+        except TimeoutError:
+            process.kill()
+            await process.wait()

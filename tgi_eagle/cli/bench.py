@@ -1,0 +1,126 @@
+"""`tgi-eagle bench`: what the draft gains on a file of requests, one stream at a time."""
+
+import asyncio
+import multiprocessing
+from concurrent.futures import Executor, ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from typer import Option
+
+from router_adapter.batcher import Batcher
+from router_adapter.errors import RouterError
+from router_adapter.jobs import ChatMessage, Job
+from router_adapter.launcher import launch
+from tgi_eagle.cli import flags
+from tgi_eagle.cli.bench_baseline import transformers_answer
+from tgi_eagle.cli.bench_report import Contender, results_table
+from tgi_eagle.cli.process import configure_logging
+from tgi_eagle.cli.shard import shard_command
+from tgi_eagle.cli.timing import TimedAnswer, timed_answer
+from tgi_eagle.core.errors import RequestError, SetupError
+from tgi_eagle.core.memory import peak_memory_bytes
+from tgi_eagle.core.options import DEFAULT_SPECULATE, MAX_SPECULATE, ModelOptions
+from tgi_eagle.core.shipped import HELD_OUT_REQUESTS
+from tgi_eagle.train.data import Row, read_rows
+
+_DEFAULT_SIZES = (DEFAULT_SPECULATE, 7)
+_WARM_UP_TOKENS = 8
+
+
+def bench(
+    data: Annotated[
+        Path,
+        Option(help="A JSONL file of `messages` rows.", show_default="16 held-out pictures"),
+    ] = HELD_OUT_REQUESTS,
+    limit: Annotated[int | None, Option(min=1, help="Use only the first rows.")] = None,
+    max_new_tokens: Annotated[int, Option(min=2)] = 128,
+    speculate: Annotated[
+        list[int] | None,
+        Option(
+            envvar="SPECULATE",
+            min=1,
+            max=MAX_SPECULATE,
+            help="Draft nodes a step; may repeat.",
+            show_default=" and ".join(map(str, _DEFAULT_SIZES)),
+        ),
+    ] = None,
+    transformers: Annotated[bool, Option(help="Time transformers' generate as well.")] = True,
+    model_id: flags.ModelId = None,
+    revision: flags.Revision = None,
+    dtype: flags.Dtype = None,
+    backend: flags.Backend = None,
+    max_image_edge: flags.MaxImageEdge = None,
+    draft: flags.Draft = None,
+) -> None:
+    """Time greedy answers with the draft, without it, and from transformers, side by side."""
+    configure_logging(verbose=False)
+    rows = read_rows(data)[:limit]
+    sizes = sorted(set(speculate or _DEFAULT_SIZES))
+    options = flags.model_options(
+        model_id, revision, dtype, backend, max_image_edge, draft, max(sizes)
+    )
+    plain = Contender("plain", 0)
+    outside = Contender("transformers", None) if transformers else None
+    ours = [plain, *(Contender(f"speculate {size}", size) for size in sizes)]
+    contenders = [outside, *ours] if outside else ours
+    setting = asyncio.run(_measure(options, rows, max_new_tokens, contenders))
+
+    tokens = sum(len(answer.tokens) for answer in plain.answers)
+    print(f"{setting}; {len(rows)} requests, {tokens / len(rows):.0f} tokens an answer\n")
+    Console(highlight=False).print(results_table(contenders, plain, outside))
+
+
+async def _measure(
+    options: ModelOptions, rows: list[Row], max_new_tokens: int, contenders: list[Contender]
+) -> str:
+    """Fills the contenders in, and describes the setting."""
+    progress = Console(stderr=True)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
+        async with launch(shard_command(options)) as launched:
+            runner = _Runner(options, launched.batcher, outside)
+            for contender in reversed(contenders):
+                await runner.answer(contender, rows[0], min(_WARM_UP_TOKENS, max_new_tokens))
+            for number, row in enumerate(rows):
+                if progress.is_terminal:
+                    progress.print(f"Request {number + 1} of {len(rows)}", style="dim")
+                # Turns rotate, so that a machine's drift falls on everyone alike.
+                turn = number % len(contenders)
+                for contender in contenders[turn:] + contenders[:turn]:
+                    contender.answers.append(await runner.answer(contender, row, max_new_tokens))
+            status = await launched.batcher.shard.status()
+        for contender in contenders:
+            contender.peak_memory_bytes = (
+                outside.submit(peak_memory_bytes).result()
+                if contender.speculate is None
+                else status.peak_memory_bytes
+            )
+    return f"{status.model_id} on the {status.backend} backend, {status.threads} threads"
+
+
+class _Runner:
+    def __init__(self, options: ModelOptions, batcher: Batcher, outside: Executor) -> None:
+        self._options = options
+        self._batcher = batcher
+        self._outside = outside
+
+    async def answer(self, contender: Contender, row: Row, max_new_tokens: int) -> TimedAnswer:
+        messages = [
+            ChatMessage(
+                m.role, [part if isinstance(part, str) else part.read() for part in m.parts]
+            )
+            for m in row.messages
+        ]
+        job = Job(messages=messages, max_new_tokens=max_new_tokens)
+        try:
+            if contender.speculate is not None:
+                return await timed_answer(
+                    self._batcher, replace(job, speculate=contender.speculate)
+                )
+            return await asyncio.wrap_future(
+                self._outside.submit(transformers_answer, self._options, job)
+            )
+        except (RouterError, RequestError) as error:
+            raise SetupError(f"{row.location}: {error}") from error

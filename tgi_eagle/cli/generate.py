@@ -1,0 +1,114 @@
+"""`tgi-eagle generate`: one streamed answer."""
+
+import asyncio
+import re
+import secrets
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from rich.style import Style
+from typer import Argument, Option
+
+from router_adapter.jobs import ChatMessage, Job, Token
+from router_adapter.launcher import launch
+from tgi_eagle.cli import flags
+from tgi_eagle.cli.process import configure_logging
+from tgi_eagle.cli.shard import shard_command
+from tgi_eagle.cli.timing import TimedAnswer, timed_answer
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.files import read_file
+from tgi_eagle.core.options import ModelOptions
+
+_DRAFTED = Style(color="green")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def generate(
+    prompt: Annotated[str, Argument(help="What to ask.")],
+    image: Annotated[list[Path] | None, Option(help="A picture to ask about; may repeat.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1)] = 256,
+    temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.0,
+    seed: Annotated[int | None, Option(min=0, max=2**64 - 1, help="For sampling.")] = None,
+    compare: Annotated[
+        bool, Option("--compare", help="Answer again without the draft, and compare.")
+    ] = False,
+    model_id: flags.ModelId = None,
+    revision: flags.Revision = None,
+    dtype: flags.Dtype = None,
+    backend: flags.Backend = None,
+    max_image_edge: flags.MaxImageEdge = None,
+    draft: flags.Draft = None,
+    speculate: flags.Speculate = None,
+) -> None:
+    """Stream one answer, with the accepted draft tokens in green."""
+    configure_logging(verbose=False)
+    job = Job(
+        messages=[ChatMessage("user", [*map(read_file, image or []), prompt])],
+        max_new_tokens=max_new_tokens,
+        do_sample=temperature != 0,
+        temperature=temperature or 1.0,
+        seed=secrets.randbits(64) if seed is None else seed,
+    )
+    options = flags.model_options(
+        model_id, revision, dtype, backend, max_image_edge, draft, speculate
+    )
+    asyncio.run(_generate(options, job, compare))
+
+
+async def _generate(options: ModelOptions, job: Job, compare: bool) -> None:
+    notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    if notes.is_terminal:
+        notes.print(f"Loading {options.model_id} (downloaded on first use)...", style="dim")
+    async with launch(shard_command(options)) as launched:
+        status = await launched.batcher.shard.status()
+        if compare and not status.speculate:
+            raise SetupError("--compare needs a draft, and none is at work")
+        answer = await timed_answer(launched.batcher, job, _Printer().show)
+        print("\n" if sys.stdout.isatty() else "", flush=True)
+        if status.speculate and answer.speculation:
+            notes.print(
+                f"{answer.speculation.tokens_per_step:.2f} tokens a step: ",
+                f"{answer.speculation.accepted} of {len(answer.tokens)} tokens came from the draft",
+                sep="",
+            )
+        notes.print(_speed("With" if status.speculate else "Without", answer))
+        if compare:
+            plain = await timed_answer(launched.batcher, replace(job, speculate=0))
+            notes.print(_speed("Without", plain))
+            notes.print(_verdict(answer, plain), style="bold")
+
+
+def _speed(with_or_without: str, answer: TimedAnswer) -> str:
+    return (
+        f"{with_or_without + ' the draft:':<18} {answer.tokens_per_second:5.1f} tokens a second, "
+        f"first token after {answer.first_token_seconds:.2f} s"
+    )
+
+
+def _verdict(answer: TimedAnswer, plain: TimedAnswer) -> str:
+    same = "the same answer" if answer.tokens == plain.tokens else "but the answers DIFFER"
+    if not plain.tokens_per_second:
+        return f"Too short to time, {same}"
+    return f"{answer.tokens_per_second / plain.tokens_per_second:.2f} times the speed, {same}"
+
+
+class _Printer:
+    """Writes directly: this runs between two steps, and rich's layout would slow them."""
+
+    def __init__(self) -> None:
+        console = Console()
+        self._terminal = console.is_terminal
+        self._colour = console.color_system is not None and not console.no_color
+        self._started = False
+
+    def show(self, tokens: list[Token]) -> None:
+        for token in tokens:
+            text = "" if token.special else token.text if self._started else token.text.lstrip()
+            self._started |= bool(text)
+            if self._terminal:  # a model's text must not command the terminal
+                text = _CONTROL_CHARACTERS.sub("\ufffd", text)
+            sys.stdout.write(_DRAFTED.render(text) if token.drafted and self._colour else text)
+        sys.stdout.flush()

@@ -1,0 +1,30 @@
+"""How our processes report errors and progress."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from router_adapter.errors import RouterError, ShardExitedError
+from tgi_eagle.core.errors import RequestError, SetupError, one_line
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (SetupError, RequestError, RouterError, OSError) as error:
+        if not (isinstance(error, ShardExitedError) and error.explained):
+            print(f"error: {one_line(error)}", file=sys.stderr)
+        sys.exit(1)
+
+
+def configure_logging(verbose: bool) -> None:
+    """Call it before transformers is imported, which reads its settings once."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    for package in ("tgi_eagle", "router_adapter"):
+        logging.getLogger(package).setLevel(logging.INFO if verbose else logging.WARNING)

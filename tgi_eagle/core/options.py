@@ -1,0 +1,20 @@
+"""The settings of a served model, free of heavy imports so that any process can hold them."""
+
+from dataclasses import dataclass
+
+DEFAULT_SPECULATE = 4  # with the root, the most rows that the CPU kernels verify in one tile
+MAX_SPECULATE = 63
+NO_DRAFT = "none"
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model_id: str
+    revision: str | None = None
+    dtype: str | None = None
+    backend: str | None = None
+    max_image_edge: int | None = None
+    draft: str | None = None  # a folder, a Hub id or NO_DRAFT; None: the shipped one, if any
+    speculate: int | None = None
+    max_batch_total_tokens: int | None = None
+    max_batch_size: int | None = None

@@ -1,0 +1,71 @@
+"""Builds an engine from a user's options."""
+
+import logging
+
+from tgi_eagle.backends import create_backend
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.options import DEFAULT_SPECULATE, NO_DRAFT, ModelOptions
+from tgi_eagle.core.shipped import shipped_draft
+from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.engine.engine import Engine
+from tgi_eagle.engine.limits import Limits, default_cache_tokens
+from tgi_eagle.shims.target import Target, load_target
+from tgi_eagle.speculate.eagle3 import Eagle3Drafter
+
+logger = logging.getLogger(__name__)
+
+
+def open_target(options: ModelOptions) -> Target:
+    return load_target(
+        options.model_id,
+        create_backend(options.backend),
+        revision=options.revision,
+        dtype=options.dtype,
+        max_image_edge=options.max_image_edge,
+    )
+
+
+def load_engine(options: ModelOptions) -> Engine:
+    draft_name = _draft_name(options)
+    target = open_target(options)
+    drafter, speculate, slot_bytes = None, 0, target.spec.cache_shape.slot_bytes
+    if draft_name is not None:
+        drafter = Eagle3Drafter(load_draft(draft_name, target), target)
+        speculate = options.speculate or DEFAULT_SPECULATE
+        slot_bytes += drafter.slot_bytes
+        logger.info(
+            "Draft %s: %d nodes a step, aux boundaries %s",
+            *(draft_name, speculate, list(drafter.boundaries)),
+        )
+    else:
+        logger.info("No draft: decoding is plain")
+
+    context_length = target.spec.max_positions
+    cache_tokens = options.max_batch_total_tokens or default_cache_tokens(
+        context_length, slot_bytes
+    )
+    limits = Limits(
+        cache_tokens,
+        max_total_tokens=min(context_length, cache_tokens),
+        speculate=speculate,
+        max_batch_size=options.max_batch_size,
+    )
+    try:
+        return Engine(target, drafter, limits)
+    except (RuntimeError, MemoryError) as error:
+        raise SetupError(
+            f"a cache of {cache_tokens} tokens ({cache_tokens * slot_bytes / 1e9:.1f} GB) does not "
+            "fit in memory; lower --max-batch-total-tokens"
+        ) from error
+
+
+def _draft_name(options: ModelOptions) -> str | None:
+    name = options.draft or shipped_draft(options.model_id)
+    if name in (None, NO_DRAFT):
+        if options.speculate:
+            raise SetupError(
+                f"--speculate {options.speculate} needs a draft for {options.model_id}; "
+                "name one with --draft, or make one with `tgi-eagle train`"
+            )
+        return None
+    return None if options.speculate == 0 else str(name)

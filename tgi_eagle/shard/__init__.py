@@ -1,0 +1,1 @@
+"""The gRPC server. Protobuf messages go no deeper than this package."""

@@ -1,0 +1,15 @@
+"""What the router and the shard must agree on beyond their messages."""
+
+# Metadata keys, which proto/eagle.proto describes.
+OPTIONS_KEY = "eagle-options-bin"
+REPORTS_KEY = "eagle-reports-bin"
+
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", 2**31 - 1),
+    ("grpc.max_send_message_length", 2**31 - 1),
+    ("grpc.max_metadata_size", 1 << 20),
+)
+
+
+def socket_path(uds_path: str, rank: int = 0) -> str:
+    return f"{uds_path}-{rank}"
