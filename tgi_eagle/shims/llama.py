@@ -40,6 +40,8 @@ def common_spec(config: Any, layers: list[LayerSpec], activation: str) -> Decode
     """The settings that all families spell alike."""
     if activation not in _ACTIVATIONS:
         raise SetupError(f"the activation {activation!r} is not supported")
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise SetupError("num_attention_heads must be a multiple of num_key_value_heads")
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,

@@ -1,0 +1,94 @@
+"""The commands as a user types them, with tiny models."""
+
+import os
+import re
+import shutil
+import socket
+import sys
+
+import pytest
+
+from integration.support.processes import run_command
+from tests.support.checkpoints import edit_json, picture
+from tests.support.zoo import write_prompts
+from tgi_eagle.core.shipped import DEFAULT_MODEL_ID, shipped_draft
+
+
+def assert_one_line(result, pattern):
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.fullmatch(f"error: .*{pattern}.*\n", result.stderr)
+
+
+def test_train_then_generate(zoo, tmp_path):
+    model, draft, image = zoo.folder("qwen2_5_vl"), tmp_path / "draft", tmp_path / "picture.png"
+    data = write_prompts(tmp_path / "prompts.jsonl", "qwen2_5_vl", 60)
+    trained = run_command(
+        *("train", "--model-id", model, "--data", data, "--out", draft, "--image-rows", "vision"),
+        *("--max-new-tokens", 32, "--batch-tokens", 256, "--learning-rate", 0.02),
+    )
+    assert trained.returncode == 0, trained.stderr
+    assert "answers that it never saw" in trained.stdout
+
+    image.write_bytes(picture(0))
+    result = run_command(
+        *("generate", "What?", "--image", image, "--max-new-tokens", 30, "--compare"),
+        env={**os.environ, "MODEL_ID": str(model), "TGI_EAGLE_DRAFT": str(draft)},
+    )
+    oracle = zoo.oracle("qwen2_5_vl")
+    text = oracle.tokenizer.decode(
+        oracle.greedy([picture(0), "What?"], 30), skip_special_tokens=True
+    )
+    assert result.stdout == re.sub(r"\r\n?", "\n", text.lstrip() + "\n")
+    assert float(re.match(r"([\d.]+) tokens a step", result.stderr)[1]) > 1
+    assert re.search(r"With the draft: .*\nWithout the draft: .*\n.*the same answer", result.stderr)
+
+
+def test_bench_puts_every_contender_in_one_table(zoo, tmp_path):
+    result = run_command(
+        *("bench", "--model-id", zoo.folder("llama"), "--draft", zoo.trained_draft("llama")),
+        *("--data", write_prompts(tmp_path / "prompts.jsonl", "llama", 5), "--limit", 3),
+        *("--max-new-tokens", 16, "--speculate", 2, "--speculate", 5),
+    )
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"transformers +plain +speculate 2 +speculate 5", result.stdout)
+    assert re.search(r"Answers equal to plain( +3/3){4}", result.stdout)
+    tokens_a_step = re.search(r"Tokens a step(.*)", result.stdout)[1].split()
+    assert [float(figure) > 1 for figure in tokens_a_step] == [False, False, True, True]
+
+
+def test_a_missing_file_gets_one_line(tmp_path):
+    gone = tmp_path / "gone"
+    assert_one_line(run_command("generate", "x", "--image", gone), "gone: No such file")
+    assert_one_line(run_command("train", "--data", gone, "--out", tmp_path), "gone: No such file")
+    assert_one_line(run_command("generate", "x", "--model-id", gone), "gone: no such folder")
+
+
+def test_an_unknown_architecture_gets_one_line(zoo, tmp_path):
+    model = shutil.copytree(zoo.folder("llama"), tmp_path / "model")
+    edit_json(model / "config.json", model_type="mamba")
+    result = run_command("serve", "--port", 0, "--model-id", model)
+    assert_one_line(result, "config.json: model_type 'mamba' is not supported")
+
+
+def test_a_draft_that_does_not_fit_gets_one_line(zoo):
+    draft = shipped_draft(DEFAULT_MODEL_ID)
+    result = run_command("generate", "x", "--model-id", zoo.folder("llama"), "--draft", draft)
+    assert_one_line(result, "config.json: hidden_size is 576, but the target has 48")
+
+
+def test_a_taken_port_gets_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_one_line(run_command("serve", "--port", taken.getsockname()[1]), "already in use")
+
+
+def test_training_never_overwrites_a_model(zoo, tmp_path):
+    model = shutil.copytree(zoo.folder("llama"), tmp_path / "model")
+    data = write_prompts(tmp_path / "prompts.jsonl", "llama", 2)
+    result = run_command("train", "--model-id", model, "--data", data, "--out", model)
+    assert_one_line(result, "holds a model that is not a draft")
+
+
+@pytest.mark.parametrize("module", ["router_adapter.server", "tgi_eagle.cli"])
+def test_the_routers_process_never_imports_torch(module):
+    check = f"import sys, {module}; print('torch' in sys.modules)"
+    assert run_command("-c", check, program=sys.executable).stdout == "False\n"

@@ -1,0 +1,41 @@
+"""Builds the package as a user's pip would, and runs it away from the checkout."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from integration.support.processes import run_command
+
+ROOT = Path(__file__).parent.parent
+NOT_SOURCE = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
+
+
+def python(*arguments, **options):
+    result = run_command(*arguments, program=sys.executable, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@pytest.mark.parametrize("compiler", [True, False], ids=["compiler", "no-compiler"])
+def test_an_installed_wheel_generates_with_its_draft(tmp_path, compiler):
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=NOT_SOURCE)
+    absent = {} if compiler else {"CC": "no-such-compiler", "CXX": "no-such-compiler"}
+    # This builds the wheel from the source archive, so that is proved whole as well.
+    python("-m", "build", "--no-isolation", "-o", tmp_path, source, env=os.environ | absent)
+    shutil.rmtree(source)
+    site = tmp_path / "site"
+    python("-m", "pip", "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl"))
+
+    away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site), "FORCE_COLOR": "1"}}
+    located = python("-c", "from tgi_eagle.core.shipped import MODELS; print(MODELS)", **away)
+    image = Path(located.stdout.strip(), "smolvlm-256m-instruct/held-out/cat.jpg")
+    assert image.is_relative_to(site)
+    away["env"] |= {"TERM": "xterm", "NO_COLOR": ""}
+    arguments = ("generate", "Describe this in detail.", "--image", image, "--max-new-tokens", 16)
+    result = python(site / "bin/tgi-eagle", *arguments, **away)
+    assert "cat" in result.stdout
+    assert "\x1b[32m" in result.stdout  # a drafted token, in green
+    assert ("slow reference backend" in result.stderr) != compiler

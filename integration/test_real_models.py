@@ -1,0 +1,96 @@
+"""Published weights against transformers, and the shipped draft on its held-out requests."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from integration.support.processes import start_server
+from tests.support.driving import answer, assert_same_answer, make_request
+from tests.support.zoo import openai_messages
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.core.shipped import DEFAULT_MODEL_ID, HELD_OUT_REQUESTS, shipped_draft
+from tgi_eagle.engine.loading import load_engine
+from tgi_eagle.train.data import read_rows
+
+CAT = HELD_OUT_REQUESTS.with_name("cat.jpg")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return transformers.AutoProcessor.from_pretrained(DEFAULT_MODEL_ID, backend="pil")
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return load_engine(ModelOptions(DEFAULT_MODEL_ID, max_image_edge=512, speculate=7))
+
+
+def processed(processor, question, images, **options):
+    content = [{"type": "image"}] * len(images) + [{"type": "text", "text": question}]
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True
+    )
+    pictures = [Image.open(path) for path in images] or None
+    return processor(text=text, images=pictures, return_tensors="pt", **options)
+
+
+def greedy_text(model, tokenizer, inputs, tokens):
+    output = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+    return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def test_the_default_server_says_what_transformers_says(processor):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        DEFAULT_MODEL_ID, dtype=torch.float32
+    )
+    with start_server() as server:
+        for question, images in [("Describe this in detail.", [CAT]), ("Why is the sky blue?", [])]:
+            inputs = processed(processor, question, images, size={"longest_edge": 512})
+            messages = openai_messages([*(path.read_bytes() for path in images), question])
+            reply = server.openai.chat.completions.create(
+                model="tgi", messages=messages, max_tokens=64, temperature=0
+            )
+            assert reply.choices[0].message.content == greedy_text(model, processor, inputs, 64)
+            assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]
+            assert reply.speculation["accepted"] > 0
+
+
+def test_a_named_smolvlm_tiles_pictures_as_its_processor_does(processor):
+    target = load_engine(ModelOptions(DEFAULT_MODEL_ID)).target
+    prompt = make_request(target, [CAT.read_bytes(), "What?"]).prompt
+    assert prompt.tokens == processed(processor, "What?", [CAT])["input_ids"][0].tolist()
+    assert len(prompt.images[0].positions) == 13 * 64
+
+
+def test_smollm2_says_what_transformers_says():
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    question = "Explain how a bicycle stays upright."
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+    )
+    engine = load_engine(ModelOptions(SMOLLM2))
+    sequence = answer(engine, make_request(engine.target, [question], 64, ignore_eos=False))
+    assert sequence.text == greedy_text(model, tokenizer, inputs, 64)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "floor"), [({}, 2.1), ({"temperature": 0.8}, 1.8)], ids=["greedy", "sampled"]
+)
+def test_the_shipped_draft_changes_no_bit_and_clears_its_floor(engine, sampling, floor):
+    steps = accepted = 0
+    for row in read_rows(HELD_OUT_REQUESTS)[:4]:
+        parts = [part if isinstance(part, str) else part.read() for part in row.messages[0].parts]
+        request = make_request(engine.target, parts, 96, ignore_eos=False, sampling=sampling)
+        drafted = answer(engine, request)
+        assert_same_answer(drafted, answer(engine, replace(request, speculate=0)))
+        steps, accepted = steps + drafted.stats.steps, accepted + drafted.stats.accepted
+    assert 1 + accepted / steps >= floor
+
+
+def test_the_shipped_weights_stay_small():
+    assert (shipped_draft(DEFAULT_MODEL_ID) / "model.safetensors").stat().st_size <= 25e6

@@ -1,0 +1,1 @@
+"""Tiny checkpoints, oracles and drivers that the tests share."""

@@ -1,0 +1,110 @@
+"""Runs the engine, with drafts whose every guess the test dictates."""
+
+import torch
+
+from tgi_eagle.core.chat import Message
+from tgi_eagle.core.tree import ROOT, Tree
+from tgi_eagle.drafts.checkpoint import Draft
+from tgi_eagle.engine.engine import Engine
+from tgi_eagle.engine.limits import Limits
+from tgi_eagle.engine.request import Request, SamplingOptions
+from tgi_eagle.train.run import draft_config
+from tgi_eagle.train.settings import TrainSettings
+
+
+def make_engine(target, drafter=None, speculate=12, cache_tokens=2048, **limits):
+    return Engine(target, drafter, Limits(cache_tokens, 512, speculate if drafter else 0, **limits))
+
+
+def make_request(target, parts, max_new_tokens=24, *, ignore_eos=True, sampling=None, **options):
+    prompter = target.prompter
+    prompt = prompter.encode(prompter.render_chat([Message("user", parts)]), False)
+    sampling = SamplingOptions(**sampling or {})
+    return Request(prompt, max_new_tokens, sampling, ignore_eos=ignore_eos, **options)
+
+
+def admit(engine, request):
+    """Admits a request, and keeps the logits behind each of its tokens in `sequence.logits`."""
+    sequence = engine.admit(request)
+    sequence.logits, emit = [], sequence.emit
+
+    def recording_emit(logits):
+        sequence.logits.append(logits.clone())
+        return emit(logits)
+
+    sequence.emit = recording_emit
+    return sequence
+
+
+def finish(engine, *sequences):
+    for _ in range(2000):
+        if all(sequence.finish_reason for sequence in sequences):
+            return
+        engine.step(sequences)
+    raise AssertionError("the engine makes no progress")
+
+
+def answer(engine, request):
+    sequence = admit(engine, request)
+    finish(engine, sequence)
+    return sequence
+
+
+def token_ids(sequence):
+    return [token.id for token in sequence.answer]
+
+
+def assert_same_answer(actual, expected):
+    """On the cpu backend, everything is equal to the last bit."""
+    assert actual.answer == expected.answer
+    assert (actual.text, actual.finish_reason) == (expected.text, expected.finish_reason)
+    assert torch.equal(torch.stack(actual.logits), torch.stack(expected.logits))
+
+
+class ScriptedDrafter:
+    """Knows the answers, and is right for exactly as many tokens as `depths` says, step by step.
+
+    Each right token has a wrong elder sibling, so accepted paths leave the first branch.
+    """
+
+    boundaries = (1,)
+    slot_bytes = 0
+
+    def __init__(self, plain_sequences, depths):
+        self._answers = {id(s.request.prompt): s.context.tokens for s in plain_sequences}
+        self._depths = iter(depths)
+
+    def allocate(self, slots):
+        pass
+
+    def lookahead(self, nodes):
+        return 0
+
+    def extend(self, committed):
+        pass
+
+    def propose(self, budgets):
+        return [self._tree(budget.context, budget.nodes) for budget in budgets]
+
+    def _tree(self, context, nodes):
+        future = self._answers[id(context.prompt)][len(context.tokens) :]
+        depth = next(self._depths)
+        tree, parent = Tree(context.tokens[-1]), ROOT
+        for level, token in enumerate(future[: min(depth + 1, nodes // 2)]):
+            tree.add(parent, token - 1 if token else 1)
+            if level < depth:
+                parent = tree.add(parent, token)
+        return tree
+
+
+def random_draft(target, **changes):
+    """Untrained, with every other token in its vocabulary."""
+    ids = torch.arange(1, target.spec.vocab_size, 2)
+    config = draft_config(target, TrainSettings(draft_vocab_size=len(ids)))
+    config = config.model_copy(update={"rope_theta": 50.0, **changes})
+    generator = torch.Generator().manual_seed(1)
+    tensors = {}
+    for name, shape in config.tensor_shapes().items():
+        noise = torch.randn(shape, generator=generator)
+        tensors[name] = noise * shape[1] ** -0.5 if len(shape) == 2 else 1 + 0.2 * noise
+    return Draft(config, tensors, ids)

@@ -1,0 +1,67 @@
+"""Builds each tiny model, its oracle and its trained draft once, when first asked."""
+
+import base64
+import json
+
+from tests.support.checkpoints import VISION_FAMILIES, chat_parts, save_checkpoint
+from tests.support.oracle import Oracle
+from tgi_eagle.backends import create_backend
+from tgi_eagle.shims.target import load_target
+from tgi_eagle.train.data import read_rows
+from tgi_eagle.train.run import train
+from tgi_eagle.train.settings import TrainSettings
+from tgi_eagle.train.workspace import Workspace
+
+TINY_TRAINING = TrainSettings(
+    max_new_tokens=32, draft_vocab_size=240, epochs=10, learning_rate=2e-2, batch_tokens=256
+)
+
+
+def data_uri(image):
+    return "data:image/png;base64," + base64.b64encode(image).decode()
+
+
+def openai_messages(parts):
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": data_uri(part)}}
+        for part in parts
+    ]
+    return [{"role": "user", "content": content}]
+
+
+def write_prompts(path, family, count):
+    """Rows whose seeds start at 100, so that tests' own prompts are never among them."""
+    images = 3 if family in VISION_FAMILIES else 1
+    rows = [openai_messages(chat_parts(seed % images, seed)) for seed in range(100, 100 + count)]
+    path.write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows))
+    return path
+
+
+class Zoo:
+    def __init__(self, root):
+        self._root = root
+        self._targets, self._oracles = {}, {}
+
+    def folder(self, family):
+        folder = self._root / family
+        return folder if folder.exists() else save_checkpoint(folder, family)
+
+    def target(self, family, backend="cpu"):
+        if (family, backend) not in self._targets:
+            target = load_target(str(self.folder(family)), create_backend(backend))
+            self._targets[family, backend] = target
+        return self._targets[family, backend]
+
+    def oracle(self, family):
+        if family not in self._oracles:
+            self._oracles[family] = Oracle(self.folder(family), family)
+        return self._oracles[family]
+
+    def trained_draft(self, family):
+        out = self._root / f"{family}-draft"
+        if not (out / "config.json").exists():
+            rows = read_rows(write_prompts(self._root / f"{family}.jsonl", family, 100))
+            train(self.target(family), rows, out, Workspace(out / "work"), TINY_TRAINING)
+        return out

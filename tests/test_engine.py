@@ -1,0 +1,90 @@
+"""Cache accounting, and faults that must stay with one request."""
+
+from dataclasses import replace
+from itertools import repeat
+
+import pytest
+import torch
+
+from tests.support.checkpoints import chat_parts
+from tests.support.driving import (
+    ScriptedDrafter,
+    admit,
+    answer,
+    assert_same_answer,
+    finish,
+    make_engine,
+    make_request,
+)
+from tgi_eagle.core.errors import RequestError
+from tgi_eagle.engine.request import FinishReason, Request
+from tgi_eagle.shims.prompt import PlacedImage, Prompt, PromptImage
+
+
+def counting(length, max_new_tokens):
+    return Request(Prompt(list(range(30, 30 + length))), max_new_tokens, ignore_eos=True)
+
+
+@pytest.mark.parametrize("length", [1, 15, 16, 17, 31])
+def test_a_request_may_fill_the_cache_to_its_last_slot(zoo, length):
+    target, request = zoo.target("llama"), counting(length, 32 - length)
+    plain = answer(make_engine(target), request)
+    engine = make_engine(target, ScriptedDrafter([plain], repeat(6)), cache_tokens=32)
+    assert_same_answer(answer(engine, request), plain)
+    with pytest.raises(RequestError, match="limit of 32 total tokens"):
+        engine.admit(counting(length, 33 - length))
+
+
+def test_when_the_pool_runs_dry_the_youngest_is_recomputed(zoo):
+    target = zoo.target("llama")
+    engine = make_engine(target, cache_tokens=64)
+    old, young = admit(engine, counting(20, 40)), admit(engine, counting(21, 40))
+    while len(old.answer) < 20:
+        engine.step([young, old])
+    assert young.answer
+    assert (young.cached, young.context.table.pages) == (0, [])
+    finish(engine, young, old)
+    assert_same_answer(young, answer(make_engine(target), young.request))
+    assert engine.pool.free_slots == 64
+
+
+def test_a_long_prompt_does_not_stall_a_running_answer(zoo):
+    engine = make_engine(zoo.target("llama"), max_prefill_tokens=10)
+    running, long = admit(engine, counting(3, 50)), admit(engine, counting(100, 5))
+    for _ in range(5):
+        engine.step([running, long])
+    assert (len(running.answer), long.cached, long.answer) == (5, 47, [])
+
+
+def test_max_batch_size_holds_the_others_back(zoo):
+    engine = make_engine(zoo.target("llama"), max_batch_size=2)
+    sequences = [admit(engine, counting(3, 5)) for _ in range(3)]
+    engine.step(sequences)
+    assert [len(sequence.answer) for sequence in sequences] == [1, 1, 0]
+
+
+def failing_tower():
+    raise MemoryError("no room")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("encode", "error"),
+    [
+        (failing_tower, "could not be encoded: no room"),
+        (lambda: torch.zeros(3, 48), "differ in number"),
+        (lambda: torch.full((16, 48), torch.nan), "not finite"),
+    ],
+)
+def test_a_bad_image_fails_its_own_request_alone(zoo, encode, error, backend):
+    target = zoo.target("gemma3", backend)
+    good = make_request(target, chat_parts(1))
+    images = [PlacedImage(PromptImage("", encode), good.prompt.images[0].positions)]
+    engine = make_engine(target)
+    failed = admit(engine, replace(good, prompt=replace(good.prompt, images=images)))
+    survivor = admit(engine, good)
+    finish(engine, failed, survivor)
+    assert failed.finish_reason == FinishReason.ERROR
+    assert error in failed.error
+    assert survivor.text == answer(make_engine(target), good).text
+    assert engine.pool.free_slots == engine.pool.capacity

@@ -1,0 +1,134 @@
+"""A model or draft that cannot be used is refused in one line that names the file and field."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import edit_json, save_checkpoint
+from tests.support.driving import random_draft
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.options import DEFAULT_SPECULATE, ModelOptions
+from tgi_eagle.drafts.checkpoint import load_draft, save_draft
+from tgi_eagle.engine.loading import load_engine
+
+
+@pytest.fixture
+def model(zoo, tmp_path):
+    return shutil.copytree(zoo.folder("idefics3"), tmp_path / "model")
+
+
+@pytest.fixture
+def draft(zoo, tmp_path):
+    save_draft(random_draft(zoo.target("idefics3")), tmp_path / "draft")
+    return tmp_path / "draft"
+
+
+def assert_refused(pattern, model, **options):
+    with pytest.raises(SetupError, match=pattern) as refusal:
+        load_engine(ModelOptions(str(model), **options))
+    assert "\n" not in str(refusal.value)
+
+
+def edit_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({k: v.clone() for k, v in tensors.items() if v is not None}, folder / "edited")
+    (folder / "edited").replace(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "model.safetensors", "tokenizer.json", "preprocessor_config.json"]
+)
+def test_a_missing_or_damaged_model_file(model, name):
+    (model / name).write_text("{oops")
+    assert_refused(name, model)
+    (model / name).unlink()
+    assert_refused(f"{name}: no such file", model)
+
+
+def test_a_missing_shard_of_the_weights(tmp_path):
+    shard = sorted(save_checkpoint(tmp_path, "llama", sharded=True).glob("model-*"))[1]
+    shard.unlink()
+    assert_refused(f"{shard.name}: no such file", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "pattern"),
+    [
+        ({"model_type": "mamba"}, "config.json: model_type 'mamba' is not supported"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"hidden_act": "relu"}, "config.json: the activation 'relu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
+        ({"hidden_size": "wide"}, "config.json: .*hidden_size"),
+        ({"num_key_value_heads": 3}, "config.json: num_attention_heads must be a multiple"),
+        ({"intermediate_size": 80}, r"gate_proj.weight has shape \[76, 48\].*\[80, 48\]"),
+        ({"num_hidden_layers": 5}, "model.layers.4.* is missing"),
+    ],
+    ids=str,
+)
+def test_a_config_that_we_cannot_serve(zoo, tmp_path, changes, pattern):
+    model = shutil.copytree(zoo.folder("llama"), tmp_path / "model")
+    edit_json(model / "config.json", **changes)
+    assert_refused(pattern, model)
+
+
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [
+        ({"dtype": "float16"}, "--dtype float16"),
+        ({"backend": "tpu"}, "unknown backend 'tpu'"),
+        ({"revision": "main"}, "--revision"),
+        ({"max_image_edge": 64}, "takes text only"),
+        ({"speculate": 3}, "needs a draft"),
+        ({"draft": "/no/such/draft"}, "/no/such/draft: no such folder"),
+    ],
+    ids=str,
+)
+def test_an_option_that_cannot_be_honoured(zoo, options, pattern):
+    assert_refused(pattern, zoo.folder("llama"), **options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "pattern"),
+    [
+        ({"hidden_size": 64}, "config.json: hidden_size is 64, but the target has 48"),
+        ({"vocab_size": 999}, "config.json: vocab_size is 999"),
+        ({"target_layers": 30}, "config.json: target_layers is 30, but the target has 4"),
+        ({"aux_boundaries": [0, 2, 5]}, "config.json: .*aux_boundaries"),
+        ({"mrope_section": [1, 1, 1]}, "config.json: .*mrope_section"),
+        ({"image_rows": "hidden"}, "config.json: image_rows"),
+        ({"norm_before_fc": True}, "config.json: norm_before_fc"),
+        ({"format_version": 2}, "config.json: format_version is 2"),
+        ({"format": None}, "config.json: format is not"),
+        ({"fc_norm": False}, "model.safetensors: the tensor fc_norm.0.weight is not part"),
+        ({"intermediate_size": 8}, "model.safetensors: the tensor layers.0.mlp.gate_proj.weight"),
+    ],
+    ids=str,
+)
+def test_a_draft_config_that_does_not_fit(model, draft, changes, pattern):
+    edit_json(draft / "config.json", **changes)
+    assert_refused(pattern, model, draft=str(draft))
+
+
+def test_draft_tensors_that_do_not_fit(model, draft):
+    offsets = load_file(draft / "model.safetensors")["d2t"]
+    edit_tensors(draft, {"d2t": offsets + 500})
+    assert_refused("d2t points outside", model, draft=str(draft))
+    edit_tensors(draft, {"fc.weight": None})
+    assert_refused("fc.weight is missing", model, draft=str(draft))
+
+
+def test_a_saved_draft_opens_whole_and_stores_offsets(zoo, draft):
+    target = zoo.target("idefics3")
+    saved, loaded = random_draft(target), load_draft(str(draft), target)
+    assert loaded.config == saved.config
+    torch.testing.assert_close(loaded.tensors, saved.tensors, atol=0, rtol=0)
+    assert torch.equal(loaded.token_ids, saved.token_ids)
+    assert load_file(draft / "model.safetensors")["d2t"][:3].tolist() == [1, 2, 3]  # ids 1, 3, 5
+
+
+@pytest.mark.parametrize(("speculate", "nodes"), [(None, DEFAULT_SPECULATE), (9, 9), (0, 0)])
+def test_speculate_sets_the_tree_size(model, draft, speculate, nodes):
+    engine = load_engine(ModelOptions(str(model), draft=str(draft), speculate=speculate))
+    assert (engine.limits.speculate, engine.head.drafter is not None) == (nodes, nodes > 0)

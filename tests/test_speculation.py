@@ -1,0 +1,173 @@
+"""Speculation changes nothing: not a token, and on the cpu backend not a bit of a logit."""
+
+from dataclasses import replace
+from itertools import cycle, repeat
+
+import pytest
+import torch
+
+from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, WINDOW, chat_parts
+from tests.support.driving import (
+    ScriptedDrafter,
+    admit,
+    answer,
+    assert_same_answer,
+    finish,
+    make_engine,
+    make_request,
+    token_ids,
+)
+from tgi_eagle.core.tree import Tree
+from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.engine.request import Request
+from tgi_eagle.shims.prompt import Prompt
+from tgi_eagle.speculate.eagle3 import Eagle3Drafter
+
+SAMPLINGS = {
+    "greedy": {},
+    "seeded": {"seed": 7, "temperature": 0.7},
+    "shaped": {"seed": 2**64 - 1, "temperature": 0.9, "top_k": 40, "top_p": 0.9, "typical_p": 0.95},
+    "penalised": {"repetition_penalty": 1.5, "frequency_penalty": 2.0, "answer_count_penalty": 0.3},
+}
+
+
+def parts_for(family, images, seed=0):
+    return chat_parts(images if family in VISION_FAMILIES else 0, seed)
+
+
+def trained_drafter(zoo, family, backend="cpu"):
+    target = zoo.target(family, backend)
+    return Eagle3Drafter(load_draft(str(zoo.trained_draft(family)), target), target)
+
+
+def mixed_requests(target, family):
+    samplings = cycle(SAMPLINGS.values())
+    return [
+        make_request(
+            target, parts_for(family, images, seed), 20 + 3 * seed, sampling=next(samplings)
+        )
+        for seed, images in enumerate([0, 1, 3, 1, 0, 2, 1, 0])
+    ]
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_acceptance_at_every_depth_and_off_the_first_branch(zoo, family, sampling):
+    target = zoo.target(family)
+    request = make_request(
+        target, parts_for(family, 2), 57, sampling=SAMPLINGS[sampling], top_n_tokens=3
+    )
+    plain = answer(make_engine(target), request)
+    drafted = answer(make_engine(target, ScriptedDrafter([plain], cycle(range(7)))), request)
+    assert_same_answer(drafted, plain)
+    assert (drafted.stats.steps, drafted.stats.accepted) == (14, 42)  # depths 0 to 6, twice
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_reference_backend_verifies_trees_alike(zoo, family):
+    target = zoo.target(family, "reference")
+    request = make_request(target, parts_for(family, 2), 29, sampling=SAMPLINGS["seeded"])
+    plain = answer(make_engine(target), request)
+    drafted = answer(make_engine(target, ScriptedDrafter([plain], cycle(range(7)))), request)
+    assert token_ids(drafted) == token_ids(plain)
+    assert drafted.stats.accepted == 21
+    torch.testing.assert_close(drafted.logits, plain.logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("length", range(WINDOW - 3, WINDOW + 5))
+def test_rollback_at_the_edge_of_the_sliding_window(zoo, length):
+    target = zoo.target("gemma3")
+    request = Request(Prompt(list(range(40, 40 + length))), 14, ignore_eos=True)
+    plain = answer(make_engine(target), request)
+    for depth in range(6):
+        engine = make_engine(target, ScriptedDrafter([plain], repeat(depth)))
+        assert_same_answer(answer(engine, request), plain)
+
+
+@pytest.mark.parametrize("drafter", ["scripted", "trained"])
+@pytest.mark.parametrize(
+    "limits",
+    [{}, {"cache_tokens": 208}, {"max_prefill_tokens": 13, "max_batch_size": 3}],
+    ids=["roomy", "cache-runs-dry", "chunked"],
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_changing_batch_equals_plain_runs_alone(zoo, family, limits, drafter):
+    target = zoo.target(family)
+    requests = mixed_requests(target, family)
+    plain = [answer(make_engine(target), request) for request in requests]
+    scripted = ScriptedDrafter(plain, cycle(range(5)))
+    engine = make_engine(
+        target, scripted if drafter == "scripted" else trained_drafter(zoo, family), 8, **limits
+    )
+    engine._cache.entries.fill_(torch.nan)  # so that reading an unwritten slot shows
+
+    running = []
+    for request in requests:
+        running.append(admit(engine, request))
+        engine.step(running)
+    engine.release(running.pop(3))
+    del plain[3]
+    finish(engine, *running)
+
+    for actual, expected in zip(running, plain, strict=True):
+        assert_same_answer(actual, expected)
+    assert sum(sequence.stats.accepted for sequence in running) > 10
+    assert engine.head.failures == 0
+    assert engine.pool.free_slots == engine.pool.capacity
+
+
+@pytest.mark.parametrize("sampling", ["greedy", "seeded"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_trained_draft_is_accepted_on_unseen_prompts(zoo, family, sampling):
+    target = zoo.target(family)
+    engine = make_engine(target, trained_drafter(zoo, family), speculate=7)
+    steps = accepted = 0
+    for seed in range(6):
+        request = make_request(target, parts_for(family, 1, seed), 32, sampling=SAMPLINGS[sampling])
+        drafted = answer(engine, request)
+        assert_same_answer(drafted, answer(make_engine(target), request))
+        steps, accepted = steps + drafted.stats.steps, accepted + drafted.stats.accepted
+    assert 1 + accepted / steps > 1.5
+
+
+@pytest.mark.parametrize("nodes", [0, 1, 3, 12])
+def test_a_request_sets_its_own_tree_size(zoo, nodes):
+    target = zoo.target("llama")
+    request = make_request(target, chat_parts(0), speculate=nodes, sampling=SAMPLINGS["seeded"])
+    drafted = answer(make_engine(target, trained_drafter(zoo, "llama")), request)
+    assert_same_answer(drafted, answer(make_engine(target), replace(request, speculate=None)))
+    assert nodes * (drafted.stats.steps - 2) <= drafted.stats.drafted <= nodes * drafted.stats.steps
+
+
+class BrokenDrafter(ScriptedDrafter):
+    def __init__(self, fault):
+        self._fault = fault
+
+    def extend(self, committed):
+        if self._fault == "extend raises":
+            raise RuntimeError("broken")
+
+    def propose(self, budgets):
+        trees = [Tree(budget.context.tokens[-1]) for budget in budgets]
+        if self._fault == "propose raises":
+            raise RuntimeError("broken")
+        for token in {"id out of range": [10**6], "too many nodes": range(30)}[self._fault]:
+            trees[0].add(0, token)
+        return trees
+
+
+@pytest.mark.parametrize(
+    "fault", ["extend raises", "propose raises", "id out of range", "too many nodes", "NaN"]
+)
+def test_a_failing_draft_costs_only_speed_and_is_switched_off(zoo, fault):
+    target = zoo.target("llama")
+    drafter = BrokenDrafter(fault)
+    if fault == "NaN":
+        draft = load_draft(str(zoo.trained_draft("llama")), target)
+        draft.tensors["fc.weight"][0, 0] = torch.nan
+        drafter = Eagle3Drafter(draft, target)
+    engine = make_engine(target, drafter)
+    for seed in range(4):
+        request = make_request(target, chat_parts(0, seed))
+        assert_same_answer(answer(engine, request), answer(make_engine(target), request))
+    assert (engine.head.failures, engine.head.drafter) == (3, None)

@@ -1,0 +1,117 @@
+"""Stops, limits and streamed text, when one step emits many tokens."""
+
+from itertools import repeat
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
+
+from router_adapter.routes.stops import StopFilter
+from tests.support.checkpoints import EOS_IDS, TOKEN
+from tests.support.driving import ScriptedDrafter, finish, make_engine
+from tgi_eagle.engine.request import FinishReason, Request
+from tgi_eagle.engine.text import TextStream, Vocabulary
+from tgi_eagle.shims.prompt import Prompt
+
+PROMPT = Prompt([TOKEN["a"]])
+
+
+def forced(engine, tokens, **options):
+    """A sequence whose target always prefers the next of `tokens`."""
+    sequence = engine.admit(Request(PROMPT, **options))
+    emit, choices = sequence.emit, torch.eye(len(TOKEN))[tokens]
+    sequence.emit = lambda logits: emit(choices[len(sequence.answer)])
+    finish(engine, sequence)
+    return sequence
+
+
+@pytest.fixture
+def speak(zoo):
+    """Has the model say something, with a draft that is right for `depth` tokens a step."""
+    target = zoo.target("llama")
+
+    def speak(text, depth=6, max_new_tokens=99, **options):
+        tokens = target.tokenizer.encode(text + "....", add_special_tokens=False)
+        script = forced(make_engine(target), tokens, max_new_tokens=len(tokens), ignore_eos=True)
+        engine = make_engine(target, ScriptedDrafter([script], repeat(depth)))
+        sequence = forced(engine, tokens, max_new_tokens=max_new_tokens, **options)
+        assert engine.pool.free_slots == engine.pool.capacity
+        assert len(sequence.answer) == 1 + sequence.stats.steps + sequence.stats.accepted
+        return sequence
+
+    return speak
+
+
+@pytest.mark.parametrize(
+    ("stops", "cap", "text", "reason"),
+    [
+        (("d",), 6, "abcd", FinishReason.STOP_SEQUENCE),
+        (("g",), 6, "abcdef", FinishReason.LENGTH),
+        (("zz", "bcd"), 6, "abcd", FinishReason.STOP_SEQUENCE),
+        (("f",), 6, "abcdef", FinishReason.STOP_SEQUENCE),
+        (("gt",), 20, "abcdefgthe", FinishReason.STOP_SEQUENCE),  # ends inside the token "the"
+        (("aa",), 3, "abc", FinishReason.LENGTH),  # the prompt's last letter does not count
+    ],
+)
+def test_nothing_leaks_past_a_stop_or_the_cap(speak, stops, cap, text, reason):
+    sequence = speak("abcdefgthe", stop_sequences=stops, max_new_tokens=cap)
+    assert (sequence.text, sequence.finish_reason) == (text, reason)
+    assert "".join(token.text for token in sequence.answer) == text
+
+
+@pytest.mark.parametrize("eos", ["<eos>", "<end_of_turn>"])
+def test_each_eos_token_ends_the_answer_and_stays_out_of_its_text(speak, eos):
+    sequence = speak(f"ab<image>c{eos}def")
+    assert (sequence.text, sequence.finish_reason) == ("abc", FinishReason.EOS_TOKEN)
+    assert [token.text for token in sequence.answer if token.special] == ["<image>", eos]
+    assert speak(f"ab{eos}de", ignore_eos=True, max_new_tokens=5).text == "abde"
+
+
+def test_a_rejected_eos_ends_nothing(speak):
+    assert TOKEN["<start_of_image>"] - 1 in EOS_IDS  # the script's wrong guess for that token
+    sequence = speak("a<start_of_image>bc", depth=0, max_new_tokens=4)
+    assert (sequence.text, sequence.finish_reason) == ("abc", FinishReason.LENGTH)
+
+
+@pytest.mark.parametrize("depth", range(4))
+def test_characters_that_span_tokens_and_steps_stream_whole(speak, depth):
+    sequence = speak("a🦅é漢<eos>", depth)
+    assert [t.text for t in sequence.answer if t.text] == ["a", "🦅", "é", "漢", "<eos>"]
+    assert sequence.text == "a🦅é漢"
+
+
+def test_a_character_cut_off_by_the_cap_shows_as_broken(speak):
+    sequence = speak("a🦅", max_new_tokens=3)
+    assert sequence.text == "".join(token.text for token in sequence.answer) == "a\ufffd"
+
+
+def test_sentencepiece_spaces_and_byte_fallback():
+    pieces = ["▁Hello", "▁world", "!", "<0xC3>", "<0xA9>"]
+    backend = Tokenizer(models.WordLevel({piece: i for i, piece in enumerate(pieces)}, "!"))
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    stream = TextStream(Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend)), [0])
+    assert [stream.push(t) for t in (1, 3, 4, 3, 4, 1)] == [" world", "", "é", "", "é", " world"]
+
+
+@pytest.mark.parametrize(
+    ("stops", "pieces", "sent"),
+    [
+        (["END"], ["aE", "N", "Db"], ["a", "", ""]),
+        (["END"], ["aE", "N", "x", "E"], ["a", "", "ENx", "E"]),
+        (["aab"], ["a", "a", "a", "b"], ["", "", "a", ""]),
+        (["cd", "bcde"], ["ab", "cde"], ["a", ""]),
+        ([], ["a", "b"], ["a", "b"]),
+    ],
+)
+def test_openai_streams_hold_back_what_may_become_a_stop(stops, pieces, sent):
+    stop_filter = StopFilter(stops)
+    last = len(pieces) - 1
+    assert [stop_filter.push(piece, i == last) for i, piece in enumerate(pieces)] == sent
