@@ -12,5 +12,5 @@ class TrainSettings:
     unroll_steps: int = 3
     epochs: int = 6
     learning_rate: float = 2e-3
-    batch_tokens: int = 2048  # answer tokens an update
+    batch_tokens: int = 1024  # answer tokens an update
     seed: int = 0
