@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 import tempfile
 import threading
@@ -16,6 +17,7 @@ import uvicorn
 from router_adapter import batcher as batcher_module
 from router_adapter.server import create_app
 from router_adapter.shard_client import ShardClient
+from tests.support.checkpoints import TOKEN
 from tests.support.driving import make_engine
 from tgi_eagle.shard.server import serving
 
@@ -120,3 +122,19 @@ def test_a_failed_step_reaches_the_client_and_service_goes_on(engine, fault, mes
             assert engine.pool.free_slots == engine.pool.capacity
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_character_that_eos_breaks_off_is_not_lost(engine, stream):
+    first_byte, _ = engine.target.tokenizer.encode("é", add_special_tokens=False)
+    script = iter(torch.eye(len(TOKEN))[[TOKEN["a"], first_byte, TOKEN["<eos>"]], None])
+    engine.free, engine.head.logits = True, lambda hidden: next(script)
+    body = {"messages": [{"role": "user", "content": "x"}], "temperature": 0, "stream": stream}
+
+    async def scenario():
+        async with router(engine) as (client, _):
+            return (await client.post("/v1/chat/completions", json=body)).text
+
+    replies = re.findall(r"{.*}", asyncio.run(scenario()))
+    choices = [json.loads(reply)["choices"][0] for reply in replies]
+    assert "".join(c["delta" if stream else "message"]["content"] for c in choices) == "a\ufffd"

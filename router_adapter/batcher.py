@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -25,6 +26,17 @@ class _Entry:
     options: eagle.Options
     prompt_tokens: int
     updates: asyncio.Queue[Update | RouterError] = field(default_factory=asyncio.Queue)
+    characters_sent: int = 0
+
+    def read(self, generation: v3.Generation, report: eagle.Report | None) -> Update | RouterError:
+        if report is not None and report.error:
+            return GenerationError(report.error)
+        tokens = messages.read_tokens(generation)
+        self.characters_sent += sum(len(token.text) for token in tokens if not token.special)
+        if report is None:
+            return Update(tokens, None)
+        counts = (self.prompt_tokens, self.characters_sent)
+        return Update(tokens, messages.read_ending(generation.generated_text, report, *counts))
 
 
 class Batcher:
@@ -69,11 +81,15 @@ class Batcher:
             self._arrival.clear()
             try:
                 await self._run_until_idle()
-            except RouterError as error:  # the shard has dropped the batch
-                logger.error("A step failed: %s", error)
+            except Exception as error:  # this loop must outlive anything, or requests would hang
+                logger.error(
+                    "A step failed: %s", error, exc_info=not isinstance(error, RouterError)
+                )
                 for entry in self._running.values():
-                    entry.updates.put_nowait(error)
+                    entry.updates.put_nowait(GenerationError(str(error)))
                 self._running.clear()
+                with suppress(RouterError):
+                    await self.shard.clear()
                 self._arrival.set()
 
     async def _run_until_idle(self) -> None:
@@ -106,8 +122,4 @@ class Batcher:
             report = stepped.reports.get(generation.request_id)
             if report is not None:
                 del self._running[generation.request_id]
-            entry.updates.put_nowait(
-                GenerationError(report.error)
-                if report is not None and report.error
-                else messages.read_update(generation, report, entry.prompt_tokens)
-            )
+            entry.updates.put_nowait(entry.read(generation, report))

@@ -61,6 +61,7 @@ class Speculation:
 @dataclass(frozen=True)
 class Ending:
     text: str  # the whole answer, with its stop sequence and without special tokens
+    unsent: str  # the end of `text` that no token carried: a character that was broken off
     reason: FinishReason
     prompt_tokens: int
     generated_tokens: int

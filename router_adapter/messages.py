@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from router_adapter.errors import InvalidRequestError
-from router_adapter.jobs import Ending, FinishReason, Job, Part, Speculation, Token, Update
+from router_adapter.jobs import Ending, FinishReason, Job, Part, Speculation, Token
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 
@@ -76,25 +76,26 @@ def _input(parts: Sequence[Part]) -> v3.Input:
     return content
 
 
-def read_update(
-    generation: v3.Generation, report: eagle.Report | None, prompt_tokens: int
-) -> Update:
+def read_tokens(generation: v3.Generation) -> list[Token]:
     *accepted, last = _tokens(generation.tokens)
     tokens = [*(replace(token, drafted=True) for token in accepted), last]
     for index, top in enumerate(generation.top_tokens):
         tokens[index] = replace(tokens[index], top=_tokens(top))
-    if report is None:
-        return Update(tokens, None)
-    whole = generation.generated_text
-    ending = Ending(
+    return tokens
+
+
+def read_ending(
+    whole: v3.GeneratedText, report: eagle.Report, prompt_tokens: int, characters_sent: int
+) -> Ending:
+    return Ending(
         text=whole.text,
+        unsent=whole.text[characters_sent:],
         reason=_FINISH_REASONS[whole.finish_reason],
         prompt_tokens=prompt_tokens,
         generated_tokens=whole.generated_tokens,
         seed=whole.seed if whole.HasField("seed") else None,
         speculation=Speculation(report.steps, report.drafted, report.accepted),
     )
-    return Update(tokens, ending)
 
 
 def _tokens(tokens: v3.Tokens) -> list[Token]:

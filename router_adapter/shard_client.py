@@ -68,11 +68,15 @@ class ShardClient:
     async def decode(self, running: v3.CachedBatch) -> Stepped:
         return await _step(self._v3.Decode, v3.DecodeRequest(batches=[running]), b"")
 
-    async def keep(self, running: v3.CachedBatch, request_ids: list[int]) -> v3.CachedBatch | None:
+    async def clear(self, batch_id: int | None = None) -> None:
         with _as_router_errors():
-            if not request_ids:
-                await self._v3.ClearCache(v3.ClearCacheRequest(id=running.id))
-                return None
+            await self._v3.ClearCache(v3.ClearCacheRequest(id=batch_id))
+
+    async def keep(self, running: v3.CachedBatch, request_ids: list[int]) -> v3.CachedBatch | None:
+        if not request_ids:
+            await self.clear(running.id)
+            return None
+        with _as_router_errors():
             request = v3.FilterBatchRequest(batch_id=running.id, request_ids=request_ids)
             response: v3.FilterBatchResponse = await self._v3.FilterBatch(request)
         return response.batch

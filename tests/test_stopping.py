@@ -68,6 +68,11 @@ def test_each_eos_token_ends_the_answer_and_stays_out_of_its_text(speak, eos):
     assert speak(f"ab{eos}de", ignore_eos=True, max_new_tokens=5).text == "abde"
 
 
+def test_a_special_token_stops_an_answer_only_by_its_whole_name(speak):
+    assert speak("a<image>b<c", stop_sequences=("<",)).text == "ab<"
+    assert speak("a<image>b<c", stop_sequences=("<image>",)).text == "a"
+
+
 def test_a_rejected_eos_ends_nothing(speak):
     assert TOKEN["<start_of_image>"] - 1 in EOS_IDS  # the script's wrong guess for that token
     sequence = speak("a<start_of_image>bc", depth=0, max_new_tokens=4)

@@ -91,6 +91,12 @@ def test_a_run_with_nothing_to_learn_from_stops(zoo, rows, tmp_path):
         train_into(zoo, tmp_path, rows[:3], replace(QUICK, max_new_tokens=2))
 
 
+def test_a_run_that_diverges_stops_and_writes_no_draft(zoo, rows, tmp_path):
+    with pytest.raises(SetupError, match="lower --learning-rate"):
+        train_into(zoo, tmp_path, rows, replace(QUICK, learning_rate=1e20))
+    assert not (tmp_path / "config.json").exists()
+
+
 def test_a_row_that_the_target_refuses_is_reported_with_its_line(zoo, tmp_path):
     with_image = json.dumps({"messages": openai_messages([picture(0)])})
     with pytest.raises(SetupError, match=r"rows.jsonl:2: .*text only"):

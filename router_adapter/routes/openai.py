@@ -158,7 +158,8 @@ class _Reply:
 
     def _choice(self, key: str, update: Update) -> Json:
         tokens, ending = [token for token in update.tokens if not token.special], update.ending
-        text = self._stops.push("".join(token.text for token in tokens), last=bool(ending))
+        text = "".join(token.text for token in tokens) + (ending.unsent if ending else "")
+        text = self._stops.push(text, last=bool(ending))
         role, self._role = self._role, {}
         logprobs = [{**_logprob(t), "top_logprobs": [*map(_logprob, t.top)]} for t in tokens]
         return {

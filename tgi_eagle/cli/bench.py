@@ -3,7 +3,7 @@
 import asyncio
 import multiprocessing
 from concurrent.futures import Executor, ProcessPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -79,8 +79,11 @@ async def _measure(
     """Fills the contenders in, and describes the setting."""
     progress = Console(stderr=True)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
-        async with launch(shard_command(options)) as launched:
-            runner = _Runner(options, launched.batcher, outside)
+        async with (
+            launch(shard_command(options)) as drafting,
+            launch(shard_command(options.without_draft())) as plain,
+        ):
+            runner = _Runner(options, drafting.batcher, plain.batcher, outside)
             for contender in reversed(contenders):
                 await runner.answer(contender, rows[0], min(_WARM_UP_TOKENS, max_new_tokens))
             for number, row in enumerate(rows):
@@ -90,37 +93,42 @@ async def _measure(
                 turn = number % len(contenders)
                 for contender in contenders[turn:] + contenders[:turn]:
                     contender.answers.append(await runner.answer(contender, row, max_new_tokens))
-            status = await launched.batcher.shard.status()
-        for contender in contenders:
-            contender.peak_memory_bytes = (
-                outside.submit(peak_memory_bytes).result()
-                if contender.speculate is None
-                else status.peak_memory_bytes
-            )
+            for contender in contenders:
+                contender.peak_memory_bytes = await runner.peak_memory_bytes(contender)
+            status = await drafting.batcher.shard.status()
     return f"{status.model_id} on the {status.backend} backend, {status.threads} threads"
 
 
+@dataclass(frozen=True)
 class _Runner:
-    def __init__(self, options: ModelOptions, batcher: Batcher, outside: Executor) -> None:
-        self._options = options
-        self._batcher = batcher
-        self._outside = outside
+    """Sends each contender's requests to its process."""
+
+    options: ModelOptions
+    drafting: Batcher
+    plain: Batcher
+    outside: Executor
 
     async def answer(self, contender: Contender, row: Row, max_new_tokens: int) -> TimedAnswer:
         messages = [
-            ChatMessage(
-                m.role, [part if isinstance(part, str) else part.read() for part in m.parts]
-            )
+            ChatMessage(m.role, [p if isinstance(p, str) else p.read() for p in m.parts])
             for m in row.messages
         ]
-        job = Job(messages=messages, max_new_tokens=max_new_tokens)
+        job = Job(messages=messages, max_new_tokens=max_new_tokens, speculate=contender.speculate)
         try:
-            if contender.speculate is not None:
-                return await timed_answer(
-                    self._batcher, replace(job, speculate=contender.speculate)
-                )
+            if batcher := self._batcher(contender):
+                return await timed_answer(batcher, job)
             return await asyncio.wrap_future(
-                self._outside.submit(transformers_answer, self._options, job)
+                self.outside.submit(transformers_answer, self.options, job)
             )
         except (RouterError, RequestError) as error:
             raise SetupError(f"{row.location}: {error}") from error
+
+    async def peak_memory_bytes(self, contender: Contender) -> int:
+        if batcher := self._batcher(contender):
+            return (await batcher.shard.status()).peak_memory_bytes
+        return await asyncio.wrap_future(self.outside.submit(peak_memory_bytes))
+
+    def _batcher(self, contender: Contender) -> Batcher | None:
+        if contender.speculate is None:
+            return None
+        return self.drafting if contender.speculate else self.plain

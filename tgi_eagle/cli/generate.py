@@ -4,7 +4,6 @@ import asyncio
 import re
 import secrets
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,7 @@ from rich.console import Console
 from rich.style import Style
 from typer import Argument, Option
 
-from router_adapter.jobs import ChatMessage, Job, Token
+from router_adapter.jobs import ChatMessage, Job, Update
 from router_adapter.launcher import launch
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.process import configure_logging
@@ -75,10 +74,11 @@ async def _generate(options: ModelOptions, job: Job, compare: bool) -> None:
                 sep="",
             )
         notes.print(_speed("With" if status.speculate else "Without", answer))
-        if compare:
-            plain = await timed_answer(launched.batcher, replace(job, speculate=0))
-            notes.print(_speed("Without", plain))
-            notes.print(_verdict(answer, plain), style="bold")
+    if compare:
+        async with launch(shard_command(options.without_draft())) as launched:
+            plain = await timed_answer(launched.batcher, job)
+        notes.print(_speed("Without", plain))
+        notes.print(_verdict(answer, plain), style="bold")
 
 
 def _speed(with_or_without: str, answer: TimedAnswer) -> str:
@@ -104,11 +104,12 @@ class _Printer:
         self._colour = console.color_system is not None and not console.no_color
         self._started = False
 
-    def show(self, tokens: list[Token]) -> None:
-        for token in tokens:
-            text = "" if token.special else token.text if self._started else token.text.lstrip()
+    def show(self, update: Update) -> None:
+        pieces = [(token.text, token.drafted) for token in update.tokens if not token.special]
+        for text, drafted in [*pieces, (update.ending.unsent if update.ending else "", False)]:
+            text = text if self._started else text.lstrip()
             self._started |= bool(text)
             if self._terminal:  # a model's text must not command the terminal
                 text = _CONTROL_CHARACTERS.sub("\ufffd", text)
-            sys.stdout.write(_DRAFTED.render(text) if token.drafted and self._colour else text)
+            sys.stdout.write(_DRAFTED.render(text) if drafted and self._colour else text)
         sys.stdout.flush()

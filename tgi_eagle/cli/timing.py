@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from router_adapter.batcher import Batcher
-from router_adapter.jobs import Job, Speculation, Token
+from router_adapter.jobs import Job, Speculation, Update
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class TimedAnswer:
 
 
 async def timed_answer(
-    batcher: Batcher, job: Job, show: Callable[[list[Token]], None] | None = None
+    batcher: Batcher, job: Job, show: Callable[[Update], None] | None = None
 ) -> TimedAnswer:
     tokens: list[int] = []
     times = [time.perf_counter()]
@@ -31,7 +31,7 @@ async def timed_answer(
             times.append(time.perf_counter())
             tokens += [token.id for token in update.tokens]
             if show is not None:
-                show(update.tokens)
+                show(update)
         if update.ending:
             speculation = update.ending.speculation
     return TimedAnswer(tokens, times[1] - times[0], times[-1] - times[1], speculation)

@@ -1,6 +1,7 @@
 """The settings of a served model, free of heavy imports so that any process can hold them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 DEFAULT_SPECULATE = 4  # with the root, the most rows that the CPU kernels verify in one tile
 MAX_SPECULATE = 63
@@ -18,3 +19,7 @@ class ModelOptions:
     speculate: int | None = None
     max_batch_total_tokens: int | None = None
     max_batch_size: int | None = None
+
+    def without_draft(self) -> Self:
+        """The baseline for comparisons. A loaded draft costs a little even when it is not asked."""
+        return replace(self, draft=NO_DRAFT, speculate=None)

@@ -67,7 +67,7 @@ class Sequence:
 
         special = token in self._vocabulary.special_ids
         text = self._vocabulary.decode([token]) if special else self._stream.push(token)
-        self.finish_reason = self._reason_to_stop(token, text)
+        self.finish_reason = self._reason_to_stop(token, text, special)
         rest = self._stream.flush() if self.finish_reason else ""
         self.text += rest if special else text + rest
         alternatives = tuple(self._alone(*candidate) for candidate in top)
@@ -76,12 +76,13 @@ class Sequence:
         )
         return None if self.finish_reason else token
 
-    def _reason_to_stop(self, token: int, text: str) -> FinishReason | None:
+    def _reason_to_stop(self, token: int, text: str, special: bool) -> FinishReason | None:
         if token in self._eos_token_ids:
             return FinishReason.EOS_TOKEN
         for stop in self.request.stop_sequences:
             # A stop sequence may begin in earlier tokens, and end in the middle of this one.
-            if stop in self.text[max(0, len(self.text) + 1 - len(stop)) :] + text:
+            recent = self.text[max(0, len(self.text) + 1 - len(stop)) :] + text
+            if stop == text if special else stop in recent:
                 return FinishReason.STOP_SEQUENCE
         return FinishReason.LENGTH if self.remaining == 1 else None
 

@@ -148,6 +148,8 @@ def _fit(
         share = max(done, 0.5 / len(plan))
         rate = settings.learning_rate * min(share / _WARM_UP_SHARE, 1 - share)
         loss = learner.learn(corpus.load(plan[updates]), settings.unroll_steps, rate)
+        if not math.isfinite(loss):
+            raise SetupError(f"the loss is {loss} after {updates} updates; lower --learning-rate")
         updates, now = updates + 1, time.monotonic()
         elapsed = (now - started) / max(deadline - started, 1e-9)
         done = min(1.0, max(updates / len(plan), resumed_at + (1 - resumed_at) * elapsed))
