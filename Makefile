@@ -40,4 +40,5 @@ $(INSTALLED): pyproject.toml setup.py $(wildcard tgi_eagle/backends/cpu/kernels/
 		"tgi-eagle needs Python 3.11 or newer; name one with make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
-	@touch $@
+	@# Without kernels there is no stamp, so a compiler that is installed later gets its turn.
+	@if ls tgi_eagle/backends/cpu/_kernels_baseline* >/dev/null 2>&1; then touch $@; fi

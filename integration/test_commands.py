@@ -76,6 +76,10 @@ def test_a_draft_that_does_not_fit_gets_one_line(zoo):
     assert_one_line(result, "config.json: hidden_size is 576, but the target has 48")
 
 
+def test_a_seed_without_sampling_gets_one_line():
+    assert_one_line(run_command("generate", "x", "--seed", 1), "needs a --temperature")
+
+
 def test_a_taken_port_gets_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_one_line(run_command("serve", "--port", taken.getsockname()[1]), "already in use")

@@ -1,5 +1,6 @@
 """Published weights against transformers, and the shipped draft on its held-out requests."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from integration.support.processes import start_server
+from integration.support.processes import run_command, start_server
 from tests.support.driving import answer, assert_same_answer, make_request
 from tests.support.zoo import openai_messages
 from tgi_eagle.core.options import ModelOptions
@@ -57,6 +58,11 @@ def test_the_default_server_says_what_transformers_says(processor):
             assert reply.choices[0].message.content == greedy_text(model, processor, inputs, 64)
             assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]
             assert reply.speculation["accepted"] > 0
+
+
+def test_bench_gives_transformers_the_same_picture_and_prompt():
+    result = run_command("bench", "--limit", 1, "--max-new-tokens", 24, "--speculate", 4)
+    assert re.search(r"Answers equal to plain( +1/1){3}", result.stdout), result.stderr
 
 
 def test_a_named_smolvlm_tiles_pictures_as_its_processor_does(processor):

@@ -101,6 +101,31 @@ def test_requests_beyond_the_limit_get_429_and_the_admitted_finish(engine, monke
     asyncio.run(scenario())
 
 
+def test_clients_that_leave_during_slow_checks_cannot_take_the_shards_threads(engine, monkeypatch):
+    encode, begun, go_on = engine.target.prompter.encode, [], threading.Event()
+
+    def slow_encode(*arguments):
+        begun.append(arguments)
+        go_on.wait(60)
+        return encode(*arguments)
+
+    monkeypatch.setattr(engine.target.prompter, "encode", slow_encode)
+
+    async def scenario():
+        async with router(engine) as (client, batcher):
+            for _ in range(20):
+                request = asyncio.create_task(client.post("/generate", json=SHORT))
+                await until(lambda: batcher._concurrent == 1)
+                request.cancel()
+                await until(lambda: batcher._concurrent == 0)
+            health, checks = await client.get("/health"), len(begun)
+            go_on.set()
+            assert health.status_code == 200
+            assert 0 < checks <= 4
+
+    asyncio.run(scenario())
+
+
 @pytest.mark.parametrize(("fault", "message"), [("NaN", "not finite"), ("raises", "on fire")])
 def test_a_failed_step_reaches_the_client_and_service_goes_on(engine, fault, message):
     def broken_logits(hidden):

@@ -1,5 +1,6 @@
 """A shard process, driven through generate.v3 alone, as TGI's router would."""
 
+import math
 from collections import defaultdict
 
 import grpc
@@ -18,7 +19,7 @@ FAMILY = "qwen2_5_vl"
 def running_shard(zoo):
     draft = str(zoo.trained_draft(FAMILY))
     options = ModelOptions(
-        str(zoo.folder(FAMILY)), draft=draft, speculate=6, max_batch_total_tokens=1024
+        str(zoo.folder(FAMILY)), draft=draft, speculate=6, max_batch_total_tokens=528
     )
     with start_shard(options) as shard:
         yield shard
@@ -110,9 +111,11 @@ def test_warmup_echoes_given_limits_chooses_missing_ones_and_refuses_impossible_
         reply = shard.v3.Warmup(v3.WarmupRequest(max_prefill_tokens=64, **limits))
         return reply.max_input_tokens, reply.max_total_tokens, reply.max_supported_total_tokens
 
-    assert warm_up(max_input_tokens=50, max_total_tokens=60) == (50, 60, 1024)
+    assert warm_up(max_input_tokens=50, max_total_tokens=60) == (50, 60, 528)
     assert served(shard, request(1, ["a"], 60)).endings[1].generated_tokens == 1
-    assert warm_up() == (511, 512, 1024)
+    *limits, capacity = warm_up()
+    assert limits == [511, 512]
+    assert capacity // 16 - 1 >= math.ceil((512 + 6 - 1) / 16)  # the router's own sum, in pages
     with pytest.raises(grpc.RpcError, match="512 tokens of the model's context"):
         warm_up(max_total_tokens=513)
 

@@ -57,8 +57,7 @@ class Batcher:
         self._concurrent += 1
         try:
             check = messages.write_check(job, request_id)
-            async with self._checks:
-                checked = await self.shard.check(check)
+            checked = await self._check(check)
             entry = _Entry(checked.request, check.options, checked.prompt_tokens)
             self._waiting[request_id] = entry
             self._arrival.set()
@@ -91,6 +90,19 @@ class Batcher:
                 with suppress(RouterError):
                     await self.shard.clear()
                 self._arrival.set()
+
+    async def _check(self, request: eagle.CheckRequest) -> eagle.CheckResponse:
+        """The shard's thread works on if the client leaves, so the turn lasts until it is done."""
+
+        def end_turn(call: asyncio.Task[eagle.CheckResponse]) -> None:
+            self._checks.release()
+            if not call.cancelled():
+                call.exception()  # retrieved, in case nobody is waiting any more
+
+        await self._checks.acquire()
+        call = asyncio.create_task(self.shard.check(request))
+        call.add_done_callback(end_turn)
+        return await asyncio.shield(call)
 
     async def _run_until_idle(self) -> None:
         batch = None

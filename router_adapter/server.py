@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
 
 from router_adapter.batcher import Batcher
 from router_adapter.errors import RouterError, ShardExitedError
@@ -27,6 +28,11 @@ async def create_app(batcher: Batcher) -> FastAPI:
     @app.exception_handler(RouterError)
     async def refuse(request: Request, error: RouterError) -> JSONResponse:
         return JSONResponse(tgi.error_body(error), error.status)
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: HTTPException) -> JSONResponse:
+        body = {"error": error.detail, "error_type": "validation"}
+        return JSONResponse(body, error.status_code, error.headers)
 
     return app
 

@@ -1,5 +1,6 @@
 """A model or draft that cannot be used is refused in one line that names the file and field."""
 
+import json
 import shutil
 
 import pytest
@@ -47,6 +48,21 @@ def test_a_missing_or_damaged_model_file(model, name):
     assert_refused(f"{name}: no such file", model)
 
 
+def test_settings_that_contradict_each_other(model, tmp_path):
+    edit_json(model / "generation_config.json", eos_token_id="<eos>")
+    assert_refused("eos_token_id must hold token ids", model)
+    edit_json(model / "config.json", image_token_id=9999)
+    assert_refused("config.json: .*no token for image_token_id 9999", model)
+
+    qwen = save_checkpoint(tmp_path / "qwen", "qwen2_5_vl", sharded=True)
+    edit_json(qwen / "model.safetensors.index.json", weight_map=None)
+    assert_refused("index.json: weight_map", qwen)
+    text = json.loads((qwen / "config.json").read_text())["text_config"]
+    text["rope_parameters"]["mrope_section"] = [1, 1, 1]
+    edit_json(qwen / "config.json", text_config=text)
+    assert_refused("config.json: mrope_section", qwen)
+
+
 def test_a_missing_shard_of_the_weights(tmp_path):
     shard = sorted(save_checkpoint(tmp_path, "llama", sharded=True).glob("model-*"))[1]
     shard.unlink()
@@ -81,6 +97,7 @@ def test_a_config_that_we_cannot_serve(zoo, tmp_path, changes, pattern):
         ({"revision": "main"}, "--revision"),
         ({"max_image_edge": 64}, "takes text only"),
         ({"speculate": 3}, "needs a draft"),
+        ({"draft": "/no/such/draft", "speculate": 0}, "no such folder"),
         ({"draft": "/no/such/draft"}, "/no/such/draft: no such folder"),
     ],
     ids=str,
@@ -121,7 +138,7 @@ def test_draft_tensors_that_do_not_fit(model, draft):
 
 def test_a_saved_draft_opens_whole_and_stores_offsets(zoo, draft):
     target = zoo.target("idefics3")
-    saved, loaded = random_draft(target), load_draft(str(draft), target)
+    saved, loaded = random_draft(target), load_draft(draft, target)
     assert loaded.config == saved.config
     torch.testing.assert_close(loaded.tensors, saved.tensors, atol=0, rtol=0)
     assert torch.equal(loaded.token_ids, saved.token_ids)

@@ -119,3 +119,24 @@ def test_a_text_model_refuses_images_and_any_model_an_empty_prompt(zoo):
         make_request(zoo.target("llama"), [picture(0)])
     with pytest.raises(RequestError, match="empty"):
         zoo.target("llama").prompter.encode([""], False)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ([b"never decoded"] * 65, "limit of 64 images"),
+        (["a" * 2_000_001], "limit of 2,000,000 characters"),
+        ([picture(0)] * 33 + [b"never decoded"], "images alone exceed the model's context of 512"),
+    ],
+    ids=["images", "characters", "context"],
+)
+def test_an_outsized_prompt_is_refused_before_it_is_processed(zoo, parts, message):
+    with pytest.raises(RequestError, match=message):
+        zoo.target("gemma3").prompter.encode(parts, False, truncate=10)
+
+
+def test_a_token_that_only_the_tokenizer_knows_is_refused(zoo):
+    target = load_target(str(zoo.folder("llama")), create_backend())
+    target.tokenizer.add_tokens(["<added>"])
+    with pytest.raises(RequestError, match="no embedding for the token <added>"):
+        make_request(target, ["what is <added>?"])

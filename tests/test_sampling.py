@@ -128,7 +128,7 @@ def test_speculative_sampling_keeps_the_targets_joint_distribution(zoo):
             if after[start][token] > -math.inf
         }
 
-    drafter = Eagle3Drafter(load_draft(str(zoo.trained_draft("llama")), target), target)
+    drafter = Eagle3Drafter(load_draft(zoo.trained_draft("llama"), target), target)
     engine = make_engine(target, drafter, speculate=4, cache_tokens=8192)
     request = make_request(target, parts, 3)
     seeded = (SamplingOptions(seed=seed, **settings) for seed in range(1500))

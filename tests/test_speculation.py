@@ -37,7 +37,7 @@ def parts_for(family, images, seed=0):
 
 def trained_drafter(zoo, family, backend="cpu"):
     target = zoo.target(family, backend)
-    return Eagle3Drafter(load_draft(str(zoo.trained_draft(family)), target), target)
+    return Eagle3Drafter(load_draft(zoo.trained_draft(family), target), target)
 
 
 def mixed_requests(target, family):
@@ -163,7 +163,7 @@ def test_a_failing_draft_costs_only_speed_and_is_switched_off(zoo, fault):
     target = zoo.target("llama")
     drafter = BrokenDrafter(fault)
     if fault == "NaN":
-        draft = load_draft(str(zoo.trained_draft("llama")), target)
+        draft = load_draft(zoo.trained_draft("llama"), target)
         draft.tensors["fc.weight"][0, 0] = torch.nan
         drafter = Eagle3Drafter(draft, target)
     engine = make_engine(target, drafter)

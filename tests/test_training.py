@@ -1,4 +1,5 @@
 import json
+import shutil
 import time
 from dataclasses import replace
 
@@ -8,8 +9,10 @@ from safetensors.torch import load_file
 
 from tests.support.checkpoints import chat_parts, picture
 from tests.support.zoo import TINY_TRAINING, openai_messages, write_prompts
+from tgi_eagle.backends import create_backend
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.shims.target import load_target
 from tgi_eagle.train import corpus, run
 from tgi_eagle.train.capture import Capturer
 from tgi_eagle.train.data import read_rows
@@ -75,15 +78,39 @@ def test_an_interrupted_run_resumes_to_the_same_draft(zoo, rows, tmp_path, monke
     torch.testing.assert_close(*drafts, atol=0, rtol=0)
 
 
+def test_learning_resumes_on_the_rows_that_a_time_limit_left_it(zoo, rows, tmp_path, monkeypatch):
+    def interrupt(phase, done, remark):
+        if phase == "Learning" and done > 0.5:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(run, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(run, "_CAPTURE_SHARE", 0)
+    options = {"settings": replace(QUICK, epochs=8), "deadline": time.monotonic() + 1e6}
+    with pytest.raises(KeyboardInterrupt):
+        train_into(zoo, tmp_path, rows, progress=interrupt, **options)
+    monkeypatch.setattr(run, "_CAPTURE_SHARE", 0.4)
+    seen = []
+    train_into(zoo, tmp_path, rows, progress=lambda *report: seen.append(report[:2]), **options)
+    assert seen == [("Learning", updates / 8) for updates in (5, 6, 7, 8)]
+
+
 def test_a_run_that_is_out_of_time_still_leaves_a_draft(zoo, rows, tmp_path):
     report = train_into(zoo, tmp_path, rows, deadline=time.monotonic())
     assert (report.answers, report.updates) == (1, 1)
-    assert load_draft(str(tmp_path), zoo.target("llama")).config.draft_vocab_size == 240
+    assert load_draft(tmp_path, zoo.target("llama")).config.draft_vocab_size == 240
 
 
 def test_features_of_other_settings_are_not_reused(zoo, rows, tmp_path):
     short = train_into(zoo, tmp_path, rows[:5], replace(QUICK, max_new_tokens=5))
     assert train_into(zoo, tmp_path, rows[:5]).answer_tokens > short.answer_tokens
+
+
+def test_a_changed_chat_template_changes_the_targets_fingerprint(zoo, tmp_path):
+    folder = shutil.copytree(zoo.folder("llama"), tmp_path / "model")
+    target = load_target(str(folder), create_backend())
+    assert target.fingerprint() == zoo.target("llama").fingerprint()
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert target.fingerprint() != zoo.target("llama").fingerprint()
 
 
 def test_a_run_with_nothing_to_learn_from_stops(zoo, rows, tmp_path):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from starlette.requests import ClientDisconnect
 
 from router_adapter.errors import BodyTooLargeError, InvalidRequestError
 
@@ -37,12 +38,14 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 async def read_body(request: Request, kind: type[AnyBody]) -> AnyBody:
     content = bytearray()
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > MAX_BODY_BYTES:
-            raise BodyTooLargeError(f"the body exceeds the limit of {MAX_BODY_BYTES >> 20} MiB")
     try:
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > MAX_BODY_BYTES:
+                raise BodyTooLargeError(f"the body exceeds the limit of {MAX_BODY_BYTES >> 20} MiB")
         return kind.model_validate(json.loads(content))
+    except ClientDisconnect as error:
+        raise InvalidRequestError("the body was cut off") from error
     except ValidationError as error:
         raise InvalidRequestError(_describe(error)) from error
     except (ValueError, RecursionError) as error:

@@ -20,7 +20,7 @@ from tgi_eagle.cli.bench_report import Contender, results_table
 from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.cli.shard import shard_command
 from tgi_eagle.cli.timing import TimedAnswer, timed_answer
-from tgi_eagle.core.errors import RequestError, SetupError
+from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.memory import peak_memory_bytes
 from tgi_eagle.core.options import DEFAULT_SPECULATE, MAX_SPECULATE, ModelOptions
 from tgi_eagle.core.shipped import HELD_OUT_REQUESTS
@@ -117,16 +117,24 @@ class _Runner:
         try:
             if batcher := self._batcher(contender):
                 return await timed_answer(batcher, job)
-            return await asyncio.wrap_future(
-                self.outside.submit(transformers_answer, self.options, job)
-            )
-        except (RouterError, RequestError) as error:
+            return await self._ask_transformers(job)
+        except RouterError as error:
             raise SetupError(f"{row.location}: {error}") from error
 
     async def peak_memory_bytes(self, contender: Contender) -> int:
         if batcher := self._batcher(contender):
             return (await batcher.shard.status()).peak_memory_bytes
         return await asyncio.wrap_future(self.outside.submit(peak_memory_bytes))
+
+    async def _ask_transformers(self, job: Job) -> TimedAnswer:
+        try:
+            return await asyncio.wrap_future(
+                self.outside.submit(transformers_answer, self.options, job)
+            )
+        except Exception as error:  # its process may even have been killed for its memory
+            raise SetupError(
+                f"transformers failed, and --no-transformers leaves it out: {one_line(error)}"
+            ) from error
 
     def _batcher(self, contender: Contender) -> Batcher | None:
         if contender.speculate is None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from router_adapter.jobs import Job
 from tgi_eagle.cli.timing import TimedAnswer
-from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.options import ModelOptions
 
 
@@ -38,12 +37,7 @@ def _load(options: ModelOptions) -> tuple[Any, Any]:
 
 def transformers_answer(options: ModelOptions, job: Job) -> TimedAnswer:
     """Greedy, with none of the checkpoint's own sampling defaults."""
-    try:
-        model, processor = _load(options)
-    except Exception as error:
-        raise SetupError(
-            f"transformers cannot load the model, so pass --no-transformers: {one_line(error)}"
-        ) from error
+    model, processor = _load(options)
     started, clock = time.perf_counter(), _Clock()
     inputs = _inputs(processor, job, options.max_image_edge)
     output = model.generate(

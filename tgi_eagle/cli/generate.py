@@ -44,6 +44,8 @@ def generate(
 ) -> None:
     """Stream one answer, with the accepted draft tokens in green."""
     configure_logging(verbose=False)
+    if seed is not None and not temperature:
+        raise SetupError("--seed applies to sampling, so it needs a --temperature above 0")
     job = Job(
         messages=[ChatMessage("user", [*map(read_file, image or []), prompt])],
         max_new_tokens=max_new_tokens,

@@ -41,7 +41,7 @@ def train(
         int, Option(min=1, help="The depth of training-time test.")
     ] = _DEFAULTS.unroll_steps,
     epochs: Annotated[int, Option(min=1)] = _DEFAULTS.epochs,
-    learning_rate: Annotated[float, Option(min=0)] = _DEFAULTS.learning_rate,
+    learning_rate: Annotated[float, Option(min=1e-8)] = _DEFAULTS.learning_rate,
     batch_tokens: Annotated[
         int, Option(min=1, help="Answer tokens an update.")
     ] = _DEFAULTS.batch_tokens,

@@ -36,13 +36,20 @@ def save_draft(draft: Draft, folder: Path) -> None:
     offsets = draft.token_ids - torch.arange(len(draft.token_ids))
     settings = {"format": FORMAT, "format_version": FORMAT_VERSION, **draft.config.model_dump()}
     folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / "model.safetensors", save({**draft.tensors, "d2t": offsets}))
+    # The config goes first: it marks the folder as ours, should a crash call for a second run.
     write_atomically(folder / "config.json", (json.dumps(settings, indent=2) + "\n").encode())
+    write_atomically(folder / "model.safetensors", save({**draft.tensors, "d2t": offsets}))
 
 
-def load_draft(name: str, target: Target) -> Draft:
-    """Loads a folder or Hub id, and checks that it fits `target`."""
-    checkpoint = Checkpoint.locate(name, None, ("config.json", *WEIGHT_FILES))
+def locate_draft(name: str) -> Path:
+    """The folder of a draft, given as a folder or a Hub id. This needs no target."""
+    _read_config(Checkpoint.locate(name, None, ("config.json",)))
+    return Checkpoint.locate(name, None, ("config.json", *WEIGHT_FILES)).folder
+
+
+def load_draft(folder: Path, target: Target) -> Draft:
+    """Loads a draft, and checks that it fits `target`."""
+    checkpoint = Checkpoint(folder)
     config = _read_config(checkpoint)
     if misfit := config.misfit(target.spec):
         raise SetupError(
@@ -83,7 +90,6 @@ def _read_config(checkpoint: Checkpoint) -> DraftConfig:
 def holds_other_model(folder: Path) -> bool:
     """Whether saving a draft there would overwrite a model that is not one."""
     checkpoint = Checkpoint(folder)
-    return (
-        checkpoint.has("config.json")
-        and checkpoint.read_json("config.json").get("format") != FORMAT
-    )
+    if not checkpoint.has("config.json"):
+        return checkpoint.has("model.safetensors")
+    return checkpoint.read_json("config.json").get("format") != FORMAT

@@ -1,12 +1,13 @@
 """Builds an engine from a user's options."""
 
 import logging
+from pathlib import Path
 
 from tgi_eagle.backends import create_backend
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import DEFAULT_SPECULATE, NO_DRAFT, ModelOptions
 from tgi_eagle.core.shipped import shipped_draft
-from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.drafts.checkpoint import load_draft, locate_draft
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits, default_cache_tokens
 from tgi_eagle.shims.target import Target, load_target
@@ -26,17 +27,16 @@ def open_target(options: ModelOptions) -> Target:
 
 
 def load_engine(options: ModelOptions) -> Engine:
-    draft_name = _draft_name(options)
+    folder = _draft_folder(options)  # first, so that a mistyped draft costs no download
     target = open_target(options)
+    draft = None if folder is None else load_draft(folder, target)
     drafter, speculate, slot_bytes = None, 0, target.spec.cache_shape.slot_bytes
-    if draft_name is not None:
-        drafter = Eagle3Drafter(load_draft(draft_name, target), target)
+    if draft is not None and options.speculate != 0:
+        drafter = Eagle3Drafter(draft, target)
         speculate = options.speculate or DEFAULT_SPECULATE
         slot_bytes += drafter.slot_bytes
-        logger.info(
-            "Draft %s: %d nodes a step, aux boundaries %s",
-            *(draft_name, speculate, list(drafter.boundaries)),
-        )
+        boundaries = list(drafter.boundaries)
+        logger.info("Draft %s: %d nodes a step, aux boundaries %s", folder, speculate, boundaries)
     else:
         logger.info("No draft: decoding is plain")
 
@@ -59,13 +59,13 @@ def load_engine(options: ModelOptions) -> Engine:
         ) from error
 
 
-def _draft_name(options: ModelOptions) -> str | None:
-    name = options.draft or shipped_draft(options.model_id)
-    if name in (None, NO_DRAFT):
-        if options.speculate:
-            raise SetupError(
-                f"--speculate {options.speculate} needs a draft for {options.model_id}; "
-                "name one with --draft, or make one with `tgi-eagle train`"
-            )
-        return None
-    return None if options.speculate == 0 else str(name)
+def _draft_folder(options: ModelOptions) -> Path | None:
+    if options.draft and options.draft != NO_DRAFT:
+        return locate_draft(options.draft)
+    folder = None if options.draft else shipped_draft(options.model_id)
+    if folder is None and options.speculate:
+        raise SetupError(
+            f"speculation needs a draft for {options.model_id}; "
+            "name one with --draft, or make one with `tgi-eagle train`"
+        )
+    return folder

@@ -89,8 +89,11 @@ class ShardService:
             self._engine.limits = replace(widest, max_total_tokens=total, max_prefill_tokens=budget)
 
         self._in_turn(context, apply)
+        # TGI's router rounds to pages, adds the draft nodes and keeps a page back. With less than
+        # this, it would leave a request of the greatest length in its queue for ever.
+        admission = total + widest.speculate + 2 * self._engine.pool.page_size
         return v3.WarmupResponse(
-            max_supported_total_tokens=widest.cache_tokens,
+            max_supported_total_tokens=max(widest.cache_tokens, admission),
             max_input_tokens=prompt,
             max_total_tokens=total,
         )

@@ -56,6 +56,8 @@ class Vision(ABC):
     def __init__(self, parts: VisionParts) -> None:
         self.placeholder_id: int = parts.config.image_token_id
         self.placeholder: str = parts.tokenizer.convert_ids_to_tokens(self.placeholder_id)
+        if self.placeholder is None:
+            raise ValueError(f"the tokenizer has no token for image_token_id {self.placeholder_id}")
         self._max_image_edge = parts.max_image_edge
 
     @abstractmethod

@@ -67,7 +67,10 @@ class Checkpoint:
         """The tensors, each renamed by the first pattern in `renames` that matches its start."""
         names = [_WEIGHTS]
         if not self.has(_WEIGHTS) and self.has(_INDEX):
-            names = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
+            weight_map = self.read_json(_INDEX).get("weight_map")
+            if not isinstance(weight_map, dict):
+                raise SetupError(f"{self.folder / _INDEX}: weight_map is missing")
+            names = sorted(set(map(str, weight_map.values())))
         readers: dict[str, Callable[[], Tensor]] = {}
         for path in map(self.require, names):
             try:

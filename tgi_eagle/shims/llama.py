@@ -28,6 +28,8 @@ def read_rotary(
     kind = parameters["rope_type"]
     if parameters.get("partial_rotary_factor", 1) != 1:
         raise SetupError("partial_rotary_factor is not supported")
+    if sections is not None and (len(sections), 2 * sum(sections)) != (3, head_dim(config)):
+        raise SetupError("mrope_section must be three numbers that add up to half of head_dim")
     if kind == "default":
         return Rotary(plain_frequencies(parameters["rope_theta"], head_dim(config)), sections)
     if kind not in _FIXED_ROPE_SCALINGS:

@@ -8,13 +8,21 @@ from typing import Any
 
 from tgi_eagle.core.chat import AnyImage, Message
 from tgi_eagle.core.errors import RequestError, one_line
+from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.shims.base import Vision
 from tgi_eagle.shims.images import decode_image
 from tgi_eagle.shims.prompt import PlacedImage, Prompt, PromptImage
 
+# Checked first: a small request could otherwise ask for gigabytes of pixels.
+MAX_IMAGES = 64
+MAX_CHARACTERS = 2_000_000
+
 
 class Prompter:
-    def __init__(self, tokenizer: Any, chat_template: str | None, vision: Vision | None) -> None:
+    def __init__(
+        self, spec: DecoderSpec, tokenizer: Any, chat_template: str | None, vision: Vision | None
+    ) -> None:
+        self._spec = spec
         self._tokenizer = tokenizer
         self._chat_template = chat_template
         self._vision = vision
@@ -55,6 +63,10 @@ class Prompter:
         truncate: int | None = None,
     ) -> Prompt:
         """Builds a prompt. `truncate` keeps the last tokens, and a leading BOS."""
+        if sum(not isinstance(part, str) for part in parts) > MAX_IMAGES:
+            raise RequestError(f"the request exceeds the limit of {MAX_IMAGES} images")
+        if sum(len(part) for part in parts if isinstance(part, str)) > MAX_CHARACTERS:
+            raise RequestError(f"the prompt exceeds the limit of {MAX_CHARACTERS:,} characters")
         images: list[PromptImage] = []
         pieces = [""]  # tokenized apart from each other
         for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
@@ -64,11 +76,9 @@ class Prompter:
                 pieces += rest
                 continue
             for part in run:
-                if isinstance(part, bytes):
-                    part = self.prepare_image(part, f"image {len(images) + 1}")
-                assert isinstance(part, PromptImage)
-                images.append(part)
-                pieces[-1] += part.text
+                assert not isinstance(part, str)
+                images.append(self._next_image(part, images))
+                pieces[-1] += images[-1].text
 
         tokens: list[int] = []
         for index, piece in enumerate(pieces):
@@ -76,10 +86,21 @@ class Prompter:
             tokens += self._tokenizer.encode(piece, add_special_tokens=special, verbose=False)
         if not tokens:
             raise RequestError("the prompt is empty")
+        if max(tokens) >= self._spec.vocab_size:
+            unknown = self._tokenizer.convert_ids_to_tokens(max(tokens))
+            raise RequestError(f"the model has no embedding for the token {unknown}")
         if truncate is not None and len(tokens) > truncate:
             keep_bos = truncate > 1 and tokens[0] == self._tokenizer.bos_token_id
             tokens = tokens[:keep_bos] + tokens[len(tokens) - truncate + keep_bos :]
         return self._place(tokens, images) if images else Prompt(tokens)
+
+    def _next_image(self, image: bytes | PromptImage, earlier: list[PromptImage]) -> PromptImage:
+        if isinstance(image, bytes):
+            image = self.prepare_image(image, f"image {len(earlier) + 1}")
+        placeholder, context = self._require_vision().placeholder, self._spec.max_positions
+        if sum(each.text.count(placeholder) for each in (*earlier, image)) > context:
+            raise RequestError(f"the images alone exceed the model's context of {context} tokens")
+        return image
 
     def _require_vision(self) -> Vision:
         if self._vision is None:

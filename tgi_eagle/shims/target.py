@@ -28,6 +28,7 @@ class Target:
     prompter: Prompter
     tokenizer: Any
     eos_token_ids: frozenset[int]
+    checkpoint: Checkpoint
     weights: Weights
     max_image_edge: int | None
 
@@ -40,8 +41,11 @@ class Target:
         return self.decoder.backend
 
     def fingerprint(self) -> str:
-        """A hash of the weights and the image size, which decide the hidden states."""
+        """A hash of all that decides the hidden states: weights, settings and image size."""
         digest = hashlib.sha256(str(self.max_image_edge).encode())
+        for pattern in SETTINGS_FILES:
+            for path in sorted(self.checkpoint.folder.glob(pattern)):
+                digest.update(path.read_bytes())
         for _, read in sorted(self.weights.readers.items()):
             digest.update(read().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
@@ -69,14 +73,22 @@ def load_target(
     weights = checkpoint.weights(shim.renames, _DTYPES[dtype])
     vision = None
     if shim.vision is not None:
-        vision = shim.vision(VisionParts(checkpoint, config, tokenizer, weights, max_image_edge))
+        parts = VisionParts(checkpoint, config, tokenizer, weights, max_image_edge)
+        try:
+            vision = shim.vision(parts)
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise SetupError(
+                f"{checkpoint.require('config.json')}: the vision settings cannot be used: "
+                f"{one_line(error)}"
+            ) from error
     return Target(
         model_id,
         Decoder(spec, weights, backend),
         OutputHead(spec, weights, backend),
-        Prompter(tokenizer, _chat_template(checkpoint, tokenizer), vision),
+        Prompter(spec, tokenizer, _chat_template(checkpoint, tokenizer), vision),
         tokenizer,
         _eos_token_ids(checkpoint, config, tokenizer),
+        checkpoint,
         weights,
         max_image_edge,
     )
@@ -125,5 +137,10 @@ def _eos_token_ids(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> froze
         tokenizer.eos_token_id,
     ):
         if ids is not None:
-            return frozenset([ids] if isinstance(ids, int) else ids)
+            ids = ids if isinstance(ids, list) else [ids]
+            if not all(isinstance(token, int) and token >= 0 for token in ids):
+                raise SetupError(
+                    f"{checkpoint.folder}: eos_token_id must hold token ids, not {ids}"
+                )
+            return frozenset(ids)
     return frozenset()

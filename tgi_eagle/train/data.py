@@ -12,7 +12,7 @@ from tgi_eagle.core.chat import Message
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import read_file
 
-_ROLES = ("system", "user", "assistant")
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,10 @@ def _messages(row: Any, folder: Path) -> list[Message[ImageSource]]:
 
 def _message(message: Any, folder: Path) -> Message[ImageSource]:
     match message:
-        case {"role": role, "content": str(text)} if role in _ROLES:
-            return Message(role, [_text(text)])
-        case {"role": role, "content": [_, *_] as parts} if role in _ROLES:
-            return Message(role, [_part(part, folder) for part in parts])
+        case {"role": str(role), "content": str(text)} if role in _ROLES:
+            return Message(_ROLES[role], [_text(text)])
+        case {"role": str(role), "content": [_, *_] as parts} if role in _ROLES:
+            return Message(_ROLES[role], [_part(part, folder) for part in parts])
     raise ValueError(f'a message needs a "role" ({", ".join(_ROLES)}) and "content"')
 
 
@@ -112,8 +112,9 @@ def _text(text: str) -> str:
 
 def _image(url: str, folder: Path) -> ImageSource:
     if url.startswith("data:"):
+        payload = "".join(url.partition(";base64,")[2].split())
         try:
-            return ImageSource(base64.b64decode(url.partition(";base64,")[2], validate=True))
+            return ImageSource(base64.b64decode(payload, validate=True))
         except ValueError as error:
             raise ValueError("an image's data URI is not valid base64") from error
     if "://" in url:

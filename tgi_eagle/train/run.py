@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -49,14 +50,24 @@ def train(
 ) -> TrainReport:
     """Writes a draft to `out`. `deadline` is on the clock of `time.monotonic`."""
     config = draft_config(target, settings)
-    samples = _capture(target, rows, config, workspace, settings, deadline, progress)
+    files = _feature_files(target, rows, config, workspace, settings)
+    run = _Run(workspace, [asdict(settings), [path.name for path, _ in files]], deadline, progress)
+    checkpoint = workspace.load_checkpoint(run.recipe)
+    if checkpoint is None:
+        capturer = Capturer(target, config.aux_boundaries, settings.max_new_tokens)
+        run.capture(capturer, rows, [path for path, _ in files])
+    else:  # a time limit may have left rows unanswered, and learning must go on as it began
+        answered = set(checkpoint["answered"])
+        files = [(path, subject) for path, subject in files if path.name in answered]
+    samples = corpus.index_samples(files)
     if not samples:
         raise SetupError("there is nothing to learn from: no answer was longer than two tokens")
     training, validation = corpus.split(samples)
     token_ids = corpus.likeliest_tokens(training, config.vocab_size, config.draft_vocab_size)
     learner = Learner(config, token_ids, target, settings.seed)
-    updates = _fit(learner, training, workspace, settings, deadline, progress)
+    updates = run.fit(learner, training, settings, checkpoint, [s.path.name for s in samples])
     save_draft(learner.draft(), out)
+    workspace.drop_checkpoint(run.recipe)
 
     held_out = torch.tensor([token for sample in validation for token in sample.answer])
     batches = corpus.batches(validation, settings.batch_tokens, "validation")
@@ -95,66 +106,74 @@ def draft_config(target: Target, settings: TrainSettings) -> DraftConfig:
     )
 
 
-def _capture(
+def _feature_files(
     target: Target,
     rows: list[Row],
     config: DraftConfig,
     workspace: Workspace,
     settings: TrainSettings,
-    deadline: float,
-    progress: Progress,
-) -> list[corpus.Sample]:
+) -> list[tuple[Path, str]]:
+    """Each row's file, whether it exists yet or not, and its subject."""
     recipe = [target.fingerprint(), config.aux_boundaries, settings.max_new_tokens]
-    files = [
+    return [
         (workspace.features_path([*recipe, number, request]), subject)
         for number, (request, subject) in enumerate(row.digests() for row in rows)
     ]
-    missing = [(number, row) for number, row in enumerate(rows) if not files[number][0].exists()]
-    cutoff = time.monotonic() + (deadline - time.monotonic()) * _CAPTURE_SHARE
-    capturer = Capturer(target, config.aux_boundaries, settings.max_new_tokens)
-    first = missing[:1] if len(missing) == len(rows) else []  # however short the time
-    in_time = takewhile(lambda item: item in first or time.monotonic() < cutoff, missing)
-    for done, (number, features) in enumerate(
-        capturer.answer(in_time), len(rows) - len(missing) + 1
-    ):
-        features.save(files[number][0])
-        progress("Answering", done / len(rows), f"{done} of {len(rows)} prompts")
-    return corpus.index_samples(files)
 
 
-def _fit(
-    learner: Learner,
-    samples: list[corpus.Sample],
-    workspace: Workspace,
-    settings: TrainSettings,
-    deadline: float,
-    progress: Progress,
-) -> int:
-    """Returns the number of updates. The schedule runs out with the epochs or with the time."""
-    plan = [
-        batch
-        for epoch in range(settings.epochs)
-        for batch in corpus.batches(samples, settings.batch_tokens, f"{settings.seed}/{epoch}")
-    ]
-    recipe = [asdict(settings), [sample.path.name for sample in samples]]
-    updates, done = 0, 0.0
-    if state := workspace.load_checkpoint(recipe):
-        learner.restore(state)
-        updates, done = state["updates"], state["done"]
+@dataclass(frozen=True)
+class _Run:
+    workspace: Workspace
+    recipe: object  # all that its checkpoint depends on
+    deadline: float
+    progress: Progress
 
-    resumed_at, started = done, time.monotonic()
-    saved = started
-    while done < 1:
-        share = max(done, 0.5 / len(plan))
-        rate = settings.learning_rate * min(share / _WARM_UP_SHARE, 1 - share)
-        loss = learner.learn(corpus.load(plan[updates]), settings.unroll_steps, rate)
-        if not math.isfinite(loss):
-            raise SetupError(f"the loss is {loss} after {updates} updates; lower --learning-rate")
-        updates, now = updates + 1, time.monotonic()
-        elapsed = (now - started) / max(deadline - started, 1e-9)
-        done = min(1.0, max(updates / len(plan), resumed_at + (1 - resumed_at) * elapsed))
-        progress("Learning", done, f"loss {loss:.3f}")
-        if now - saved > _CHECKPOINT_SECONDS:
-            workspace.save_checkpoint(recipe, {**learner.state(), "updates": updates, "done": done})
-            saved = now
-    return updates
+    def capture(self, capturer: Capturer, rows: list[Row], paths: list[Path]) -> None:
+        missing = [(number, row) for number, row in enumerate(rows) if not paths[number].exists()]
+        done = len(rows) - len(missing)
+        cutoff = time.monotonic() + (self.deadline - time.monotonic()) * _CAPTURE_SHARE
+        first = [] if done else missing[:1]  # however short the time
+        in_time = takewhile(lambda item: item in first or time.monotonic() < cutoff, missing)
+        for number, features in capturer.answer(in_time):
+            features.save(paths[number])
+            done += 1
+            self.progress("Answering", done / len(rows), f"{done} of {len(rows)} prompts")
+
+    def fit(
+        self,
+        learner: Learner,
+        samples: list[corpus.Sample],
+        settings: TrainSettings,
+        checkpoint: dict[str, Any] | None,
+        answered: list[str],
+    ) -> int:
+        """Returns the number of updates. The schedule runs out with the epochs or with the time."""
+        plan = [
+            batch
+            for epoch in range(settings.epochs)
+            for batch in corpus.batches(samples, settings.batch_tokens, f"{settings.seed}/{epoch}")
+        ]
+        updates, done = 0, 0.0
+        if checkpoint is not None:
+            learner.restore(checkpoint)
+            updates, done = checkpoint["updates"], checkpoint["done"]
+
+        resumed_at, started = done, time.monotonic()
+        saved = started
+        while done < 1 and updates < len(plan):
+            share = max(done, 0.5 / len(plan))
+            rate = settings.learning_rate * min(share / _WARM_UP_SHARE, 1 - share)
+            loss = learner.learn(corpus.load(plan[updates]), settings.unroll_steps, rate)
+            if not math.isfinite(loss):
+                raise SetupError(
+                    f"the loss is {loss} after {updates} updates; lower --learning-rate"
+                )
+            updates, now = updates + 1, time.monotonic()
+            elapsed = (now - started) / max(self.deadline - started, 1e-9)
+            done = min(1.0, max(updates / len(plan), resumed_at + (1 - resumed_at) * elapsed))
+            self.progress("Learning", done, f"loss {loss:.3f}")
+            if now - saved > _CHECKPOINT_SECONDS:
+                place = {"updates": updates, "done": done, "answered": answered}
+                self.workspace.save_checkpoint(self.recipe, learner.state() | place)
+                saved = now
+        return updates

@@ -44,6 +44,9 @@ class Workspace:
             )
         return state
 
+    def drop_checkpoint(self, recipe: object) -> None:
+        self._checkpoint_path(recipe).unlink(missing_ok=True)
+
     def _checkpoint_path(self, recipe: object) -> Path:
         return self._folder / f"checkpoint-{_name(recipe)}.pt"
 

@@ -66,7 +66,8 @@ def _open(instruction_set: str) -> ctypes.CDLL:
     path = _path(instruction_set)
     if path is None:
         raise SetupError(
-            "the CPU kernels were not compiled; install a C++ compiler and reinstall tgi-eagle"
+            "the CPU kernels were not compiled; install a C++ compiler and reinstall tgi-eagle "
+            "(pip install -v shows what the compiler says)"
         )
     try:
         return ctypes.CDLL(str(path))
