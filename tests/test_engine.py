@@ -1,12 +1,13 @@
 """Cache accounting, and faults that must stay with one request."""
 
+import math
 from dataclasses import replace
 from itertools import repeat
 
 import pytest
 import torch
 
-from tests.support.checkpoints import chat_parts
+from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, chat_parts, picture
 from tests.support.driving import (
     ScriptedDrafter,
     admit,
@@ -37,7 +38,7 @@ def test_a_request_may_fill_the_cache_to_its_last_slot(zoo, length):
 
 def test_when_the_pool_runs_dry_the_youngest_is_recomputed(zoo):
     target = zoo.target("llama")
-    engine = make_engine(target, cache_tokens=64)
+    engine = make_engine(target, cache_tokens=64, prefix_caching=False)
     old, young = admit(engine, counting(20, 40)), admit(engine, counting(21, 40))
     while len(old.answer) < 20:
         engine.step([young, old])
@@ -56,6 +57,33 @@ def test_a_long_prompt_does_not_stall_a_running_answer(zoo):
     assert (len(running.answer), long.cached, long.answer) == (5, 47, [])
 
 
+def test_a_running_answer_goes_on_between_the_tiles_of_a_picture(zoo):
+    target = zoo.target("idefics3")
+    engine = make_engine(target)
+    engine.forget_prompts()
+    running = admit(engine, counting(3, 50))
+    tiled = admit(engine, make_request(target, [picture(0, (64, 64)), "?"]))
+    while not tiled.answer:
+        engine.step([running, tiled])
+    assert len(running.answer) == engine.statistics.tower_calls == 5
+
+
+@pytest.mark.parametrize("budget", [7, 256])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_prompt_logprobs_are_the_targets_even_if_the_prompt_is_cached(zoo, family, budget):
+    parts = [*chat_parts(2 if family in VISION_FAMILIES else 0), " and on" * 12]
+    request = make_request(zoo.target(family), parts, 2, prompt_logprobs=True)
+    engine = make_engine(zoo.target(family), max_prefill_tokens=budget)
+    tokens = torch.tensor(request.prompt.tokens)
+    expected = (
+        zoo.oracle(family).run(parts, []).logits.log_softmax(1)[:-1].gather(1, tokens[1:, None])
+    )
+    for _ in range(2):
+        first, *rest = answer(engine, request).scored_prompt()
+        assert (first.id, math.isnan(first.logprob)) == (tokens[0], True)
+        assert [token.logprob for token in rest] == pytest.approx(expected[:, 0].tolist(), abs=1e-3)
+
+
 def test_max_batch_size_holds_the_others_back(zoo):
     engine = make_engine(zoo.target("llama"), max_batch_size=2)
     sequences = [admit(engine, counting(3, 5)) for _ in range(3)]
@@ -63,7 +91,7 @@ def test_max_batch_size_holds_the_others_back(zoo):
     assert [len(sequence.answer) for sequence in sequences] == [1, 1, 0]
 
 
-def failing_tower():
+def failing_tower(pixels):
     raise MemoryError("no room")
 
 
@@ -72,14 +100,16 @@ def failing_tower():
     ("encode", "error"),
     [
         (failing_tower, "could not be encoded: no room"),
-        (lambda: torch.zeros(3, 48), "differ in number"),
-        (lambda: torch.full((16, 48), torch.nan), "not finite"),
+        (lambda _: torch.zeros(3, 48), "differ in number"),
+        (lambda _: torch.full((16, 48), torch.nan), "not finite"),
     ],
 )
 def test_a_bad_image_fails_its_own_request_alone(zoo, encode, error, backend):
     target = zoo.target("gemma3", backend)
     good = make_request(target, chat_parts(1))
-    images = [PlacedImage(PromptImage("", encode), good.prompt.images[0].positions)]
+    images = [
+        PlacedImage(PromptImage("", [torch.zeros(1)], encode), good.prompt.images[0].positions)
+    ]
     engine = make_engine(target)
     failed = admit(engine, replace(good, prompt=replace(good.prompt, images=images)))
     survivor = admit(engine, good)

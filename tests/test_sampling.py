@@ -3,18 +3,26 @@
 import math
 from collections import Counter
 from dataclasses import replace
-from itertools import product
+from itertools import product, repeat
 
 import pytest
 import torch
 import transformers
 
 from tests.support.checkpoints import chat_parts
-from tests.support.driving import answer, finish, make_engine, make_request, token_ids
+from tests.support.driving import (
+    ScriptedDrafter,
+    answer,
+    assert_same_answer,
+    finish,
+    make_engine,
+    make_request,
+    token_ids,
+)
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.noise import gumbel_noise
 from tgi_eagle.drafts.checkpoint import load_draft
-from tgi_eagle.engine.request import SamplingOptions
+from tgi_eagle.engine.request import SamplingOptions, Watermark
 from tgi_eagle.engine.sampling import Sampler
 from tgi_eagle.speculate.eagle3 import Eagle3Drafter
 
@@ -136,6 +144,20 @@ def test_speculative_sampling_keeps_the_targets_joint_distribution(zoo):
     finish(engine, *sequences)
     assert 100 < sum(sequence.stats.accepted for sequence in sequences) < 1400
     assert_frequencies_fit(Counter(tuple(token_ids(sequence)) for sequence in sequences), exact)
+
+
+@pytest.mark.parametrize(("gamma", "delta"), [(0.5, 2.0), (0.25, 5.0)])
+def test_the_watermark_is_that_of_transformers_with_a_draft_too(zoo, gamma, delta):
+    target, oracle, parts = zoo.target("llama"), zoo.oracle("llama"), ["Mark this."]
+    sampling = {"watermark": Watermark(gamma, delta)}
+    request = make_request(target, parts, 40, ignore_eos=False, sampling=sampling)
+    plain = answer(make_engine(target), request)
+    config = transformers.WatermarkingConfig(greenlist_ratio=gamma, bias=delta)
+    assert token_ids(plain) == oracle.greedy(parts, 40, watermarking_config=config)
+    assert token_ids(plain) != oracle.greedy(parts, 40)
+    assert_same_answer(
+        answer(make_engine(target, ScriptedDrafter([plain], repeat(4))), request), plain
+    )
 
 
 def test_the_repetition_penalty_over_a_whole_answer(zoo):

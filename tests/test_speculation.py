@@ -16,6 +16,7 @@ from tests.support.driving import (
     make_engine,
     make_request,
     token_ids,
+    trained_drafter,
 )
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.checkpoint import load_draft
@@ -33,11 +34,6 @@ SAMPLINGS = {
 
 def parts_for(family, images, seed=0):
     return chat_parts(images if family in VISION_FAMILIES else 0, seed)
-
-
-def trained_drafter(zoo, family, backend="cpu"):
-    target = zoo.target(family, backend)
-    return Eagle3Drafter(load_draft(zoo.trained_draft(family), target), target)
 
 
 def mixed_requests(target, family):

@@ -113,12 +113,16 @@ def _config(family, overrides):
 
 
 def _chat_template(family):
-    content = "{{ m.content }}"
+    content, tools = "{{ m.content }}", ""
     if family in _MARKERS:
         part = f"{{{{ p.text if p.type == 'text' else '{_MARKERS[family]}' }}}}"
-        content = f"{{% for p in m.content %}}{part}{{% endfor %}}"
+        parts = f"{{% for p in m.content %}}{part}{{% endfor %}}"
+        content = f"{{% if m.content is string %}}{content}{{% else %}}{parts}{{% endif %}}"
+    else:  # as in Llama 3, and unlike in the others, there is a place for tools
+        tools = "{% if tools %}{{ tools | tojson }}{% endif %}"
+        content += "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}"
     turn = f"{{{{ m.role }}}}:\n{content}<end_of_turn>"
-    return f"<bos>{{% for m in messages %}}{turn}{{% endfor %}}model:"
+    return f"<bos>{tools}{{% for m in messages %}}{turn}{{% endfor %}}model:"
 
 
 def _tokenizer(family):

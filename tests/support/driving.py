@@ -4,10 +4,11 @@ import torch
 
 from tgi_eagle.core.chat import Message
 from tgi_eagle.core.tree import ROOT, Tree
-from tgi_eagle.drafts.checkpoint import Draft
+from tgi_eagle.drafts.checkpoint import Draft, load_draft
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.request import Request, SamplingOptions
+from tgi_eagle.speculate.eagle3 import Eagle3Drafter
 from tgi_eagle.train.run import draft_config
 from tgi_eagle.train.settings import TrainSettings
 
@@ -16,9 +17,14 @@ def make_engine(target, drafter=None, speculate=12, cache_tokens=2048, **limits)
     return Engine(target, drafter, Limits(cache_tokens, 512, speculate if drafter else 0, **limits))
 
 
+def trained_drafter(zoo, family):
+    target = zoo.target(family)
+    return Eagle3Drafter(load_draft(zoo.trained_draft(family), target), target)
+
+
 def make_request(target, parts, max_new_tokens=24, *, ignore_eos=True, sampling=None, **options):
     prompter = target.prompter
-    prompt = prompter.encode(prompter.render_chat([Message("user", parts)]), False)
+    prompt = prompter.encode(prompter.template.render([Message("user", parts)]), False)
     sampling = SamplingOptions(**sampling or {})
     return Request(prompt, max_new_tokens, sampling, ignore_eos=ignore_eos, **options)
 

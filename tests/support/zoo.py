@@ -2,8 +2,9 @@
 
 import base64
 import json
+import shutil
 
-from tests.support.checkpoints import VISION_FAMILIES, chat_parts, save_checkpoint
+from tests.support.checkpoints import VISION_FAMILIES, chat_parts, edit_json, save_checkpoint
 from tests.support.oracle import Oracle
 from tgi_eagle.backends import create_backend
 from tgi_eagle.shims.target import load_target
@@ -47,6 +48,20 @@ class Zoo:
     def folder(self, family):
         folder = self._root / family
         return folder if folder.exists() else save_checkpoint(folder, family)
+
+    def folder_for_tgi(self, family):
+        """The same model, with what TGI's router reads, and room for its counts of images."""
+        folder = self._root / f"{family}-for-tgi"
+        if not folder.exists():
+            shutil.copytree(self.folder(family), folder)
+            template = (folder / "chat_template.jinja").read_text()
+            edit_json(folder / "tokenizer_config.json", chat_template=template)
+            config = json.loads((folder / "config.json").read_text())
+            config.get("text_config", config)["max_position_embeddings"] = 8192
+            if family == "qwen2_5_vl":
+                config["vision_config"]["spatial_patch_size"] = 14
+            edit_json(folder / "config.json", **config)
+        return folder
 
     def target(self, family, backend="cpu"):
         if (family, backend) not in self._targets:

@@ -1,7 +1,8 @@
 """Chat messages, whatever form their images are in."""
 
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 AnyImage = TypeVar("AnyImage")
 
@@ -10,3 +11,4 @@ AnyImage = TypeVar("AnyImage")
 class Message(Generic[AnyImage]):
     role: str
     parts: list[str | AnyImage]
+    extra: Mapping[str, Any] = field(default_factory=dict)  # such as `name` and `tool_calls`

@@ -9,6 +9,10 @@ class RequestError(Exception):
     """One request cannot be served. The others are not affected."""
 
 
+class TemplateError(RequestError):
+    """The model's chat template rejects a request."""
+
+
 def one_line(error: BaseException) -> str:
     """The message of a library's exception, fit to be quoted in one of ours."""
     return " ".join(str(error).split()) or type(error).__name__

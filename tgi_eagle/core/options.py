@@ -6,6 +6,7 @@ from typing import Self
 DEFAULT_SPECULATE = 4  # with the root, the most rows that the CPU kernels verify in one tile
 MAX_SPECULATE = 63
 NO_DRAFT = "none"
+DEFAULT_IMAGE_CACHE_MIB = 256
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,11 @@ class ModelOptions:
     speculate: int | None = None
     max_batch_total_tokens: int | None = None
     max_batch_size: int | None = None
+    prefix_caching: bool = True
+    image_cache_mib: int = DEFAULT_IMAGE_CACHE_MIB
+    watermark_gamma: float = 0.5
+    watermark_delta: float = 2.0
+    max_step_seconds: int = 600  # beyond this, the shard counts as stuck
 
     def without_draft(self) -> Self:
         """The baseline for comparisons. A loaded draft costs a little even when it is not asked."""

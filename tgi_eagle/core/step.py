@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tgi_eagle.core.cache import PageTable
+from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.tree import Tree
 
 # Time, height and width. They are equal everywhere but in the images of an M-RoPE model.

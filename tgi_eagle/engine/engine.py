@@ -7,22 +7,27 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tgi_eagle.core.cache import KVCache, PagePool
-from tgi_eagle.core.errors import RequestError, one_line
+from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.errors import one_line
+from tgi_eagle.core.pages import PagePool
 from tgi_eagle.core.step import StepBuilder
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.request import Request
 from tgi_eagle.engine.scheduler import Scheduler, Work
 from tgi_eagle.engine.sequence import Sequence
+from tgi_eagle.engine.statistics import Statistics
 from tgi_eagle.engine.text import Vocabulary
 from tgi_eagle.layers.decoder import DecoderOutput
+from tgi_eagle.shims.prompt import PlacedImage
 from tgi_eagle.shims.target import Target
 from tgi_eagle.speculate.acceptance import accept
 from tgi_eagle.speculate.drafter import Committed, Drafter, TreeBudget
 from tgi_eagle.speculate.head import SpeculativeHead
 
 logger = logging.getLogger(__name__)
+
+_SCORED_ROWS = 64  # of a prompt at a time, since each has a whole vocabulary of logits
 
 
 @dataclass(frozen=True)
@@ -45,17 +50,19 @@ class Engine:
         page_size = target.backend.page_size
         self.target = target
         self.limits = limits
+        self.statistics = Statistics()
         self.head = SpeculativeHead(target, drafter)
         self.pool = PagePool(-(-limits.cache_tokens // page_size), page_size)
         self._cache = KVCache(target.spec.cache_shape, self.pool.capacity)
         if drafter is not None:
             drafter.allocate(self.pool.capacity)
-        self._scheduler = Scheduler(self.pool, self.head.lookahead)
+        self._scheduler = Scheduler(self.pool, self.head.lookahead, self.statistics)
         self._vocabulary = Vocabulary(target.tokenizer)
 
     def admit(self, request: Request) -> Sequence:
         """Checks a request against the limits. It holds no pages until it is stepped."""
         self.limits.check(request)
+        self.statistics.prompt_tokens += len(request.prompt.tokens)
         nodes = self.limits.speculate if request.speculate is None else request.speculate
         return Sequence(
             request, nodes, self.pool.page_size, self._vocabulary, self.target.eos_token_ids
@@ -65,33 +72,53 @@ class Engine:
         """Frees the pages of a sequence that will not be stepped again."""
         self._scheduler.evict(sequence)
 
+    def forget_prompts(self) -> None:
+        """Empties the prefix cache and the image cache."""
+        self.pool.withdraw_all()
+        self.target.prompter.image_cache.clear()
+
     @torch.inference_mode()
     def step(self, sequences: Iterable[Sequence]) -> None:
         """One pass of the target. A sequence may gain no token, one or several."""
         live = [sequence for sequence in sequences if not sequence.finish_reason]
-        scheduled = self._scheduler.schedule(live, self.limits)
-        work = [item for item in scheduled if self._encode_images(item)]
-        if work:
+        if work := self._with_images_encoded(self._scheduler.schedule(live, self.limits)):
             with self.target.backend.stepping():
                 batch = self._draft(work)
                 output, logits = self._verify(batch)
+                for rows in batch:
+                    self._score_prompt(rows, output.hidden)
                 kept = [self._accept(*pair) for pair in zip(batch, logits, strict=True)]
                 self._commit(batch, kept, output.aux)
         for sequence in live:
             if sequence.finish_reason:
                 self.release(sequence)
 
-    def _encode_images(self, work: Work) -> bool:
-        sequence = work.sequence
-        end = sequence.cached + work.tokens + 1  # the draft reads one token ahead
+    def _with_images_encoded(self, scheduled: list[Work]) -> list[Work]:
+        """A step calls the vision tower once at most, so running answers go on between tiles."""
+        ready, tower_is_free = [], True
+        for work in scheduled:
+            sequence = work.sequence
+            end = sequence.cached + work.tokens + 1  # the draft reads one token ahead
+            images = sequence.context.prompt.images_between(sequence.cached, end)
+            waiting = [placed for placed in images if not placed.image.encoded]
+            if waiting and tower_is_free:
+                tower_is_free = False
+                self._call_tower(sequence, waiting[0])
+            if not all(placed.image.encoded for placed in waiting):
+                continue
+            if any(len(placed.image.features()) != len(placed.positions) for placed in images):
+                sequence.fail("an image's features and placeholders differ in number")
+            else:
+                ready.append(work)
+        return ready
+
+    def _call_tower(self, sequence: Sequence, placed: PlacedImage) -> None:
+        self.statistics.tower_calls += 1
         try:
-            for placed in sequence.context.prompt.images_between(sequence.cached, end):
-                if len(placed.image.features()) != len(placed.positions):
-                    raise RequestError("its features and placeholders differ in number")
+            placed.image.encode_more()
         except Exception as error:
             logger.exception("An image could not be encoded")
             sequence.fail(f"an image could not be encoded: {one_line(error)}")
-        return not sequence.finish_reason
 
     def _draft(self, work: list[Work]) -> list[_Rows]:
         budgets = [
@@ -113,7 +140,9 @@ class Engine:
         for rows in batch:
             context, start = rows.sequence.context, rows.sequence.cached
             table, prompt, end = context.table, context.prompt, start + rows.chain
-            spans = [span for span in prompt.bidirectional if start <= span.start < end]
+            spans = [
+                span for span in prompt.bidirectional if span.start < end and start < span.stop
+            ]
             builder.add_chain(table, prompt.rotary, start, context.tokens[start:end], spans)
             if rows.tree is not None:
                 builder.add_nodes(table, prompt.rotary, end - 1, rows.tree, first=1)
@@ -128,6 +157,15 @@ class Engine:
         logits = self.head.logits(output.hidden[[i for rows in batch for i in rows.tree_rows]])
         return output, logits.split([len(rows.tree_rows) for rows in batch])
 
+    def _score_prompt(self, rows: _Rows, hidden: Tensor) -> None:
+        sequence, wanted = rows.sequence, rows.sequence.unscored_prompt
+        offset, stop = rows.first - sequence.cached, min(wanted.stop, sequence.cached + rows.chain)
+        for start in range(wanted.start, stop, _SCORED_ROWS):
+            end = min(start + _SCORED_ROWS, stop)
+            logits = self.head.logits(hidden[offset + start : offset + end])
+            pairs = zip(logits, sequence.context.tokens[start + 1 : end + 1], strict=True)
+            sequence.prompt_logprobs += [float(row.log_softmax(0)[token]) for row, token in pairs]
+
     def _accept(self, rows: _Rows, logits: Tensor) -> list[int]:
         """Emits tokens. Returns the accepted nodes below the root."""
         if rows.tree is None:
@@ -139,13 +177,18 @@ class Engine:
             sequence.stats.steps += 1
             sequence.stats.drafted += len(rows.tree) - 1
             sequence.stats.accepted += len(accepted)
+            totals = self.statistics
+            trees = totals.image_trees if sequence.context.prompt.images else totals.text_trees
+            trees.add(rows.tree, len(accepted))
         return accepted
 
     def _commit(self, batch: list[_Rows], accepted: list[list[int]], aux: Tensor) -> None:
-        committed = []
+        committed: dict[Sequence, Committed] = {}
         for rows, nodes in zip(batch, accepted, strict=True):
             sequence, start = rows.sequence, rows.sequence.cached
-            if sequence.finish_reason:
+            # A prompt is worth keeping even if its answer has ended with the first token.
+            for_reuse = self.limits.prefix_caching and rows.chain > 1 and not sequence.error
+            if sequence.finish_reason and not for_reuse:
                 continue
             root, slot = start + rows.chain - 1, sequence.context.table.slot
             self._cache.move(
@@ -156,5 +199,8 @@ class Engine:
             self._scheduler.trim(sequence)
             chain = range(rows.first, rows.first + rows.chain)
             kept = [*chain, *(chain[-1] + node for node in nodes)]
-            committed.append(Committed(sequence.context, start, aux[kept]))
-        self.head.extend(committed)
+            committed[sequence] = Committed(sequence.context, start, aux[kept])
+        self.head.extend(list(committed.values()))
+        if self.limits.prefix_caching:
+            for sequence in committed:
+                self._scheduler.prefixes.publish(sequence)

@@ -15,8 +15,9 @@ class Limits:
     cache_tokens: int
     max_total_tokens: int  # of one request, prompt and answer
     speculate: int = 0  # draft nodes a step: the default, and the most that a request may ask for
-    max_prefill_tokens: int = 4096  # prompt tokens a step
+    max_prefill_tokens: int = 256  # prompt tokens a step, which running answers wait for
     max_batch_size: int | None = None
+    prefix_caching: bool = True
 
     def check(self, request: Request) -> None:
         prompt, limit = len(request.prompt.tokens), min(self.max_total_tokens, self.cache_tokens)

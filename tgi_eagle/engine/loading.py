@@ -23,6 +23,7 @@ def open_target(options: ModelOptions) -> Target:
         revision=options.revision,
         dtype=options.dtype,
         max_image_edge=options.max_image_edge,
+        image_cache_mib=options.image_cache_mib,
     )
 
 
@@ -49,6 +50,7 @@ def load_engine(options: ModelOptions) -> Engine:
         max_total_tokens=min(context_length, cache_tokens),
         speculate=speculate,
         max_batch_size=options.max_batch_size,
+        prefix_caching=options.prefix_caching,
     )
     try:
         return Engine(target, drafter, limits)

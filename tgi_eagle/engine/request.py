@@ -3,9 +3,16 @@
 import math
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from tgi_eagle.core.errors import RequestError
+from tgi_eagle.engine.grammar import Constraint
 from tgi_eagle.shims.prompt import Prompt
+
+
+class Watermark(NamedTuple):
+    gamma: float  # the share of the vocabulary that is favoured
+    delta: float  # what is added to its logits
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,7 @@ class SamplingOptions:
     frequency_penalty: float = 0.0  # times a token's share of the prompt and answer
     answer_count_penalty: float = 0.0  # times its count in the answer
     answer_presence_penalty: float = 0.0  # once, if it is in the answer
+    watermark: Watermark | None = None
 
     def __post_init__(self) -> None:
         for name, valid, rule in (
@@ -54,6 +62,8 @@ class Request:
     ignore_eos: bool = False
     top_n_tokens: int = 0
     speculate: int | None = None  # draft nodes a step; None: the engine's setting
+    grammar: Constraint | None = None
+    prompt_logprobs: bool = False
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.noise import gumbel_noise
-from tgi_eagle.engine.request import SamplingOptions
+from tgi_eagle.engine.grammar import Constraint
+from tgi_eagle.engine.request import SamplingOptions, Watermark
 
+_WATERMARK_KEY = 15485863  # as in TGI and transformers, whose detectors then find the mark
 _NUCLEUS_GUESS = 256  # most nuclei are smaller, which spares sorting the whole vocabulary
 
 
@@ -21,8 +23,16 @@ class Choice(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, options: SamplingOptions, prompt_tokens: list[int], top_n: int) -> None:
+    def __init__(
+        self,
+        options: SamplingOptions,
+        prompt_tokens: list[int],
+        top_n: int,
+        grammar: Constraint | None = None,
+    ) -> None:
         self._options = options
+        self._grammar = grammar and grammar.copy()
+        self._previous = prompt_tokens[-1]
         self._top_n = top_n
         self._length = len(prompt_tokens)
         self._counts = Counter(prompt_tokens)
@@ -31,7 +41,11 @@ class Sampler:
     def choose(self, logits: Tensor) -> Choice:
         """Picks the next token from `[vocab_size]`, and adds it to the history."""
         options = self._options
+        if options.watermark is not None:
+            logits = _watermarked(logits, self._previous, options.watermark)
         scores = self._penalised(logits)
+        if self._grammar is not None:
+            scores = self._grammar.masked(scores)
         token = int(scores.numpy().argmax())  # the first NaN, if there is one
         if not math.isfinite(scores[token]):
             raise RequestError("the logits are not finite; the model or a penalty overflowed")
@@ -46,6 +60,9 @@ class Sampler:
             index = token
 
         logprobs = scores.log_softmax(0)
+        if self._grammar is not None:
+            self._grammar.advance(token)
+        self._previous = token
         self._length += 1
         self._counts[token] += 1
         self._answer_counts[token] += 1
@@ -73,6 +90,13 @@ class Sampler:
         values, indices = logprobs.topk(min(self._top_n, len(logprobs)))
         ids = indices if token_ids is None else token_ids[indices]
         return [(i, p) for i, p in zip(ids.tolist(), values.tolist(), strict=True) if p > -math.inf]
+
+
+def _watermarked(logits: Tensor, previous: int, watermark: Watermark) -> Tensor:
+    """Favours a share of the vocabulary that the previous token picks (Kirchenbauer et al.)."""
+    generator = torch.Generator().manual_seed(_WATERMARK_KEY * previous)
+    green = torch.randperm(len(logits), generator=generator)[: int(len(logits) * watermark.gamma)]
+    return logits.index_put((green,), logits[green] + watermark.delta)
 
 
 def _as_tensors(counts: Counter[int]) -> tuple[Tensor, Tensor]:

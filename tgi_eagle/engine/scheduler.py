@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tgi_eagle.core.cache import PagePool
+from tgi_eagle.core.pages import PagePool
 from tgi_eagle.engine.limits import Limits
+from tgi_eagle.engine.prefix_cache import PrefixCache
 from tgi_eagle.engine.sequence import Sequence
+from tgi_eagle.engine.statistics import Statistics
 
 
 class Work(NamedTuple):
@@ -15,9 +17,13 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, lookahead: Callable[[int], int]) -> None:
+    def __init__(
+        self, pool: PagePool, lookahead: Callable[[int], int], statistics: Statistics
+    ) -> None:
+        self.prefixes = PrefixCache(pool)
         self._pool = pool
         self._lookahead = lookahead
+        self._statistics = statistics
 
     def schedule(self, sequences: Iterable[Sequence], limits: Limits) -> list[Work]:
         """Serves the oldest first. The others wait, and may lose their cache to an older one."""
@@ -25,11 +31,13 @@ class Scheduler:
         budget = limits.max_prefill_tokens
         work: list[Work] = []
         for index, sequence in enumerate(queue[: limits.max_batch_size]):
-            tokens = 1 if sequence.decoding else _chunk(sequence, budget)
-            if tokens == 0:
+            if not sequence.decoding and budget <= 0:
+                continue
+            if limits.prefix_caching and not sequence.cached and not self._restore(sequence, work):
                 continue
             if not self._reserve(sequence, younger=queue[index + 1 :]):
                 break
+            tokens = 1 if sequence.decoding else _chunk(sequence, budget)
             budget -= 0 if sequence.decoding else tokens
             work.append(Work(sequence, tokens, 0))
         # Trees come last, so that speculation never takes a page that a sequence needs.
@@ -41,7 +49,20 @@ class Scheduler:
 
     def evict(self, sequence: Sequence) -> None:
         self._pool.shrink(sequence.context.table, 0)
-        sequence.cached = 0
+        sequence.cached = sequence.published_pages = 0
+
+    def _restore(self, sequence: Sequence, older: list[Work]) -> bool:
+        """Returns False if it had better wait: an older one is computing all its pages."""
+        self.evict(sequence)  # it may hold blank pages, from waiting for the vision tower
+        keys = self.prefixes.reusable_keys(sequence)
+        if keys and not self._pool.is_published(keys[-1]):
+            prefilling = (item.sequence for item in older if not item.sequence.decoding)
+            if any(other.page_keys[len(keys) - 1 : len(keys)] == keys[-1:] for other in prefilling):
+                return False
+        self.prefixes.restore(sequence)
+        if not sequence.answer:
+            self._statistics.reused_prompt_tokens += sequence.cached
+        return True
 
     def _reserve(self, sequence: Sequence, younger: list[Sequence]) -> bool:
         # One more for the token that this step chooses, whose draft entry is written at once.
@@ -49,6 +70,7 @@ class Scheduler:
             holders = [other for other in younger if other.context.table.pages]
             if not holders:
                 return False
+            self._statistics.preemptions += bool(holders[-1].cached)
             self.evict(holders[-1])
         return True
 
@@ -60,7 +82,7 @@ class Scheduler:
 
 def _chunk(sequence: Sequence, budget: int) -> int:
     """Up to `budget` uncached tokens, or more to reach the end of a bidirectional image."""
-    end = sequence.cached + min(sequence.uncached, max(budget, 0))
+    end = sequence.cached + min(sequence.uncached, budget)
     for span in sequence.context.prompt.bidirectional:
         if span.start < end < span.stop:
             end = span.stop

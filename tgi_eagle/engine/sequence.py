@@ -1,11 +1,12 @@
 """One request's state: its tokens, its answer so far, and why it stopped."""
 
+import math
 from itertools import count
 
 from torch import Tensor
 
-from tgi_eagle.core.cache import PageTable
 from tgi_eagle.core.errors import RequestError
+from tgi_eagle.core.pages import PageTable
 from tgi_eagle.engine.request import FinishReason, Request, SpeculationStats, Token
 from tgi_eagle.engine.sampling import Sampler
 from tgi_eagle.engine.text import TextStream, Vocabulary
@@ -30,6 +31,9 @@ class Sequence:
         noise = Noise(sampling.seed, sampling.temperature) if sampling.samples else None
         self.context = Context(prompt, list(prompt.tokens), PageTable(page_size), noise)
         self.cached = 0  # leading tokens whose keys and values the target holds
+        self.page_keys: list[bytes] = []  # for the prefix cache
+        self.published_pages = 0
+        self.prompt_logprobs: list[float] = []  # from the second token on, if asked for
         self.answer: list[Token] = []
         self.text = ""  # of the answer, without special tokens
         self.stats = SpeculationStats()
@@ -37,7 +41,7 @@ class Sequence:
         self.error: str | None = None
         self._vocabulary = vocabulary
         self._eos_token_ids = frozenset() if request.ignore_eos else eos_token_ids
-        self._sampler = Sampler(sampling, prompt.tokens, request.top_n_tokens)
+        self._sampler = Sampler(sampling, prompt.tokens, request.top_n_tokens, request.grammar)
         self._stream = TextStream(vocabulary, prompt.tokens)
 
     @property
@@ -52,6 +56,16 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return self.request.max_new_tokens - len(self.answer)
+
+    @property
+    def unscored_prompt(self) -> range:
+        """The positions whose logits are still needed, to score the prompt's next token."""
+        wanted = len(self.request.prompt.tokens) - 1 if self.request.prompt_logprobs else 0
+        return range(len(self.prompt_logprobs), wanted)
+
+    def scored_prompt(self) -> list[Token]:
+        pairs = zip(self.request.prompt.tokens, [math.nan, *self.prompt_logprobs], strict=True)
+        return [self._alone(*pair) for pair in pairs]
 
     def fail(self, message: str) -> None:
         self.finish_reason, self.error = FinishReason.ERROR, message

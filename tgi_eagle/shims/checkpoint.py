@@ -43,6 +43,11 @@ class Checkpoint:
                 f"{name} is not a folder, and the Hub did not provide it: {one_line(error)}"
             ) from error
 
+    @property
+    def commit(self) -> str | None:
+        """The Hub's commit, which names the folder of a download."""
+        return self.folder.name if self.folder.parent.name == "snapshots" else None
+
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
 

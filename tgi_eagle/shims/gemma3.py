@@ -59,7 +59,7 @@ class Gemma3Vision(Vision):
         pixels = self._processor(
             [within_edge(picture, self._max_image_edge)], do_pan_and_scan=False, return_tensors="pt"
         )["pixel_values"]
-        return PromptImage(self._text, lambda: self._encode(pixels))
+        return PromptImage(self._text, [pixels], self._encode)
 
     def _encode(self, pixels: Tensor) -> Tensor:
         patches = self._tower(pixel_values=pixels).last_hidden_state

@@ -52,7 +52,7 @@ class Idefics3Vision(Vision):
                 text += f"{_FENCE}<row_{row}_col_{column}>{self._tile_text}"
             text += "\n" if row < rows else "\n\n"
         text += f"{_FENCE}<global-img>{self._tile_text}{_FENCE}"
-        return PromptImage(text, lambda: torch.cat([self._encode(tile) for tile in tiles]))
+        return PromptImage(text, tiles, self._encode)
 
     def _encode(self, tile: Tensor) -> Tensor:
         patches = self._tower(pixel_values=tile[None]).last_hidden_state

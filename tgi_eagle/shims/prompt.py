@@ -1,7 +1,8 @@
 """A tokenized prompt with its images and positions."""
 
+import secrets
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -18,18 +19,40 @@ class PromptImage:
     """A preprocessed image. Several prompts may share one, and then it is encoded once."""
 
     def __init__(
-        self, text: str, encode: Callable[[], Tensor], grid: tuple[int, int] | None = None
+        self,
+        text: str,
+        pixels: Iterable[Tensor],  # the vision tower's inputs, one for each call
+        encode: Callable[[Tensor], Tensor],
+        grid: tuple[int, int] | None = None,
     ) -> None:
         self.text = text  # the placeholders and markers that stand for it in the prompt
         self.grid = grid  # height and width in placeholders, for families with M-RoPE
-        self._source: Callable[[], Tensor] | Tensor = encode
+        self.digest = secrets.token_bytes(32)  # of its file, if known; otherwise like no other
+        self._pixels = list(pixels)
+        self._encode = encode
+        self._features: Tensor | None = None
+
+    @property
+    def encoded(self) -> bool:
+        return not self._pixels
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(part.nbytes for part in [*self._pixels, self._features] if part is not None)
+
+    @torch.inference_mode()
+    def encode_more(self) -> None:
+        """Calls the vision tower once."""
+        more = self._encode(self._pixels[0])
+        self._features = more if self._features is None else torch.cat([self._features, more])
+        del self._pixels[0]
 
     def features(self) -> Tensor:
         """The embeddings of its placeholders, `[placeholders, hidden_size]`."""
-        if not isinstance(self._source, Tensor):
-            with torch.inference_mode():
-                self._source = self._source()  # which also lets go of the pixels
-        return self._source
+        while not self.encoded:
+            self.encode_more()
+        assert self._features is not None
+        return self._features
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
-"""Turns chats, text and images into the prompts that transformers would build."""
+"""Turns text and images into the prompts that transformers would build."""
 
 import re
-import secrets
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from tgi_eagle.core.chat import AnyImage, Message
 from tgi_eagle.core.errors import RequestError, one_line
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.shims.base import Vision
+from tgi_eagle.shims.chat_template import TEXT_ONLY, ChatTemplate
+from tgi_eagle.shims.image_cache import ImageCache
 from tgi_eagle.shims.images import decode_image
 from tgi_eagle.shims.prompt import PlacedImage, Prompt, PromptImage
 
@@ -20,39 +20,27 @@ MAX_CHARACTERS = 2_000_000
 
 class Prompter:
     def __init__(
-        self, spec: DecoderSpec, tokenizer: Any, chat_template: str | None, vision: Vision | None
+        self,
+        spec: DecoderSpec,
+        tokenizer: Any,
+        chat_template: str | None,
+        vision: Vision | None,
+        image_cache: ImageCache,
     ) -> None:
+        self.template = ChatTemplate(tokenizer, chat_template, vision.marker if vision else None)
+        self.image_cache = image_cache
         self._spec = spec
         self._tokenizer = tokenizer
-        self._chat_template = chat_template
         self._vision = vision
 
     @property
     def takes_images(self) -> bool:
         return self._vision is not None
 
-    def render_chat(self, messages: Sequence[Message[AnyImage]]) -> list[str | AnyImage]:
-        """Applies the chat template. Encode the result without adding special tokens."""
-        if self._chat_template is None:
-            raise RequestError("this model has no chat template")
-        images = [part for m in messages for part in m.parts if not isinstance(part, str)]
-        if not images:
-            return [self._apply_template(messages, {})]
-
-        # A marker that the user typed must not be mistaken for the template's.
-        marker, disguise = self._require_vision().marker, secrets.token_hex(16)
-        texts = self._apply_template(messages, {marker: disguise}).split(marker)
-        if len(texts) != len(images) + 1:
-            raise RequestError(
-                f"the model's chat template placed {len(texts) - 1} of the {len(images)} images"
-            )
-        first, *rest = (text.replace(disguise, marker) for text in texts)
-        return [first, *(part for pair in zip(images, rest, strict=True) for part in pair)]
-
     def prepare_image(self, data: bytes, label: str) -> PromptImage:
         vision = self._require_vision()
         try:
-            return vision.prepare(decode_image(data))
+            return self.image_cache.get(data, lambda: vision.prepare(decode_image(data)))
         except (RequestError, ValueError) as error:
             raise RequestError(f"{label} cannot be used: {one_line(error)}") from error
 
@@ -104,35 +92,8 @@ class Prompter:
 
     def _require_vision(self) -> Vision:
         if self._vision is None:
-            raise RequestError("this model takes text only, and the request has an image")
+            raise RequestError(TEXT_ONLY)
         return self._vision
-
-    def _apply_template(self, messages: Sequence[Message[Any]], swaps: dict[str, str]) -> str:
-        def content(parts: list[Any]) -> Any:
-            if self._vision is None:
-                return "".join(parts)
-            return [
-                {"type": "text", "text": swapped(part)}
-                if isinstance(part, str)
-                else {"type": "image"}
-                for part in parts
-            ]
-
-        def swapped(text: str) -> str:
-            for old, new in swaps.items():
-                text = text.replace(old, new)
-            return text
-
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                [{"role": message.role, "content": content(message.parts)} for message in messages],
-                chat_template=self._chat_template,
-                add_generation_prompt=True,
-                tokenize=False,
-            )
-        except Exception as error:  # templates are programs, and raise what they like
-            raise RequestError(f"the chat template failed: {one_line(error)}") from error
-        return text
 
     def _split_typed_placeholders(self, text: str) -> list[str]:
         """Cuts through each placeholder that a user typed, so that it is read as plain text."""

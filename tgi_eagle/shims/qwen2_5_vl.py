@@ -50,12 +50,12 @@ class Qwen25Vision(Vision):
         pixels, patch_grid = inputs["pixel_values"], inputs["image_grid_thw"]
         height, width = (patch_grid[0, 1:] // self._processor.merge_size).tolist()
 
-        def encode() -> Tensor:
-            features: Tensor = self._tower(pixels, grid_thw=patch_grid).pooler_output
+        def encode(patches: Tensor) -> Tensor:
+            features: Tensor = self._tower(patches, grid_thw=patch_grid).pooler_output
             return features
 
         text = self._start + self.placeholder * (height * width) + self._end
-        return PromptImage(text, encode, (height, width))
+        return PromptImage(text, [pixels], encode, (height, width))
 
     def rotary_layout(self, images: list[PlacedImage]) -> RotaryLayout:
         """An image is a grid at one moment, and the text resumes after its longer side."""

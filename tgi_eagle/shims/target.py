@@ -9,12 +9,14 @@ from transformers import AutoConfig, AutoTokenizer
 
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.errors import SetupError, one_line
+from tgi_eagle.core.options import DEFAULT_IMAGE_CACHE_MIB
 from tgi_eagle.layers.decoder import Decoder, OutputHead
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.layers.weights import Weights
 from tgi_eagle.shims import SHIMS
 from tgi_eagle.shims.base import Shim, VisionParts
 from tgi_eagle.shims.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoint
+from tgi_eagle.shims.image_cache import ImageCache
 from tgi_eagle.shims.prompter import Prompter
 
 _DTYPES = {None: None, "bfloat16": torch.bfloat16, "float32": torch.float32}
@@ -58,6 +60,7 @@ def load_target(
     revision: str | None = None,
     dtype: str | None = None,
     max_image_edge: int | None = None,
+    image_cache_mib: int = DEFAULT_IMAGE_CACHE_MIB,
 ) -> Target:
     """`dtype` is the precision that weights are rounded to; by default, the checkpoint's."""
     if dtype not in _DTYPES:
@@ -81,11 +84,12 @@ def load_target(
                 f"{checkpoint.require('config.json')}: the vision settings cannot be used: "
                 f"{one_line(error)}"
             ) from error
+    template, image_cache = _chat_template(checkpoint, tokenizer), ImageCache(image_cache_mib << 20)
     return Target(
         model_id,
         Decoder(spec, weights, backend),
         OutputHead(spec, weights, backend),
-        Prompter(spec, tokenizer, _chat_template(checkpoint, tokenizer), vision),
+        Prompter(spec, tokenizer, template, vision, image_cache),
         tokenizer,
         _eos_token_ids(checkpoint, config, tokenizer),
         checkpoint,
@@ -94,7 +98,15 @@ def load_target(
     )
 
 
+def download_target(model_id: str, revision: str | None) -> None:
+    """Fetches the files that `load_target` reads, unless it would refuse the model."""
+    _describe(Checkpoint.locate(model_id, revision, SETTINGS_FILES))
+    Checkpoint.locate(model_id, revision, SETTINGS_FILES + WEIGHT_FILES).weights()
+
+
 def _describe(checkpoint: Checkpoint) -> tuple[Shim, Any, DecoderSpec]:
+    if checkpoint.has("adapter_config.json") and not checkpoint.has("config.json"):
+        raise SetupError(f"{checkpoint.folder} holds a LoRA adapter, and those are not supported")
     path, settings = checkpoint.require("config.json"), checkpoint.read_json("config.json")
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in SHIMS:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from tgi_eagle.core.cache import PageTable
+from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.shims.prompt import Prompt
 

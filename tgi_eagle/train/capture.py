@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from collections.abc import Sequence as Items
-from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 import torch
@@ -61,9 +60,9 @@ class Capturer:
         self._max_new_tokens = max_new_tokens
         self._recorder = StateRecorder((*boundaries, len(spec.layers)))
         cache_tokens = default_cache_tokens(spec.max_positions, spec.cache_shape.slot_bytes)
-        self._engine = Engine(target, self._recorder, Limits(cache_tokens, spec.max_positions))
-        # The vision tower is the dearest part, and rows about one picture are neighbours.
-        self._prepare_image = lru_cache(maxsize=8)(self._read_image)
+        # A reused prefix would have no hidden states.
+        limits = Limits(cache_tokens, spec.max_positions, prefix_caching=False)
+        self._engine = Engine(target, self._recorder, limits)
 
     def answer(self, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int, Features]]:
         """Yields each numbered row's features as its answer ends. The number seeds the answer."""
@@ -111,8 +110,8 @@ class Capturer:
         temperature = _TEMPERATURES[number % len(_TEMPERATURES)]
         sampling = SamplingOptions(seed=number, temperature=temperature or 1.0)
         try:
-            parts = prompter.render_chat(row.messages)
-            prepared = [p if isinstance(p, str) else self._prepare_image(p) for p in parts]
+            parts = prompter.template.render(row.messages)
+            prepared = [p if isinstance(p, str) else self._read_image(p) for p in parts]
             prompt = prompter.encode(prepared, add_special_tokens=False)
             return self._engine.admit(Request(prompt, self._max_new_tokens, sampling))
         except RequestError as error:

@@ -1,0 +1,128 @@
+"""Random calls, as a router might make them, against a small and crowded cache."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, picture
+from tests.support.driving import answer, make_engine, make_request, trained_drafter
+from tgi_eagle.core.errors import RequestError
+from tgi_eagle.shard.batches import BatchError, Batches
+
+
+def varied_requests(target, family, rng):
+    """Many of them begin alike."""
+    openings = ["", "A shared opening, of more than two pages. "]
+    pictures = [picture(0), picture(1), picture(2, (9, 9))] if family in VISION_FAMILIES else ["-"]
+    return [
+        make_request(
+            target,
+            [rng.choice(openings), *rng.choices(pictures, k=rng.randrange(3)), rng.choice("abc")],
+            rng.choice([1, 2, 9, 30]),
+            ignore_eos=False,
+            sampling=rng.choice([{}, {"temperature": 0.8, "seed": number}]),
+            speculate=rng.choice([None, 0, 2]),
+            prompt_logprobs=rng.random() < 0.2,
+        )
+        for number in range(16)
+    ]
+
+
+class Driver:
+    """Keeps its own books, and holds the shard's against them."""
+
+    def __init__(self, engine, cases, rng):
+        self.engine, self.shard, self.cases, self.rng = engine, Batches(engine), cases, rng
+        self.batches = {}  # the ids of each one's unfinished requests
+        self.expected = {}  # the tokens that each of those has yet to get
+        self.next_id = self.completed = 0
+
+    def prefill(self):
+        arrivals = {}
+        for _ in range(self.rng.randint(1, 4)):
+            self.next_id += 1
+            request, plain = self.rng.choice(self.cases)
+            arrivals[self.next_id] = request
+            self.expected[self.next_id] = [(token.id, token.logprob) for token in plain.answer]
+        if self.rng.random() < 0.2:
+            arrivals[self.next_id] = RequestError("bad")
+            self.expected[self.next_id] = [(min(self.engine.target.eos_token_ids), 0.0)]
+        self._step(self.next_id, self._some_batches(self.rng.randint(0, 1)), arrivals)
+
+    def decode(self):
+        if running := self._some_batches(self.rng.randint(1, 3)):
+            self._step(running[0], running, {})
+        else:
+            with pytest.raises(BatchError):
+                self.shard.step(0, [0], {})
+
+    def filter(self):
+        for batch_id in self._some_batches(1):
+            kept = {i for i in self.batches.pop(batch_id) if self.rng.random() < 0.7}
+            assert set(self.shard.keep(batch_id, [*kept, 10**9]).request_ids) == kept
+            self.batches |= {batch_id: kept} if kept else {}
+
+    def clear(self):
+        doomed = self._some_batches(1) if self.rng.random() < 0.8 else None
+        self.shard.clear(doomed)
+        self.batches = {i: ids for i, ids in self.batches.items() if i not in (doomed or [i])}
+
+    def assert_books_balance(self):
+        held, pool = self.shard._batches, self.engine.pool
+        assert {batch_id: set(batch) for batch_id, batch in held.items()} == self.batches
+        tables = [s.context.table.pages for batch in held.values() for s in batch.values()]
+        assert Counter(page for table in tables for page in table) == pool.holders
+        assert sorted([*pool.holders, *pool._idle, *pool._blank]) == [*range(pool.capacity // 16)]
+        assert {page for page, count in pool.holders.items() if count > 1} <= {*pool._key_by_page}
+        for page in pool._blank:  # so that reading one shows in an answer, or as a draft's failure
+            for cache in (self.engine._cache, self.engine.head.drafter._cache):
+                cache.entries[:, :, :, 16 * page : 16 * page + 16] = torch.nan
+
+    def _some_batches(self, most):
+        return self.rng.sample(sorted(self.batches), min(most, len(self.batches)))
+
+    def _step(self, batch_id, running, arrivals):
+        members = set(arrivals).union(*(self.batches.pop(i) for i in running))
+        result = self.shard.step(batch_id, running, arrivals)
+        for generation in result.generations:
+            request_id, tokens = generation.request_id, generation.tokens
+            expected = self.expected[request_id]
+            assert request_id in members
+            assert [*zip(tokens.ids, tokens.logprobs, strict=True)] == expected[: len(tokens.ids)]
+            del expected[: len(tokens.ids)]
+            assert generation.HasField("generated_text") == (not expected)
+            if not expected:
+                members.remove(request_id)
+                self.completed += 1
+        assert set(result.batch.request_ids if result.batch else ()) == members
+        self.batches |= {batch_id: members} if members else {}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_order_of_calls_gives_solo_answers_and_returns_every_page(zoo, family, seed):
+    rng, target = random.Random(f"{family}/{seed}"), zoo.target(family)
+    requests = varied_requests(target, family, rng)
+    cases = [
+        (request, answer(make_engine(target), replace(request, speculate=0)))
+        for request in requests
+    ]
+    limits = {"cache_tokens": 256, "max_prefill_tokens": [11, 40, 256][seed]}
+    engine = make_engine(target, trained_drafter(zoo, family), 6, **limits)
+    driver = Driver(engine, cases, rng)
+    calls = [driver.prefill, driver.decode, driver.filter, driver.clear]
+    for call in rng.choices(calls, weights=[10, 84, 4, 2], k=400):
+        call()
+        driver.assert_books_balance()
+    for _ in range(5000):
+        if driver.batches:
+            driver.decode()
+    driver.assert_books_balance()
+    assert (driver.batches, engine.pool.free_slots, engine.head.failures) == ({}, 256, 0)
+    assert driver.completed > 20
+    totals = engine.statistics
+    assert totals.reused_prompt_tokens > 0
+    assert max(totals.text_trees.by_accepted + totals.image_trees.by_accepted) > 0

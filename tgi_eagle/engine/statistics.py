@@ -1,0 +1,31 @@
+"""What an engine has done since it started."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tgi_eagle.core.tree import Tree
+
+
+@dataclass
+class TreeCounts:
+    """Verification steps, counted by what their tree was and by how far the target followed it."""
+
+    by_nodes: Counter[int] = field(default_factory=Counter)
+    by_depth: Counter[int] = field(default_factory=Counter)
+    by_accepted: Counter[int] = field(default_factory=Counter)
+
+    def add(self, tree: Tree, accepted: int) -> None:
+        self.by_nodes[len(tree) - 1] += 1
+        self.by_depth[max(map(len, tree.paths))] += 1
+        self.by_accepted[accepted] += 1
+
+
+@dataclass
+class Statistics:
+    image_trees: TreeCounts = field(default_factory=TreeCounts)  # of prompts with an image
+    text_trees: TreeCounts = field(default_factory=TreeCounts)
+    prompt_tokens: int = 0
+    reused_prompt_tokens: int = 0
+    tower_calls: int = 0
+    preemptions: int = 0
+    failed_requests: int = 0
