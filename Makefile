@@ -40,5 +40,7 @@ $(INSTALLED): pyproject.toml setup.py $(wildcard tgi_eagle/backends/cpu/kernels/
 		"tgi-eagle needs Python 3.11 or newer; name one with make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
+	@# TGI's client, for the tests. Its own requirements would downgrade huggingface_hub.
+	$(BIN)/pip install --no-deps text-generation==0.7.0
 	@# Without kernels there is no stamp, so a compiler that is installed later gets its turn.
 	@if ls tgi_eagle/backends/cpu/_kernels_baseline* >/dev/null 2>&1; then touch $@; fi

@@ -18,6 +18,8 @@ setup(
     package_dir={"tgi_eagle.models": "models"},
     include_package_data=False,
     package_data={
+        "router_adapter": ["py.typed"],
+        "router_adapter.routes": ["*.html"],
         "tgi_eagle": ["py.typed"],
         "tgi_eagle.wire": ["*.pyi"],
         "tgi_eagle.models": ["*/README.md", "*/draft/*", "*/held-out/*"],

@@ -1,137 +1,205 @@
-"""Continuous batching: new requests join the running batch at its next step."""
+"""Continuous batching: queued requests join the running batch at its next step."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
-from contextlib import suppress
-from dataclasses import dataclass, field
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from itertools import count
+from typing import Any, TypeVar
 
 from router_adapter import messages
-from router_adapter.errors import GenerationError, OverloadedError, RouterError
+from router_adapter.entry import Entry, Outbox
+from router_adapter.errors import (
+    ClientLeftError,
+    GenerationError,
+    RouterError,
+    ShardLostError,
+    UnhealthyError,
+)
 from router_adapter.jobs import Job, Update
+from router_adapter.metrics import Metrics
+from router_adapter.settings import Settings
 from router_adapter.shard_client import ShardClient, Stepped
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 
 logger = logging.getLogger(__name__)
 
-MAX_CONCURRENT_REQUESTS = 128
-_CONCURRENT_CHECKS = 4  # each takes one of the shard's threads, and steps must still find one
+MAX_UNREAD_UPDATES = 4096  # of one request, beyond what its socket's buffers hold
+_RESTARTING = "the shard is restarting"
 
-
-@dataclass
-class _Entry:
-    request: v3.Request
-    options: eagle.Options
-    prompt_tokens: int
-    updates: asyncio.Queue[Update | RouterError] = field(default_factory=asyncio.Queue)
-    characters_sent: int = 0
-
-    def read(self, generation: v3.Generation, report: eagle.Report | None) -> Update | RouterError:
-        if report is not None and report.error:
-            return GenerationError(report.error)
-        tokens = messages.read_tokens(generation)
-        self.characters_sent += sum(len(token.text) for token in tokens if not token.special)
-        if report is None:
-            return Update(tokens, None)
-        counts = (self.prompt_tokens, self.characters_sent)
-        return Update(tokens, messages.read_ending(generation.generated_text, report, *counts))
+Result = TypeVar("Result")
 
 
 class Batcher:
-    def __init__(self, shard: ShardClient) -> None:
-        self.shard = shard
+    def __init__(self, validation_workers: int = Settings.validation_workers) -> None:
+        self.waiting: dict[int, Entry] = {}
+        self.running: dict[int, Entry] = {}
+        self.metrics = Metrics()
+        self.metrics.queue_size.set_function(lambda: len(self.waiting))
+        self.metrics.batch_size.set_function(lambda: len(self.running))
+        self.metrics.batch_tokens.set_function(self._expected_tokens)
+        self._shard: ShardClient | None = None
         self._ids = count()
-        self._concurrent = 0
-        self._checks = asyncio.Semaphore(_CONCURRENT_CHECKS)
+        self._workers = asyncio.Semaphore(validation_workers)
         self._arrival = asyncio.Event()
-        self._waiting: dict[int, _Entry] = {}
-        self._running: dict[int, _Entry] = {}
 
-    async def generate(self, job: Job) -> AsyncGenerator[Update]:
-        """Yields an empty update on admission, then one a step. Closing it cancels the job."""
-        if self._concurrent >= MAX_CONCURRENT_REQUESTS:
-            raise OverloadedError(f"the limit of {MAX_CONCURRENT_REQUESTS} requests is reached")
-        request_id = next(self._ids)
-        self._concurrent += 1
+    @property
+    def shard(self) -> ShardClient:
+        if self._shard is None:
+            raise UnhealthyError(_RESTARTING)
+        return self._shard
+
+    @contextmanager
+    def attached(self, shard: ShardClient) -> Iterator[asyncio.Task[None]]:
+        """Drives this shard. If it is lost, the task fails, and so does every open request."""
+        self._shard = shard
+        driving = asyncio.create_task(self._drive())
         try:
-            check = messages.write_check(job, request_id)
-            checked = await self._check(check)
-            entry = _Entry(checked.request, check.options, checked.prompt_tokens)
-            self._waiting[request_id] = entry
-            self._arrival.set()
-            update: Update | RouterError = Update([], None)
-            while not isinstance(update, RouterError):
-                yield update
-                if update.ending:
-                    return
-                update = await entry.updates.get()
-            raise update
+            yield driving
         finally:
-            self._concurrent -= 1
-            self._waiting.pop(request_id, None)
-            self._running.pop(request_id, None)
+            if not driving.cancel():
+                driving.exception()  # retrieved: the requests that it ended have told it
+            self._detach("the shard stopped answering")
 
-    async def run(self) -> None:
-        """Drives the shard until cancelled."""
-        while True:
-            await self._arrival.wait()
-            self._arrival.clear()
-            try:
-                await self._run_until_idle()
-            except Exception as error:  # this loop must outlive anything, or requests would hang
-                logger.error(
-                    "A step failed: %s", error, exc_info=not isinstance(error, RouterError)
-                )
-                for entry in self._running.values():
-                    entry.updates.put_nowait(GenerationError(str(error)))
-                self._running.clear()
-                with suppress(RouterError):
-                    await self.shard.clear()
-                self._arrival.set()
+    async def generate(self, *jobs: Job) -> AsyncGenerator[Update]:
+        """Yields an empty update on admission, then each step's. Closing it cancels the jobs."""
+        outbox = Outbox()
+        entries: list[Entry] = []
+        for job in jobs:
+            check = messages.write_check(job)
+            checked = await self._validate(ShardClient.check, check)
+            for choice in range(job.choices):
+                request = messages.write_choice(checked.request, next(self._ids), choice)
+                facts = (check.options, checked.prompt_tokens, outbox, job.received)
+                entries.append(Entry(len(entries), request, *facts))
+        if self._shard is None:  # lost since the check
+            raise UnhealthyError(_RESTARTING)
+        try:
+            self.waiting |= {entry.request.id: entry for entry in entries}
+            self._arrival.set()
+            yield Update(0, [])
+            unfinished = len(entries)
+            while unfinished:
+                update = await outbox.get()
+                if isinstance(update, RouterError):
+                    raise update
+                unfinished -= update.ending is not None
+                yield update
+        finally:
+            for entry in entries:
+                self.waiting.pop(entry.request.id, None)
+                self.running.pop(entry.request.id, None)
 
-    async def _check(self, request: eagle.CheckRequest) -> eagle.CheckResponse:
+    async def tokenize(self, job: Job) -> eagle.TokenizeResponse:
+        return await self._validate(ShardClient.tokenize, messages.write_check(job).request)
+
+    async def _validate(
+        self, method: Callable[[ShardClient, Any], Coroutine[None, None, Result]], request: Any
+    ) -> Result:
         """The shard's thread works on if the client leaves, so the turn lasts until it is done."""
 
-        def end_turn(call: asyncio.Task[eagle.CheckResponse]) -> None:
-            self._checks.release()
+        async def ask() -> Result:
+            return await method(self.shard, request)
+
+        def end_turn(call: asyncio.Task[Result]) -> None:
+            self._workers.release()
             if not call.cancelled():
                 call.exception()  # retrieved, in case nobody is waiting any more
 
-        await self._checks.acquire()
-        call = asyncio.create_task(self.shard.check(request))
+        await self._workers.acquire()
+        call = asyncio.create_task(ask())
         call.add_done_callback(end_turn)
-        return await asyncio.shield(call)
+        await asyncio.wait([call])
+        if call.cancelled():  # by the closing of its channel
+            raise ShardLostError("the shard stopped answering")
+        return call.result()
+
+    def _detach(self, cause: str) -> None:
+        self._shard = None
+        _fail(self.running, cause)
+        _fail(self.waiting, cause)
+
+    async def _drive(self) -> None:
+        try:
+            while True:
+                await self._arrival.wait()
+                self._arrival.clear()
+                await self._run_or_recover()
+        except RouterError as error:
+            self._detach(str(error))
+            raise
+
+    async def _run_or_recover(self) -> None:
+        try:
+            await self._run_until_idle()
+        except ShardLostError:
+            raise
+        except Exception as error:  # anything else must cost the running requests at most
+            logger.error("A step failed: %s", error, exc_info=not isinstance(error, RouterError))
+            _fail(self.running, str(error))
+            await self.shard.clear()
+            self._arrival.set()
 
     async def _run_until_idle(self) -> None:
         batch = None
         while True:
-            if batch is not None and batch.size != len(self._running):
-                batch = await self.shard.keep(batch, list(self._running))
-            if self._waiting:
-                stepped = await self._prefill(batch)
+            if batch is not None and batch.size != len(self.running):
+                with self.metrics.filtering():
+                    batch = await self.shard.keep(batch, list(self.running))
+            if admitted := self._admit():
+                stepped = await self.metrics.step("prefill", self._prefill(admitted, batch))
             elif batch is not None:
-                stepped = await self.shard.decode(batch)
+                stepped = await self.metrics.step("decode", self.shard.decode(batch))
+            elif self.running:
+                raise GenerationError("the shard dropped a request")
             else:
                 return
             self._deliver(stepped)
             batch = stepped.batch
 
-    async def _prefill(self, running: v3.CachedBatch | None) -> Stepped:
-        entries, self._waiting = self._waiting, {}
-        self._running |= entries
-        requests = [entry.request for entry in entries.values()]
+    def _admit(self) -> list[Entry]:
+        """The oldest waiting entries that the shard has room for."""
+        if not self.waiting:
+            return []
+        model, admitted = self.shard.model, []
+        room = model.cache_tokens - self._expected_tokens()
+        for request_id, entry in list(self.waiting.items()):
+            room -= entry.expected_tokens
+            if self.running and (room < 0 or len(self.running) == model.max_batch_size):
+                break
+            entry.started = time.monotonic()
+            self.running[request_id] = self.waiting.pop(request_id)
+            admitted.append(entry)
+        return admitted
+
+    def _expected_tokens(self) -> int:
+        return sum(entry.expected_tokens for entry in self.running.values())
+
+    async def _prefill(self, entries: list[Entry], running: v3.CachedBatch | None) -> Stepped:
+        self.metrics.admitted(entries, joining=running is not None)
+        requests = [entry.request for entry in entries]
         batch = v3.Batch(id=next(self._ids), requests=requests, size=len(requests))
-        options = eagle.BatchOptions(by_request={i: entry.options for i, entry in entries.items()})
+        options = eagle.BatchOptions(by_request={e.request.id: e.options for e in entries})
         return await self.shard.prefill(batch, options, running)
 
     def _deliver(self, stepped: Stepped) -> None:
-        for generation in stepped.generations:
-            entry = self._running.get(generation.request_id)
+        for generation in stepped.response.generations:
+            entry = self.running.get(generation.request_id)
             if entry is None:  # cancelled during the step
                 continue
-            report = stepped.reports.get(generation.request_id)
-            if report is not None:
-                del self._running[generation.request_id]
-            entry.updates.put_nowait(entry.read(generation, report))
+            update = entry.read(generation, stepped.reports.get(generation.request_id))
+            if entry.outbox.qsize() >= MAX_UNREAD_UPDATES:
+                update = ClientLeftError(f"the client fell {MAX_UNREAD_UPDATES} events behind")
+            if isinstance(update, Update):
+                self.metrics.delivered(update)
+            if isinstance(update, RouterError) or update.ending:
+                del self.running[generation.request_id]
+            entry.outbox.put_nowait(update)
+
+
+def _fail(entries: dict[int, Entry], cause: str) -> None:
+    for entry in entries.values():
+        entry.outbox.put_nowait(GenerationError(cause))
+    entries.clear()

@@ -5,19 +5,52 @@ class RouterError(Exception):
     status = 500
     error_type = "incomplete_generation"
 
+    def tgi_body(self) -> dict[str, object]:
+        return {"error": str(self), "error_type": self.error_type}
+
+    def openai_body(self) -> dict[str, object]:
+        """OpenAI's clients show only a nested message; TGI's read the two other fields."""
+        error = {"message": str(self), "type": self.error_type, "http_status_code": self.status}
+        return {"error": error, "error_type": self.error_type}
+
+    def body(self, path: str) -> dict[str, object]:
+        return self.openai_body() if path.startswith("/v1/") else self.tgi_body()
+
 
 class InvalidRequestError(RouterError):
     status = 422
     error_type = "validation"
 
 
+class TemplateError(InvalidRequestError):
+    error_type = "template_error"
+
+
+class ToolError(InvalidRequestError):
+    error_type = "tool_error"
+
+
 class BodyTooLargeError(InvalidRequestError):
     status = 413
+
+
+class BodyTooSlowError(InvalidRequestError):
+    status = 408
+
+
+class ClientLeftError(RouterError):
+    """It disconnected, or stopped reading."""
+
+    error_type = "dropped"
 
 
 class GenerationError(RouterError):
     status = 424
     error_type = "generation"
+
+
+class ShardLostError(GenerationError):
+    """The shard has died or frozen."""
 
 
 class OverloadedError(RouterError):

@@ -1,16 +1,33 @@
 """What the router is asked to generate, and what it streams back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
-Part = str | bytes  # text, or an image file's content
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
-class ChatMessage(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ImageUrl:
+    """An image that has yet to be decoded or fetched."""
+
+    url: str
+
+
+Part = str | bytes | ImageUrl  # text, or an image
+
+
+@dataclass(frozen=True)
+class ChatMessage:
     role: str
     parts: Sequence[Part]
+    extra: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+
+
+class Grammar(NamedTuple):
+    notation: Literal["json", "regex", "lark"]
+    source: str
 
 
 @dataclass(frozen=True)
@@ -19,6 +36,8 @@ class Job:
 
     prompt: Sequence[Part] = ()
     messages: Sequence[ChatMessage] = ()
+    tools: Sequence[Any] = ()  # for the chat template
+    choices: int = 1  # answers to make, each with a seed of its own
     max_new_tokens: int | None = None  # None: as many as fit
     stop: Sequence[str] = ()
     ignore_eos: bool = False
@@ -33,15 +52,19 @@ class Job:
     frequency_penalty: float = 0.0  # TGI's
     answer_count_penalty: float = 0.0  # OpenAI's frequency penalty
     answer_presence_penalty: float = 0.0
+    watermark: bool = False
+    grammar: Grammar | None = None
     top_n_tokens: int = 0
+    prompt_logprobs: bool = False
     speculate: int | None = None  # None: the shard's setting
+    received: float = field(default_factory=time.monotonic)
 
 
 @dataclass(frozen=True)
 class Token:
     id: int
     text: str
-    logprob: float
+    logprob: float | None  # None for a prompt's first token
     special: bool
     drafted: bool = False  # an accepted draft token, which cost no pass of the target
     top: Sequence["Token"] = ()
@@ -58,6 +81,14 @@ class Speculation:
         return 1 + self.accepted / self.steps if self.steps else 1.0
 
 
+class Timings(NamedTuple):
+    """The seconds of a request's three phases."""
+
+    validation: float
+    queue: float
+    inference: float
+
+
 @dataclass(frozen=True)
 class Ending:
     text: str  # the whole answer, with its stop sequence and without special tokens
@@ -67,10 +98,25 @@ class Ending:
     generated_tokens: int
     seed: int | None  # None unless it sampled
     speculation: Speculation
+    timings: Timings
 
 
 class Update(NamedTuple):
-    """One step's tokens."""
+    """One step's tokens for one choice."""
 
-    tokens: list[Token]
-    ending: Ending | None
+    choice: int  # counted through all the jobs of a request
+    tokens: Sequence[Token]
+    prompt: Sequence[Token] = ()  # with the first tokens, if `prompt_logprobs` was set
+    ending: Ending | None = None
+
+
+class Answer(NamedTuple):
+    """All of a choice's updates."""
+
+    tokens: Sequence[Token]
+    prompt: Sequence[Token]
+    ending: Ending
+
+    @property
+    def mean_logprob(self) -> float:
+        return sum(token.logprob or 0.0 for token in self.tokens) / len(self.tokens)

@@ -1,16 +1,17 @@
-"""Starts a shard process and a batcher for it, and stops both."""
+"""Starts a shard process, connects to it, and stops it."""
 
 import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 
 from router_adapter.batcher import Batcher
 from router_adapter.errors import ShardExitedError
+from router_adapter.settings import TokenLimits
 from router_adapter.shard_client import ShardClient
 from tgi_eagle.wire.transport import CHANNEL_OPTIONS, socket_path
 
@@ -18,18 +19,15 @@ _POLL_SECONDS = 0.05
 _STOP_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Launched:
-    batcher: Batcher
+class Shard(NamedTuple):
     process: asyncio.subprocess.Process
+    client: ShardClient
 
 
 @asynccontextmanager
-async def launch(
-    command: Sequence[str],
-    max_total_tokens: int | None = None,
-    max_prefill_tokens: int | None = None,
-) -> AsyncIterator[Launched]:
+async def start_shard(
+    command: Sequence[str], limits: TokenLimits, step_seconds: float | None = None
+) -> AsyncIterator[Shard]:
     """Runs `command --uds-path PATH`, which must exit when its standard input closes."""
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tgi-eagle-"))
@@ -45,11 +43,18 @@ async def launch(
             await asyncio.sleep(_POLL_SECONDS)
 
         channel = grpc.aio.insecure_channel(f"unix:{socket_path(uds_path)}", CHANNEL_OPTIONS)
-        shard = ShardClient(await stack.enter_async_context(channel))
-        await shard.warm_up(max_total_tokens, max_prefill_tokens)
-        batcher = Batcher(shard)
-        stack.callback(asyncio.create_task(batcher.run()).cancel)
-        yield Launched(batcher, process)
+        client = ShardClient(await stack.enter_async_context(channel), step_seconds)
+        await client.warm_up(limits)
+        yield Shard(process, client)
+
+
+@asynccontextmanager
+async def launch(command: Sequence[str]) -> AsyncIterator[Batcher]:
+    """A batcher with a shard of its own, for a command that ends if the shard does."""
+    batcher = Batcher()
+    async with start_shard(command, TokenLimits()) as shard:
+        with batcher.attached(shard.client):
+            yield batcher
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:

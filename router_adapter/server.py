@@ -1,59 +1,70 @@
-"""The HTTP application, and serving it until a signal or the shard's death."""
+"""Serves HTTP over a supervised shard, until a signal."""
 
 import asyncio
 import signal
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import uvicorn
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
-from starlette.exceptions import HTTPException
 
+from router_adapter.app import create_app
 from router_adapter.batcher import Batcher
-from router_adapter.errors import RouterError, ShardExitedError
-from router_adapter.launcher import Launched
-from router_adapter.routes import openai, tgi
-
-_DRAIN_SECONDS = 60
+from router_adapter.service import Service
+from router_adapter.settings import Settings, TokenLimits
+from router_adapter.supervisor import Supervisor
 
 
-async def create_app(batcher: Batcher) -> FastAPI:
-    status = await batcher.shard.status()
-    app = FastAPI(openapi_url=None)
-    app.include_router(tgi.routes(batcher, status.takes_images))
-    app.include_router(openai.routes(batcher, status.model_id))
+class HttpServer(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        super().__init__(
+            uvicorn.Config(
+                create_app(service),
+                log_config=None,
+                access_log=False,
+                timeout_graceful_shutdown=service.settings.graceful_termination_timeout,
+            )
+        )
 
-    @app.exception_handler(RouterError)
-    async def refuse(request: Request, error: RouterError) -> JSONResponse:
-        return JSONResponse(tgi.error_body(error), error.status)
-
-    @app.exception_handler(HTTPException)
-    async def no_such_route(request: Request, error: HTTPException) -> JSONResponse:
-        body = {"error": error.detail, "error_type": "validation"}
-        return JSONResponse(body, error.status_code, error.headers)
-
-    return app
-
-
-class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        # Uvicorn would raise the signal again once drained, before the shard has been stopped.
-        loop = asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, self.handle_exit, number, None)
-        yield
+        yield  # uvicorn would raise the signal again once drained, before the shard is stopped
 
 
-async def serve(launched: Launched, listener: socket.socket) -> None:
+async def serve(
+    command: Sequence[str],
+    limits: TokenLimits,
+    settings: Settings,
+    listener: socket.socket,
+    on_ready: Callable[[], None],
+) -> None:
     """Returns after SIGINT or SIGTERM, once running requests have finished."""
-    app = await create_app(launched.batcher)
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
-    server = _Server(config)
-    shard_exit = asyncio.create_task(launched.process.wait())
-    shard_exit.add_done_callback(lambda _: setattr(server, "should_exit", True))
-    await server.serve([listener])
-    if not shard_exit.cancel():
-        raise ShardExitedError(shard_exit.result())
+    batcher = Batcher(settings.validation_workers)
+    supervisor = Supervisor(batcher, command, limits, settings.max_step_seconds)
+    supervising = asyncio.create_task(supervisor.run())
+    started = asyncio.create_task(supervisor.started.wait())
+    _on_signals(started.cancel)
+    try:
+        await asyncio.wait([supervising, started], return_when=asyncio.FIRST_COMPLETED)
+        if supervisor.started.is_set() and not started.cancelled():
+            server = HttpServer(Service(batcher, settings))
+            _on_signals(lambda: _wind_down(server))
+            supervising.add_done_callback(lambda _: _wind_down(server))
+            listener.listen(server.config.backlog)
+            on_ready()
+            await server.serve([listener])
+    finally:
+        supervising.cancel()
+        with suppress(asyncio.CancelledError):
+            await supervising
+
+
+def _on_signals(act: Callable[[], object]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, act)
+
+
+def _wind_down(server: HttpServer) -> None:
+    """Drains. The second time, it stops waiting for that."""
+    server.force_exit = server.should_exit
+    server.should_exit = True

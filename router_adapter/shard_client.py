@@ -6,19 +6,30 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from router_adapter.errors import GenerationError, InvalidRequestError, RouterError, UnhealthyError
+from router_adapter.errors import (
+    GenerationError,
+    InvalidRequestError,
+    RouterError,
+    ShardLostError,
+    TemplateError,
+)
+from router_adapter.settings import TokenLimits
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import eagle_pb2_grpc, generate_pb2_grpc
 from tgi_eagle.wire import generate_pb2 as v3
 from tgi_eagle.wire.transport import OPTIONS_KEY, REPORTS_KEY
 
-_HEALTH_SECONDS = 10
+_QUICK_SECONDS = 5  # for calls that wait for no step
+_WARM_UP_SECONDS = 60
 
 
 class Stepped(NamedTuple):
-    generations: Sequence[v3.Generation]
+    response: v3.PrefillResponse | v3.DecodeResponse
     reports: Mapping[int, eagle.Report]  # of the requests that finished
-    batch: v3.CachedBatch | None
+
+    @property
+    def batch(self) -> v3.CachedBatch | None:
+        return self.response.batch if self.response.HasField("batch") else None
 
 
 @contextmanager
@@ -26,70 +37,95 @@ def _as_router_errors(refusal: type[RouterError] = GenerationError) -> Iterator[
     try:
         yield
     except grpc.aio.AioRpcError as error:
-        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-            raise refusal(error.details()) from error
+        match error.code():
+            case grpc.StatusCode.INVALID_ARGUMENT:
+                raise refusal(error.details()) from error
+            case grpc.StatusCode.FAILED_PRECONDITION:
+                raise TemplateError(error.details()) from error
+            case grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise ShardLostError("the shard did not answer in time") from error
+            case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
+                raise ShardLostError("the shard stopped answering") from error
         raise GenerationError(f"the shard failed: {error.details()}") from error
 
 
 class ShardClient:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
+    model: eagle.StatusResponse  # as it was at warm-up
+    limits: v3.WarmupResponse
+
+    def __init__(self, channel: grpc.aio.Channel, step_seconds: float | None = None) -> None:
         self._v3 = generate_pb2_grpc.TextGenerationServiceStub(channel)
         self._eagle = eagle_pb2_grpc.EagleServiceStub(channel)
+        self._step_seconds = step_seconds
 
-    async def warm_up(self, max_total_tokens: int | None, max_prefill_tokens: int | None) -> None:
+    async def warm_up(self, limits: TokenLimits) -> None:
         request = v3.WarmupRequest(
-            max_total_tokens=max_total_tokens, max_prefill_tokens=max_prefill_tokens or 0
+            max_input_tokens=limits.max_input_tokens,
+            max_total_tokens=limits.max_total_tokens,
+            max_prefill_tokens=limits.max_batch_prefill_tokens or 0,
         )
         with _as_router_errors(InvalidRequestError):
-            await self._v3.Warmup(request, wait_for_ready=True, timeout=_HEALTH_SECONDS)
+            self.limits = await self._v3.Warmup(
+                request, wait_for_ready=True, timeout=_WARM_UP_SECONDS
+            )
+        self.model = await self.status()
 
-    async def health(self) -> None:
-        try:
-            await self._v3.Health(v3.HealthRequest(), timeout=_HEALTH_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            raise UnhealthyError("the shard does not answer") from error
+    async def health(self, seconds: float = _QUICK_SECONDS) -> None:
+        with _as_router_errors():
+            await self._v3.Health(v3.HealthRequest(), timeout=seconds)
 
     async def status(self) -> eagle.StatusResponse:
         with _as_router_errors():
             status: eagle.StatusResponse = await self._eagle.Status(eagle.StatusRequest())
         return status
 
+    async def metrics(self) -> bytes:
+        with _as_router_errors():
+            response = await self._eagle.Metrics(eagle.MetricsRequest(), timeout=_QUICK_SECONDS)
+        return bytes(response.exposition)
+
     async def check(self, request: eagle.CheckRequest) -> eagle.CheckResponse:
         with _as_router_errors(InvalidRequestError):
             response: eagle.CheckResponse = await self._eagle.Check(request)
+        return response
+
+    async def tokenize(self, request: v3.Request) -> eagle.TokenizeResponse:
+        with _as_router_errors(InvalidRequestError):
+            response: eagle.TokenizeResponse = await self._eagle.Tokenize(request)
         return response
 
     async def prefill(
         self, batch: v3.Batch, options: eagle.BatchOptions, running: v3.CachedBatch | None
     ) -> Stepped:
         request = v3.PrefillRequest(batch=batch, cached_batch=running)
-        return await _step(self._v3.Prefill, request, options.SerializeToString())
+        return await self._step(self._v3.Prefill, request, options.SerializeToString())
 
     async def decode(self, running: v3.CachedBatch) -> Stepped:
-        return await _step(self._v3.Decode, v3.DecodeRequest(batches=[running]), b"")
+        return await self._step(self._v3.Decode, v3.DecodeRequest(batches=[running]), b"")
 
     async def clear(self, batch_id: int | None = None) -> None:
+        """Without an id, the shard also forgets its cached prefixes and images."""
         with _as_router_errors():
-            await self._v3.ClearCache(v3.ClearCacheRequest(id=batch_id))
+            await self._v3.ClearCache(v3.ClearCacheRequest(id=batch_id), timeout=self._step_seconds)
 
-    async def keep(self, running: v3.CachedBatch, request_ids: list[int]) -> v3.CachedBatch | None:
+    async def keep(
+        self, running: v3.CachedBatch, request_ids: Sequence[int]
+    ) -> v3.CachedBatch | None:
         if not request_ids:
             await self.clear(running.id)
             return None
+        request = v3.FilterBatchRequest(batch_id=running.id, request_ids=request_ids)
         with _as_router_errors():
-            request = v3.FilterBatchRequest(batch_id=running.id, request_ids=request_ids)
-            response: v3.FilterBatchResponse = await self._v3.FilterBatch(request)
+            response: v3.FilterBatchResponse = await self._v3.FilterBatch(
+                request, timeout=self._step_seconds
+            )
         return response.batch
 
-
-async def _step(
-    method: Any, request: v3.PrefillRequest | v3.DecodeRequest, options: bytes
-) -> Stepped:
-    with _as_router_errors():
-        call = method(request, metadata=((OPTIONS_KEY, options),))
-        response = await call
-        reports = eagle.StepReports.FromString(
-            (await call.trailing_metadata()).get(REPORTS_KEY) or b""
-        )
-    batch = response.batch if response.HasField("batch") else None
-    return Stepped(response.generations, reports.by_request, batch)
+    async def _step(
+        self, method: Any, request: v3.PrefillRequest | v3.DecodeRequest, options: bytes
+    ) -> Stepped:
+        with _as_router_errors():
+            call = method(request, metadata=((OPTIONS_KEY, options),), timeout=self._step_seconds)
+            response = await call
+            trailer = (await call.trailing_metadata()).get(REPORTS_KEY)
+        return Stepped(response, eagle.StepReports.FromString(trailer or b"").by_request)

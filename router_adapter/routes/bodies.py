@@ -1,6 +1,6 @@
-"""Reads request bodies: bounded in size, strictly typed, with nothing ignored."""
+"""Reads request bodies: bounded in size and time, strictly typed, with nothing ignored."""
 
-import base64
+import asyncio
 import json
 from typing import Annotated, Any, TypeVar
 
@@ -8,19 +8,21 @@ from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
-from router_adapter.errors import BodyTooLargeError, InvalidRequestError
+from router_adapter.errors import (
+    BodyTooLargeError,
+    BodyTooSlowError,
+    ClientLeftError,
+    InvalidRequestError,
+)
 
-MAX_BODY_BYTES = 32 << 20
-MAX_TOP_TOKENS = 20
+MAX_BODY_SECONDS = 120
 
+Json = dict[str, Any]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
-Speculate = Annotated[int, Field(ge=0, lt=2**31)]
-TopTokens = Annotated[int, Field(ge=0, le=MAX_TOP_TOKENS)]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(gt=0, le=1)]
-StopSequences = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=16)
-]
+StopSequences = list[Annotated[str, Field(min_length=1, max_length=1000)]]
 
 
 class Body(BaseModel):
@@ -36,36 +38,47 @@ class Body(BaseModel):
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-async def read_body(request: Request, kind: type[AnyBody]) -> AnyBody:
-    content = bytearray()
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+async def read_body(request: Request, kind: type[AnyBody], most_bytes: int) -> AnyBody:
+    content = await _read_bytes(request, most_bytes)
     try:
-        async for chunk in request.stream():
-            content += chunk
-            if len(content) > MAX_BODY_BYTES:
-                raise BodyTooLargeError(f"the body exceeds the limit of {MAX_BODY_BYTES >> 20} MiB")
         return kind.model_validate(json.loads(content))
-    except ClientDisconnect as error:
-        raise InvalidRequestError("the body was cut off") from error
     except ValidationError as error:
         raise InvalidRequestError(_describe(error)) from error
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from error
 
 
+async def _read_bytes(request: Request, most: int) -> bytearray:
+    too_large = BodyTooLargeError(f"the body exceeds the limit of {most:,} bytes (--payload-limit)")
+    if int(request.headers.get("Content-Length", 0)) > most:
+        raise too_large
+    content = bytearray()
+    try:
+        async with asyncio.timeout(MAX_BODY_SECONDS):
+            async for chunk in request.stream():
+                content += chunk
+                if len(content) > most:
+                    raise too_large
+    except ClientDisconnect as error:
+        raise ClientLeftError("the body was cut off") from error
+    except TimeoutError as error:
+        raise BodyTooSlowError(
+            f"the body took longer than the limit of {MAX_BODY_SECONDS} seconds"
+        ) from error
+    return content
+
+
 def _describe(error: ValidationError) -> str:
     problem = error.errors()[0]
-    where = ".".join(map(str, problem["loc"])).encode(errors="replace").decode()[:200] or "body"
+    where, what = ".".join(map(str, problem["loc"]))[:200], problem["msg"][:200]
     if problem["type"] == "extra_forbidden":
-        return f"`{where}` is not supported"
-    return f"`{where}`: {problem['msg'][:200]}"
-
-
-def read_image(url: str, number: int) -> bytes:
-    """The content of a data URI. Its media type is not trusted, so not read."""
-    header, _, payload = url.partition(",")
-    if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
-        raise InvalidRequestError(f"image {number} must be a base64 data URI; URLs are not fetched")
-    try:
-        return base64.b64decode("".join(payload.split()), validate=True)
-    except ValueError as error:
-        raise InvalidRequestError(f"image {number} is not valid base64") from error
+        text = f"`{where}` is not supported"
+    elif problem["type"] == "value_error" and not where:
+        text = what.removeprefix("Value error, ")
+    else:
+        text = f"`{where or 'body'}`: {what.removeprefix('Value error, ')}"
+    return text.encode(errors="replace").decode()

@@ -1,186 +1,152 @@
-"""OpenAI's chat route, with OpenAI's meanings."""
+"""What OpenAI's two completion routes share."""
 
 import time
 import uuid
-from dataclasses import asdict
-from itertools import count
-from typing import Annotated, Any, Literal, Self
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Annotated, Self
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 from fastapi.responses import JSONResponse
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from router_adapter.batcher import Batcher
 from router_adapter.errors import RouterError
-from router_adapter.jobs import ChatMessage, Ending, Job, Token, Update
+from router_adapter.jobs import Answer, Ending, Job, Update
 from router_adapter.routes import bodies
-from router_adapter.routes.replies import EventStream, Json, whole_answer
-from router_adapter.routes.stops import StopFilter
+from router_adapter.routes.bodies import Json
+from router_adapter.routes.headers import compute_headers, timing_headers
+from router_adapter.routes.streams import Dialect, EventStream
+from router_adapter.service import Service
 
-
-class TextPart(bodies.Body):
-    type: Literal["text"]
-    text: str
-
-
-class ImageUrl(bodies.Body):
-    url: str
-    detail: Literal["auto"] = "auto"
-
-
-class ImagePart(bodies.Body):
-    type: Literal["image_url"]
-    image_url: ImageUrl
-
-
-def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _as_list(stop: Any) -> Any:
-    return [stop] if isinstance(stop, str) else stop
-
-
-class Message(bodies.Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[
-        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
-        Field(min_length=1),
-        BeforeValidator(_as_parts),
-    ]
+_FINGERPRINT = f"tgi-eagle-{version('tgi-eagle')}"
 
 
 class StreamOptions(bodies.Body):
     include_usage: bool = False
 
 
-class ChatBody(bodies.Body):
-    messages: list[Message] = Field(min_length=1)
+class OpenAIBody(bodies.Body):
     model: str = ""  # as in TGI, any name means the one model
+    user: str = ""  # a label for the caller's own records
+    n: bodies.Count = 1
     max_tokens: bodies.Count | None = None
-    max_completion_tokens: bodies.Count | None = None
-    stop: Annotated[bodies.StopSequences, BeforeValidator(_as_list)] = Field(default_factory=list)
+    stop: Annotated[bodies.StopSequences, BeforeValidator(bodies.as_list)] = Field(
+        default_factory=list
+    )
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: float = Field(1.0, ge=0)
     top_p: bodies.Share = 1.0
     frequency_penalty: bodies.Penalty = 0.0
     presence_penalty: bodies.Penalty = 0.0
-    logprobs: bool = False
-    top_logprobs: bodies.TopTokens = 0
-    n: Literal[1] = 1
+    repetition_penalty: PositiveFloat = 1.0  # TGI's
     stream: bool = False
     stream_options: StreamOptions | None = None
-    speculate: bodies.Speculate | None = None
+    speculate: bodies.CountOrZero | None = None
 
     @model_validator(mode="after")
-    def _check_combinations(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise ValueError("`top_logprobs` needs `logprobs`")
+    def _check_stream_options(self) -> Self:
         if self.stream_options and not self.stream:
             raise ValueError("`stream_options` needs `stream`")
-        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise ValueError("`max_tokens` and `max_completion_tokens` disagree")
         return self
 
-
-def routes(batcher: Batcher, model_id: str) -> APIRouter:
-    router = APIRouter()
-
-    @router.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        body = await bodies.read_body(request, ChatBody)
-        reply, updates = _Reply(body, model_id), batcher.generate(_job(body))
-        if body.stream:
-            return await EventStream.open(updates, reply.chunks, _error_event, "data: [DONE]\n\n")
-        return JSONResponse(reply.whole(*await whole_answer(request, updates)))
-
-    return router
-
-
-def _job(body: ChatBody) -> Job:
-    numbers = count(1)
-    messages = [
-        ChatMessage(
-            "system" if message.role == "developer" else message.role,
-            [
-                part.text
-                if isinstance(part, TextPart)
-                else bodies.read_image(part.image_url.url, next(numbers))
-                for part in message.content
-            ],
+    def sampling_job(self) -> Job:
+        """A job that still lacks its prompt."""
+        job = Job(
+            choices=self.n,
+            max_new_tokens=self.max_tokens,
+            stop=self.stop,
+            seed=None if self.seed is None else self.seed % 2**64,
+            repetition_penalty=self.repetition_penalty,
+            answer_count_penalty=self.frequency_penalty,
+            answer_presence_penalty=self.presence_penalty,
+            speculate=self.speculate,
         )
-        for message in body.messages
-    ]
-    samples = body.temperature > 0
-    return Job(
-        messages=messages,
-        max_new_tokens=body.max_completion_tokens or body.max_tokens,
-        stop=body.stop,
-        do_sample=samples,
-        seed=None if body.seed is None else body.seed % 2**64,
-        temperature=body.temperature if samples else 1.0,
-        top_p=body.top_p if samples else 1.0,  # the likeliest token is in every nucleus
-        answer_count_penalty=body.frequency_penalty,
-        answer_presence_penalty=body.presence_penalty,
-        top_n_tokens=body.top_logprobs,
-        speculate=body.speculate,
-    )
+        if self.temperature == 0:  # the likeliest token is in every nucleus
+            return job
+        return replace(job, do_sample=True, temperature=self.temperature, top_p=self.top_p)
 
 
-class _Reply:
-    def __init__(self, body: ChatBody, model_id: str) -> None:
-        self._body = body
+class Reply(ABC):
+    """A whole reply is the same as a stream in which each choice has one update."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, service: Service, body: OpenAIBody, jobs: list[Job]) -> None:
+        self._service = service
+        self._options = body
+        self._jobs = jobs
+        self._endings: dict[int, Ending] = {}
         self._header = {
-            "id": f"chatcmpl-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": model_id,
-        }
-        self._stops = StopFilter(body.stop)
-        self._role = {"role": "assistant"}  # a stream names it once
-
-    def whole(self, tokens: list[Token], ending: Ending) -> Json:
-        return {
-            **self._header,
-            "object": "chat.completion",
-            "choices": [self._choice("message", Update(tokens, ending))],
-            "usage": _usage(ending),
-            "speculation": asdict(ending.speculation),
+            "model": service.model.model_id,
+            "system_fingerprint": _FINGERPRINT,
         }
 
-    def chunks(self, update: Update) -> list[Json]:
-        header = {**self._header, "object": "chat.completion.chunk"}
-        chunks: list[Json] = [{**header, "choices": [self._choice("delta", update)]}]
-        if ending := update.ending:
-            chunks[0]["speculation"] = asdict(ending.speculation)
-            if self._body.stream_options and self._body.stream_options.include_usage:
-                chunks.append({**header, "choices": [], "usage": _usage(ending)})
+    @abstractmethod
+    def choice(self, update: Update) -> Json:
+        """What an update adds to its choice."""
+
+    def keep(self, answers: list[Answer]) -> Sequence[Answer]:
+        """The answers that a whole reply shows."""
+        return answers
+
+    async def response(self) -> Response:
+        service, jobs = self._service, self._jobs
+        parts = [p for job in jobs for m in job.messages for p in m.parts]
+        parts += [p for job in jobs for p in job.prompt]
+        characters = sum(len(part) for part in parts if isinstance(part, str))
+        if self._options.stream:
+            dialect = Dialect(self._chunks, RouterError.openai_body, "data: [DONE]\n\n")
+            stream = await EventStream.open(service, jobs, dialect)
+            stream.headers.update(compute_headers(service, characters))
+            return stream
+        answers = await service.answers(*jobs)
+        self._endings = {index: answer.ending for index, answer in enumerate(answers)}
+        choices = [self.choice(Update(i, *answer)) for i, answer in enumerate(self.keep(answers))]
+        reply = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return JSONResponse(
+            {**self._header, **reply, "speculation": self._speculation()},
+            headers=timing_headers(service, characters, answers),
+        )
+
+    def _chunks(self, update: Update) -> list[Json]:
+        header = {**self._header, "object": self.chunk_object}
+        chunks: list[Json] = [{**header, "choices": [self.choice(update)]}]
+        if update.ending:
+            self._endings[update.choice] = update.ending
+            if len(self._endings) == sum(job.choices for job in self._jobs):
+                chunks[0]["speculation"] = self._speculation()
+                if self._options.stream_options and self._options.stream_options.include_usage:
+                    chunks.append({**header, "choices": [], "usage": self._usage()})
         return chunks
 
-    def _choice(self, key: str, update: Update) -> Json:
-        tokens, ending = [token for token in update.tokens if not token.special], update.ending
-        text = "".join(token.text for token in tokens) + (ending.unsent if ending else "")
-        text = self._stops.push(text, last=bool(ending))
-        role, self._role = self._role, {}
-        logprobs = [{**_logprob(t), "top_logprobs": [*map(_logprob, t.top)]} for t in tokens]
+    def _usage(self) -> Json:
+        """Each prompt counts once, however many choices it has."""
+        first_choices = range(0, len(self._endings), self._jobs[0].choices)
+        prompt = sum(self._endings[index].prompt_tokens for index in first_choices)
+        answer = sum(ending.generated_tokens for ending in self._endings.values())
         return {
-            "index": 0,
-            key: {**role, "content": text},
-            "logprobs": {"content": logprobs} if self._body.logprobs else None,
-            "finish_reason": ending and ("length" if ending.reason == "length" else "stop"),
+            "prompt_tokens": prompt,
+            "completion_tokens": answer,
+            "total_tokens": prompt + answer,
         }
 
-
-def _logprob(token: Token) -> Json:
-    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}
-
-
-def _usage(ending: Ending) -> Json:
-    return {
-        "prompt_tokens": ending.prompt_tokens,
-        "completion_tokens": ending.generated_tokens,
-        "total_tokens": ending.prompt_tokens + ending.generated_tokens,
-    }
+    def _speculation(self) -> Json:
+        counts = [ending.speculation for ending in self._endings.values()]
+        return {k: sum(getattr(c, k) for c in counts) for k in ("steps", "drafted", "accepted")}
 
 
-def _error_event(error: RouterError) -> Json:
-    return {"error": {"message": str(error), "http_status_code": error.status}}
+def update_text(update: Update) -> str:
+    text = "".join(token.text for token in update.tokens if not token.special)
+    return text + (update.ending.unsent if update.ending else "")
+
+
+def finish_reason(update: Update) -> str | None:
+    if update.ending is None:
+        return None
+    return "length" if update.ending.reason == "length" else "stop"

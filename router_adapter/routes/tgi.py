@@ -1,19 +1,24 @@
-"""TGI's routes."""
+"""TGI's generation routes."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import count
-from typing import Annotated, Literal
+from typing import Annotated, Self
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
-from router_adapter.batcher import Batcher
 from router_adapter.errors import InvalidRequestError, RouterError
-from router_adapter.jobs import Ending, Job, Part, Token, Update
+from router_adapter.jobs import Answer, Ending, ImageUrl, Job, Token, Update
 from router_adapter.routes import bodies
-from router_adapter.routes.replies import EventStream, Json, whole_answer
+from router_adapter.routes.bodies import Json
+from router_adapter.routes.endpoints import post
+from router_adapter.routes.formats import OutputFormat
+from router_adapter.routes.headers import compute_headers, timing_headers
+from router_adapter.routes.streams import Dialect, EventStream
+from router_adapter.service import Service
 
 _IMAGE = re.compile(r"!\[\]\(([^()]*)\)")
 
@@ -30,83 +35,116 @@ class Parameters(bodies.Body):
     typical_p: bodies.Share = 1.0
     repetition_penalty: PositiveFloat = 1.0
     frequency_penalty: bodies.Penalty = 0.0
-    top_n_tokens: bodies.TopTokens = 0
-    speculate: bodies.Speculate | None = None
+    watermark: bool = False
+    grammar: OutputFormat | None = None
+    best_of: bodies.Count = 1
+    speculate: bodies.CountOrZero | None = None
     details: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: bodies.CountOrZero = 0
     return_full_text: bool = False
-    # Clients send these even when they are off, which is the only way that we support them.
-    best_of: Literal[1] = 1
-    watermark: Literal[False] = False
-    decoder_input_details: Literal[False] = False
+
+    @model_validator(mode="after")
+    def _check_best_of(self) -> Self:
+        shaping = (self.temperature, self.top_k, self.top_p, self.typical_p)
+        if self.best_of > 1 and not self.do_sample and shaping == (1, None, 1, 1):
+            raise ValueError("`best_of` above 1 needs sampling")
+        return self
 
 
 class GenerateBody(bodies.Body):
     inputs: str
     parameters: Parameters = Parameters(do_sample=True)  # as in TGI
-    stream: bool = False  # TGI's clients send it to both routes
+    stream: bool = False  # TGI's clients send it to every route
 
 
-def routes(batcher: Batcher, takes_images: bool) -> APIRouter:
-    router = APIRouter()
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(tags=["TGI"])
 
-    @router.get("/health")
-    async def health() -> Response:
-        await batcher.shard.health()
-        return Response()
+    @post(router, service, "/", GenerateBody)
+    async def generate_or_stream(body: GenerateBody) -> Response:
+        """An answer in a list of one, or a stream"""
+        if body.stream:
+            return await _stream(service, body)
+        reply, headers = await _whole(service, body)
+        return JSONResponse([reply], headers=headers)
 
-    @router.post("/generate")
-    async def generate(request: Request) -> Response:
-        body = await bodies.read_body(request, GenerateBody)
+    @post(router, service, "/generate", GenerateBody)
+    async def generate(body: GenerateBody) -> Response:
+        """An answer"""
         if body.stream:
             raise InvalidRequestError("`stream` is not supported here; use /generate_stream")
-        tokens, ending = await whole_answer(request, batcher.generate(_job(body, takes_images)))
-        reply: Json = {"generated_text": _text(body, ending)}
-        if body.parameters.details:
-            reply["details"] = {**_details(ending), "prefill": [], "tokens": [*map(_token, tokens)]}
-            if body.parameters.top_n_tokens:
-                reply["details"]["top_tokens"] = [[*map(_token, token.top)] for token in tokens]
-        return JSONResponse(reply)
+        reply, headers = await _whole(service, body)
+        return JSONResponse(reply, headers=headers)
 
-    @router.post("/generate_stream")
-    async def generate_stream(request: Request) -> Response:
-        body = await bodies.read_body(request, GenerateBody)
-        indices = count(1)
+    @post(router, service, "/generate_stream", GenerateBody)
+    async def generate_stream(body: GenerateBody) -> Response:
+        """An answer, as one server-sent event a token"""
+        return await _stream(service, body)
 
-        def events_of(update: Update) -> list[Json]:
-            events: list[Json] = [
-                {"index": next(indices), "token": _token(token)}
-                | ({"top_tokens": [*map(_token, token.top)]} if token.top else {})
-                | {"generated_text": None, "details": None}
-                for token in update.tokens
+    @post(router, service, "/tokenize", GenerateBody)
+    async def tokenize(body: GenerateBody) -> Response:
+        """The tokens of a prompt"""
+        tokens = await service.tokenize(_job(service, body))
+        text = body.inputs.encode()
+        return JSONResponse(
+            [
+                {"id": i, "text": text[start:stop].decode(), "start": start, "stop": stop}
+                for i, start, stop in zip(tokens.ids, tokens.starts, tokens.stops, strict=True)
             ]
-            if ending := update.ending:
-                events[-1]["generated_text"] = _text(body, ending)
-                if body.parameters.details:
-                    events[-1]["details"] = {
-                        **_details(ending),
-                        "input_length": ending.prompt_tokens,
-                    }
-            return events
-
-        updates = batcher.generate(_job(body, takes_images))
-        return await EventStream.open(updates, events_of, error_body)
+        )
 
     return router
 
 
-def error_body(error: RouterError) -> Json:
-    return {"error": str(error), "error_type": error.error_type}
+async def _whole(service: Service, body: GenerateBody) -> tuple[Json, dict[str, str]]:
+    answers = await service.answers(_job(service, body))
+    best, *others = sorted(answers, key=lambda answer: -answer.mean_logprob)
+    reply: Json = {"generated_text": _text(body, best.ending)}
+    if body.parameters.details or body.parameters.decoder_input_details:
+        reply["details"] = _details(best)
+        if others:
+            reply["details"]["best_of_sequences"] = [
+                {"generated_text": _text(body, other.ending), **_details(other)} for other in others
+            ]
+    return reply, timing_headers(service, len(body.inputs), [best])
 
 
-def _job(body: GenerateBody, takes_images: bool) -> Job:
-    pieces = _IMAGE.split(body.inputs) if takes_images else [body.inputs]
-    prompt: list[Part] = [
-        bodies.read_image(piece, index // 2 + 1) if index % 2 else piece
-        for index, piece in enumerate(pieces)
-    ]
+async def _stream(service: Service, body: GenerateBody) -> Response:
+    given = body.parameters
+    for name, asked in (
+        ("best_of", given.best_of > 1),
+        ("decoder_input_details", given.decoder_input_details),
+    ):
+        if asked:
+            raise InvalidRequestError(f"`{name}` is not supported in a stream")
+    indices = count(1)
+
+    def events_of(update: Update) -> list[Json]:
+        events: list[Json] = [
+            {"index": next(indices), "token": _token(token)}
+            | ({"top_tokens": _tokens(token.top)} if token.top else {})
+            | {"generated_text": None, "details": None}
+            for token in update.tokens
+        ]
+        if ending := update.ending:
+            events[-1]["generated_text"] = _text(body, ending)
+            if given.details:
+                events[-1]["details"] = {**_summary(ending), "input_length": ending.prompt_tokens}
+        return events
+
+    dialect = Dialect(events_of, RouterError.tgi_body)
+    stream = await EventStream.open(service, [_job(service, body)], dialect)
+    stream.headers.update(compute_headers(service, len(body.inputs)))
+    return stream
+
+
+def _job(service: Service, body: GenerateBody) -> Job:
+    pieces = _IMAGE.split(body.inputs) if service.model.takes_images else [body.inputs]
     given = body.parameters
     return Job(
-        prompt=prompt,
+        prompt=[ImageUrl(piece) if index % 2 else piece for index, piece in enumerate(pieces)],
+        choices=given.best_of,
         max_new_tokens=given.max_new_tokens,
         stop=given.stop,
         truncate=given.truncate,
@@ -118,7 +156,10 @@ def _job(body: GenerateBody, takes_images: bool) -> Job:
         typical_p=given.typical_p,
         repetition_penalty=given.repetition_penalty,
         frequency_penalty=given.frequency_penalty,
+        watermark=given.watermark,
+        grammar=given.grammar.grammar() if given.grammar else None,
         top_n_tokens=given.top_n_tokens,
+        prompt_logprobs=given.decoder_input_details,
         speculate=given.speculate,
     )
 
@@ -127,13 +168,27 @@ def _text(body: GenerateBody, ending: Ending) -> str:
     return body.inputs + ending.text if body.parameters.return_full_text else ending.text
 
 
-def _details(ending: Ending) -> Json:
+def _summary(ending: Ending) -> Json:
     return {
         "finish_reason": ending.reason,
         "generated_tokens": ending.generated_tokens,
         "seed": ending.seed,
         "speculation": asdict(ending.speculation),
     }
+
+
+def _details(answer: Answer) -> Json:
+    tops = [_tokens(token.top) for token in answer.tokens if token.top]
+    return {
+        **_summary(answer.ending),
+        "prefill": [{"id": t.id, "text": t.text, "logprob": t.logprob} for t in answer.prompt],
+        "tokens": _tokens(answer.tokens),
+        **({"top_tokens": tops} if tops else {}),
+    }
+
+
+def _tokens(tokens: Sequence[Token]) -> list[Json]:
+    return [_token(token) for token in tokens]
 
 
 def _token(token: Token) -> Json:

@@ -3,7 +3,7 @@
 import asyncio
 import multiprocessing
 from concurrent.futures import Executor, ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +17,7 @@ from router_adapter.launcher import launch
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.bench_baseline import transformers_answer
 from tgi_eagle.cli.bench_report import Contender, results_table
+from tgi_eagle.cli.bench_serving import measure_serving
 from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.cli.shard import shard_command
 from tgi_eagle.cli.timing import TimedAnswer, timed_answer
@@ -48,6 +49,9 @@ def bench(
         ),
     ] = None,
     transformers: Annotated[bool, Option(help="Time transformers' generate as well.")] = True,
+    serving: Annotated[
+        bool, Option("--serving", help="Instead, time HTTP and a second question about a picture.")
+    ] = False,
     model_id: flags.ModelId = None,
     revision: flags.Revision = None,
     dtype: flags.Dtype = None,
@@ -58,10 +62,15 @@ def bench(
     """Time greedy answers with the draft, without it, and from transformers, side by side."""
     configure_logging(verbose=False)
     rows = read_rows(data)[:limit]
+    options = flags.model_options(model_id, revision, dtype, backend, max_image_edge, draft)
+    if serving:
+        if speculate and len(speculate) > 1:
+            raise SetupError("--serving takes one --speculate")
+        options = replace(options, speculate=speculate[0] if speculate else None)
+        print(asyncio.run(measure_serving(options, [_job(row, max_new_tokens) for row in rows])))
+        return
     sizes = sorted(set(speculate or _DEFAULT_SIZES))
-    options = flags.model_options(
-        model_id, revision, dtype, backend, max_image_edge, draft, max(sizes)
-    )
+    options = replace(options, speculate=max(sizes))
     plain = Contender("plain", 0)
     outside = Contender("transformers", None) if transformers else None
     ours = [plain, *(Contender(f"speculate {size}", size) for size in sizes)]
@@ -71,6 +80,14 @@ def bench(
     tokens = sum(len(answer.tokens) for answer in plain.answers)
     print(f"{setting}; {len(rows)} requests, {tokens / len(rows):.0f} tokens an answer\n")
     Console(highlight=False).print(results_table(contenders, plain, outside))
+
+
+def _job(row: Row, max_new_tokens: int, speculate: int | None = None) -> Job:
+    messages = [
+        ChatMessage(m.role, [p if isinstance(p, str) else p.read() for p in m.parts])
+        for m in row.messages
+    ]
+    return Job(messages=messages, max_new_tokens=max_new_tokens, speculate=speculate)
 
 
 async def _measure(
@@ -83,7 +100,7 @@ async def _measure(
             launch(shard_command(options)) as drafting,
             launch(shard_command(options.without_draft())) as plain,
         ):
-            runner = _Runner(options, drafting.batcher, plain.batcher, outside)
+            runner = _Runner(options, drafting, plain, outside)
             for contender in reversed(contenders):
                 await runner.answer(contender, rows[0], min(_WARM_UP_TOKENS, max_new_tokens))
             for number, row in enumerate(rows):
@@ -95,7 +112,7 @@ async def _measure(
                     contender.answers.append(await runner.answer(contender, row, max_new_tokens))
             for contender in contenders:
                 contender.peak_memory_bytes = await runner.peak_memory_bytes(contender)
-            status = await drafting.batcher.shard.status()
+            status = drafting.shard.model
     return f"{status.model_id} on the {status.backend} backend, {status.threads} threads"
 
 
@@ -109,13 +126,10 @@ class _Runner:
     outside: Executor
 
     async def answer(self, contender: Contender, row: Row, max_new_tokens: int) -> TimedAnswer:
-        messages = [
-            ChatMessage(m.role, [p if isinstance(p, str) else p.read() for p in m.parts])
-            for m in row.messages
-        ]
-        job = Job(messages=messages, max_new_tokens=max_new_tokens, speculate=contender.speculate)
+        job = _job(row, max_new_tokens, contender.speculate)
         try:
             if batcher := self._batcher(contender):
+                await batcher.shard.clear()  # or a later contender would find the prompt cached
                 return await timed_answer(batcher, job)
             return await self._ask_transformers(job)
         except RouterError as error:

@@ -65,15 +65,15 @@ def _inputs(processor: Any, job: Job, max_image_edge: int | None) -> Any:
     ]
     chat = [
         {
-            "role": role,
+            "role": message.role,
             "content": [
                 {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-                for part in parts
+                for part in message.parts
             ]
             if sees
-            else "".join(map(str, parts)),
+            else "".join(map(str, message.parts)),
         }
-        for role, parts in job.messages
+        for message in job.messages
     ]
     text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     images: dict[str, Any] = {"images": [pictures]} if pictures else {}

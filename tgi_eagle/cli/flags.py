@@ -1,12 +1,20 @@
 """The flags that several commands share. They take TGI's names and variables where it has them."""
 
+import math
 from dataclasses import replace
 from typing import Annotated
 
-from typer import Option
+from typer import BadParameter, Option
 
 from tgi_eagle.core.options import DEFAULT_SPECULATE, MAX_SPECULATE, ModelOptions
 from tgi_eagle.core.shipped import DEFAULT_MAX_IMAGE_EDGE, DEFAULT_MODEL_ID
+
+
+def _finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise BadParameter(f"{value} is not a finite number.")
+    return value
+
 
 ModelId = Annotated[
     str | None,
@@ -51,6 +59,35 @@ Speculate = Annotated[
         max=MAX_SPECULATE,
         help="Draft nodes a step.",
         show_default=f"{DEFAULT_SPECULATE} with a draft",
+    ),
+]
+MaxBatchTotalTokens = Annotated[
+    int | None,
+    Option(envvar="MAX_BATCH_TOTAL_TOKENS", min=2, max=2**31 - 1, help="The size of the cache."),
+]
+MaxBatchSize = Annotated[
+    int | None, Option(envvar="MAX_BATCH_SIZE", min=1, max=2**31 - 1, help="Requests in one step.")
+]
+# Not from PREFIX_CACHING: TGI's launcher turns that off for vision models, unasked.
+PrefixCaching = Annotated[
+    bool, Option(envvar="TGI_EAGLE_PREFIX_CACHING", help="Reuse the start of an earlier prompt.")
+]
+ImageCacheMib = Annotated[
+    int, Option(envvar="TGI_EAGLE_IMAGE_CACHE_MIB", min=0, help="For pictures that come again.")
+]
+WatermarkGamma = Annotated[
+    float,
+    Option(
+        envvar="WATERMARK_GAMMA", min=0, max=1, callback=_finite, help="The share that is favoured."
+    ),
+]
+WatermarkDelta = Annotated[
+    float, Option(envvar="WATERMARK_DELTA", callback=_finite, help="What its logits gain.")
+]
+MaxStepSeconds = Annotated[
+    int,
+    Option(
+        envvar="TGI_EAGLE_MAX_STEP_SECONDS", min=1, max=10**6, help="Then a step counts as stuck."
     ),
 ]
 

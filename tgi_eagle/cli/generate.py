@@ -63,11 +63,11 @@ async def _generate(options: ModelOptions, job: Job, compare: bool) -> None:
     notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     if notes.is_terminal:
         notes.print(f"Loading {options.model_id} (downloaded on first use)...", style="dim")
-    async with launch(shard_command(options)) as launched:
-        status = await launched.batcher.shard.status()
+    async with launch(shard_command(options)) as batcher:
+        status = batcher.shard.model
         if compare and not status.speculate:
             raise SetupError("--compare needs a draft, and none is at work")
-        answer = await timed_answer(launched.batcher, job, _Printer().show)
+        answer = await timed_answer(batcher, job, _Printer().show)
         print("\n" if sys.stdout.isatty() else "", flush=True)
         if status.speculate and answer.speculation:
             notes.print(
@@ -77,8 +77,8 @@ async def _generate(options: ModelOptions, job: Job, compare: bool) -> None:
             )
         notes.print(_speed("With" if status.speculate else "Without", answer))
     if compare:
-        async with launch(shard_command(options.without_draft())) as launched:
-            plain = await timed_answer(launched.batcher, job)
+        async with launch(shard_command(options.without_draft())) as batcher:
+            plain = await timed_answer(batcher, job)
         notes.print(_speed("Without", plain))
         notes.print(_verdict(answer, plain), style="bold")
 

@@ -1,5 +1,6 @@
 """How our processes report errors and progress."""
 
+import json
 import logging
 import os
 import sys
@@ -28,3 +29,17 @@ def configure_logging(verbose: bool) -> None:
     logging.basicConfig(format="%(levelname)s %(message)s")
     for package in ("tgi_eagle", "router_adapter"):
         logging.getLogger(package).setLevel(logging.INFO if verbose else logging.WARNING)
+
+
+def log_as_json() -> None:
+    """Sends logs and warnings to standard output, as the lines that TGI's launcher parses."""
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(_LauncherFormatter())
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
+
+
+class _LauncherFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        text = super().format(record)[-2500:]  # the launcher drops a line that exceeds 32 KiB
+        return json.dumps({"text": text, "record": {"level": {"name": record.levelname}}})

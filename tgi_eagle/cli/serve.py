@@ -4,19 +4,27 @@ import asyncio
 import logging
 import socket
 from dataclasses import replace
-from typing import Annotated
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import Annotated, Any
 
 from typer import Option
 
-from router_adapter.launcher import launch
+from router_adapter.settings import Settings, TokenLimits
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.cli.shard import shard_command
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.options import ModelOptions
 
 logger = logging.getLogger(__name__)
 
-_MOST = 2**31 - 1
+
+def _limit(variable: str, meaning: str, least: int = 1, most: int = 2**31 - 1) -> Any:
+    return Option(envvar=variable, min=least, max=most, help=meaning, rich_help_panel="Limits")
+
+
+def _access(variable: str, meaning: str, **options: Any) -> Any:
+    return Option(envvar=variable, help=meaning, rich_help_panel="Access", **options)
 
 
 def serve(
@@ -30,47 +38,111 @@ def serve(
     max_image_edge: flags.MaxImageEdge = None,
     draft: flags.Draft = None,
     speculate: flags.Speculate = None,
+    prefix_caching: flags.PrefixCaching = ModelOptions.prefix_caching,
+    image_cache_mib: flags.ImageCacheMib = ModelOptions.image_cache_mib,
+    watermark_gamma: flags.WatermarkGamma = ModelOptions.watermark_gamma,
+    watermark_delta: flags.WatermarkDelta = ModelOptions.watermark_delta,
+    max_step_seconds: flags.MaxStepSeconds = ModelOptions.max_step_seconds,
+    graceful_termination_timeout: Annotated[
+        int, _limit("GRACEFUL_TERMINATION_TIMEOUT", "Seconds to drain for, after a signal.")
+    ] = Settings.graceful_termination_timeout,
+    max_input_tokens: Annotated[int | None, _limit("MAX_INPUT_TOKENS", "Of one prompt.")] = None,
     max_total_tokens: Annotated[
-        int | None,
-        Option(envvar="MAX_TOTAL_TOKENS", min=2, max=_MOST, help="Of one prompt and its answer."),
+        int | None, _limit("MAX_TOTAL_TOKENS", "Of one prompt and its answer.", 2)
     ] = None,
     max_batch_prefill_tokens: Annotated[
-        int | None,
-        Option(envvar="MAX_BATCH_PREFILL_TOKENS", min=1, max=_MOST, help="Prompt tokens a step."),
+        int | None, _limit("MAX_BATCH_PREFILL_TOKENS", "Prompt tokens a step.")
     ] = None,
-    max_batch_total_tokens: Annotated[
-        int | None,
-        Option(envvar="MAX_BATCH_TOTAL_TOKENS", min=2, max=_MOST, help="The size of the cache."),
+    max_batch_total_tokens: flags.MaxBatchTotalTokens = None,
+    max_batch_size: flags.MaxBatchSize = None,
+    max_concurrent_requests: Annotated[
+        int, _limit("MAX_CONCURRENT_REQUESTS", "Queued or running; more get status 429.")
+    ] = Settings.max_concurrent_requests,
+    max_best_of: Annotated[
+        int, _limit("MAX_BEST_OF", "Choices of one prompt, by `best_of` or `n`.")
+    ] = Settings.max_best_of,
+    max_client_batch_size: Annotated[
+        int, _limit("MAX_CLIENT_BATCH_SIZE", "Prompts in one request.")
+    ] = Settings.max_client_batch_size,
+    max_stop_sequences: Annotated[
+        int, _limit("MAX_STOP_SEQUENCES", "Of one request.", 0)
+    ] = Settings.max_stop_sequences,
+    max_top_n_tokens: Annotated[
+        int, _limit("MAX_TOP_N_TOKENS", "Alternatives shown for a token.", 0)
+    ] = Settings.max_top_n_tokens,
+    payload_limit: Annotated[
+        int, _limit("PAYLOAD_LIMIT", "Bytes of a body, and of the images that it links to.")
+    ] = Settings.payload_limit,
+    validation_workers: Annotated[
+        int, _limit("VALIDATION_WORKERS", "Requests that are preprocessed at once.", most=16)
+    ] = Settings.validation_workers,
+    api_key: Annotated[str | None, _access("API_KEY", "Require this bearer token.")] = None,
+    cors_allow_origin: Annotated[
+        list[str] | None, _access("CORS_ALLOW_ORIGIN", "Let its pages call us; may repeat.")
     ] = None,
-    max_batch_size: Annotated[
-        int | None, Option(envvar="MAX_BATCH_SIZE", min=1, help="Requests in one step.")
+    allow_image_network: Annotated[
+        list[str] | None,
+        _access("TGI_EAGLE_ALLOW_IMAGE_NETWORK", "A private CIDR to fetch from; may repeat."),
     ] = None,
+    image_fetch_seconds: Annotated[
+        int, _access("TGI_EAGLE_IMAGE_FETCH_SECONDS", "To fetch images; 0 refuses URLs.", min=0)
+    ] = Settings.image_fetch_seconds,
+    disable_grammar_support: Annotated[
+        bool,
+        Option(
+            "--disable-grammar-support",
+            envvar="DISABLE_GRAMMAR_SUPPORT",
+            help="Refuse grammars and tools.",
+            rich_help_panel="Access",
+        ),
+    ] = False,
 ) -> None:
     """Serve a model over HTTP, on TGI's routes and OpenAI's."""
     from router_adapter import server
 
     configure_logging(verbose=True)
+    if api_key is not None and not api_key.strip():
+        raise SetupError("--api-key is empty")
     options = replace(
         flags.model_options(model_id, revision, dtype, backend, max_image_edge, draft, speculate),
         max_batch_total_tokens=max_batch_total_tokens,
         max_batch_size=max_batch_size,
+        prefix_caching=prefix_caching,
+        image_cache_mib=image_cache_mib,
+        watermark_gamma=watermark_gamma,
+        watermark_delta=watermark_delta,
+        max_step_seconds=max_step_seconds,
     )
+    limits = TokenLimits(max_input_tokens, max_total_tokens, max_batch_prefill_tokens)
+    settings = Settings(
+        max_concurrent_requests=max_concurrent_requests,
+        max_best_of=max_best_of,
+        max_client_batch_size=max_client_batch_size,
+        max_stop_sequences=max_stop_sequences,
+        max_top_n_tokens=max_top_n_tokens,
+        payload_limit=payload_limit,
+        validation_workers=validation_workers,
+        disable_grammar_support=disable_grammar_support,
+        api_key=api_key,
+        cors_allow_origin=cors_allow_origin or (),
+        image_fetch_seconds=image_fetch_seconds,
+        allow_image_network=[*map(_network, allow_image_network or ())],
+        max_step_seconds=max_step_seconds,
+        graceful_termination_timeout=graceful_termination_timeout,
+    )
+    with bind(hostname, port) as listener:  # first, so that a taken port costs no model load
+        url = (
+            f"http://{f'[{hostname}]' if ':' in hostname else hostname}:{listener.getsockname()[1]}"
+        )
 
-    async def run(listener: socket.socket) -> None:
+        def announce() -> None:
+            logger.info("Serving %s at %s; try it at %s/playground", options.model_id, url, url)
+
         command = shard_command(options, verbose=True)
-        async with launch(command, max_total_tokens, max_batch_prefill_tokens) as launched:
-            listener.listen()
-            host = f"[{hostname}]" if ":" in hostname else hostname
-            logger.info(
-                "Serving %s at http://%s:%d", options.model_id, host, listener.getsockname()[1]
-            )
-            await server.serve(launched, listener)
-
-    with _bind(hostname, port) as listener:  # first, so that a taken port costs no model load
-        asyncio.run(run(listener))
+        asyncio.run(server.serve(command, limits, settings, listener, announce))
 
 
-def _bind(hostname: str, port: int) -> socket.socket:
+def bind(hostname: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in hostname else socket.AF_INET
     # Asyncio turns Nagle's delay off only on sockets that name their protocol.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -81,3 +153,10 @@ def _bind(hostname: str, port: int) -> socket.socket:
         listener.close()
         raise SetupError(f"cannot listen on {hostname} port {port}: {error.strerror}") from error
     return listener
+
+
+def _network(text: str) -> IPv4Network | IPv6Network:
+    try:
+        return ip_network(text)
+    except ValueError as error:
+        raise SetupError(f"--allow-image-network: {error}") from error

@@ -1,7 +1,8 @@
-"""The shard process that the router launches. It is not a command for users."""
+"""The shard process. Our router starts it through `main`, which is not a command for users."""
 
 import argparse
 import json
+import logging
 import os
 import signal
 import sys
@@ -11,6 +12,8 @@ from dataclasses import asdict
 
 from tgi_eagle.cli.process import configure_logging, one_line_errors
 from tgi_eagle.core.options import ModelOptions
+
+logger = logging.getLogger(__name__)
 
 
 def shard_command(options: ModelOptions, verbose: bool = False) -> list[str]:
@@ -27,14 +30,26 @@ def main() -> None:
     configure_logging(arguments.verbose)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
+    with one_line_errors():
+        run_shard(arguments.options, arguments.uds_path)
+
+
+def run_shard(
+    options: ModelOptions, uds_path: str, metrics_address: tuple[str, int] | None = None
+) -> None:
+    """Loads the model, and serves it until SIGTERM or SIGINT."""
     from tgi_eagle.engine.loading import load_engine
+    from tgi_eagle.shard.metrics import serve_metrics
     from tgi_eagle.shard.server import serving
 
-    with one_line_errors():
-        engine = load_engine(arguments.options)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with suppress(KeyboardInterrupt), serving(engine, arguments.uds_path):
-            threading.Event().wait()
+    engine = load_engine(options)
+    if metrics_address is not None:
+        port = serve_metrics(engine, *metrics_address)
+        logger.info("Metrics are on %s port %d", metrics_address[0], port)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), serving(engine, uds_path, options):
+        logger.info("Ready, with a cache of %d tokens", engine.pool.capacity)
+        threading.Event().wait()
 
 
 def _end_with_parent() -> None:

@@ -27,6 +27,7 @@ class StepResult:
     generations: list[v3.Generation] = field(default_factory=list)
     reports: eagle.StepReports = field(default_factory=eagle.StepReports)
     batch: v3.CachedBatch | None = None
+    merge_ns: int = 0
     forward_ns: int = 0
 
 
@@ -35,10 +36,17 @@ class Batches:
         self._engine = engine
         self._batches: dict[int, _Batch] = {}
 
+    @property
+    def requests(self) -> int:
+        """How many are unfinished. Any thread may ask."""
+        return sum(map(len, list(self._batches.values())))
+
     def clear(self, batch_ids: list[int] | None = None) -> None:
-        """Forgets some batches, or by default all."""
+        """Forgets some batches, or by default all, with the cached prefixes and images."""
         for batch_id in list(self._batches) if batch_ids is None else batch_ids:
             self.keep(batch_id, ())
+        if batch_ids is None:
+            self._engine.forget_prompts()
 
     def keep(self, batch_id: int, request_ids: Collection[int]) -> v3.CachedBatch:
         batch = self._batches.pop(batch_id, {})
@@ -64,8 +72,9 @@ class Batches:
     def _step(
         self, batch_id: int, running_ids: list[int], arrivals: Mapping[int, Request | RequestError]
     ) -> StepResult:
-        result = StepResult()
+        started = time.perf_counter_ns()
         batch = self._merge(batch_id, running_ids, arrivals)
+        result = StepResult(merge_ns=time.perf_counter_ns() - started)
         for request_id, arrival in arrivals.items():
             try:
                 if isinstance(arrival, RequestError):
@@ -111,6 +120,7 @@ class Batches:
         self, result: StepResult, request_id: int, error: str, sent: Collection[Token] = ()
     ) -> None:
         logger.warning("Request %d failed: %r", request_id, error)
+        self._engine.statistics.failed_requests += 1
         eos_token_id = min(self._engine.target.eos_token_ids, default=0)
         result.generations.append(messages.write_failure(request_id, eos_token_id, sent))
         result.reports.by_request[request_id].error = error

@@ -1,13 +1,9 @@
-"""Converts between protobuf messages and the engine's values."""
+"""Writes the engine's results as protobuf messages."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
-from tgi_eagle.core.chat import Message
-from tgi_eagle.core.errors import RequestError
-from tgi_eagle.engine.request import FinishReason, Request, SamplingOptions, Token
+from tgi_eagle.engine.request import FinishReason, Token
 from tgi_eagle.engine.sequence import Sequence
-from tgi_eagle.shims.prompter import Prompter
-from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 
 _FINISH_REASONS = {
@@ -17,59 +13,12 @@ _FINISH_REASONS = {
 }
 
 
-def read_request(message: v3.Request, options: eagle.Options, prompter: Prompter) -> Request:
-    chooser, stopping = message.parameters, message.stopping_parameters
-    for name, asked in (
-        ("grammar", chooser.grammar),
-        ("watermark", chooser.watermark),
-        ("prefill_logprobs", message.prefill_logprobs),
-    ):
-        if asked:
-            raise RequestError(f"`{name}` is not supported")
-    sampling = SamplingOptions(
-        do_sample=chooser.do_sample,
-        seed=chooser.seed,
-        temperature=chooser.temperature or 1.0,
-        top_k=chooser.top_k,
-        top_p=chooser.top_p or 1.0,
-        typical_p=chooser.typical_p or 1.0,
-        repetition_penalty=chooser.repetition_penalty or 1.0,
-        frequency_penalty=chooser.frequency_penalty,
-        answer_count_penalty=options.answer_count_penalty,
-        answer_presence_penalty=options.answer_presence_penalty,
-    )
-    # `adapter_id` is not read: TGI sends a chat's `model` there, and means the base model by any
-    # name that is not a loaded adapter's.
-    parts = _parts(message.input_chunks) or [message.inputs]
-    return Request(
-        prompter.encode(parts, message.add_special_tokens, message.truncate or None),
-        max_new_tokens=stopping.max_new_tokens,
-        sampling=sampling,
-        stop_sequences=tuple(stopping.stop_sequences),
-        ignore_eos=stopping.ignore_eos_token,
-        top_n_tokens=message.top_n_tokens,
-        speculate=options.speculate if options.HasField("speculate") else None,
-    )
-
-
-def render_chat(messages: Iterable[eagle.ChatMessage], prompter: Prompter) -> v3.Input:
-    parts = prompter.render_chat([Message(m.role, _parts(m.content)) for m in messages])
-    return v3.Input(
-        chunks=[
-            v3.InputChunk(text=p) if isinstance(p, str) else v3.InputChunk(image=v3.Image(data=p))
-            for p in parts
-        ]
-    )
-
-
-def _parts(content: v3.Input) -> list[str | bytes]:
-    return [chunk.image.data if chunk.HasField("image") else chunk.text for chunk in content.chunks]
-
-
 def write_generation(request_id: int, sequence: Sequence, first: int) -> v3.Generation:
     """The answer's tokens from number `first` on, of a sequence that has not failed."""
     tokens = sequence.answer[first:]
     generation = v3.Generation(request_id=request_id, tokens=_tokens(tokens))
+    if first == 0 and sequence.request.prompt_logprobs:
+        generation.prefill_tokens.CopyFrom(_tokens(sequence.scored_prompt()))
     if sequence.request.top_n_tokens:
         generation.top_tokens.extend(_tokens(token.top) for token in tokens)
     if sequence.finish_reason:

@@ -26,20 +26,24 @@ class Options(google.protobuf.message.Message):
     SPECULATE_FIELD_NUMBER: builtins.int
     ANSWER_COUNT_PENALTY_FIELD_NUMBER: builtins.int
     ANSWER_PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
+    LARK_GRAMMAR_FIELD_NUMBER: builtins.int
     speculate: builtins.int
     """Draft nodes a step, up to the shard's own setting."""
     answer_count_penalty: builtins.float
     """OpenAI's frequency and presence penalties, which count the answer alone."""
     answer_presence_penalty: builtins.float
+    lark_grammar: builtins.bool
+    """The request's `grammar` is in llguidance's Lark notation, whatever its `grammar_type`."""
     def __init__(
         self,
         *,
         speculate: builtins.int | None = ...,
         answer_count_penalty: builtins.float = ...,
         answer_presence_penalty: builtins.float = ...,
+        lark_grammar: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_speculate", b"_speculate", "speculate", b"speculate"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_speculate", b"_speculate", "answer_count_penalty", b"answer_count_penalty", "answer_presence_penalty", b"answer_presence_penalty", "speculate", b"speculate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_speculate", b"_speculate", "answer_count_penalty", b"answer_count_penalty", "answer_presence_penalty", b"answer_presence_penalty", "lark_grammar", b"lark_grammar", "speculate", b"speculate"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_speculate", b"_speculate"]) -> typing.Literal["speculate"] | None: ...
 
 global___Options = Options
@@ -84,7 +88,10 @@ class ChatMessage(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    EXTRA_JSON_FIELD_NUMBER: builtins.int
     role: builtins.str
+    extra_json: builtins.str
+    """A JSON object of further fields for the template, such as `tool_calls`; or empty."""
     @property
     def content(self) -> tgi_eagle.wire.generate_pb2.Input: ...
     def __init__(
@@ -92,9 +99,10 @@ class ChatMessage(google.protobuf.message.Message):
         *,
         role: builtins.str = ...,
         content: tgi_eagle.wire.generate_pb2.Input | None = ...,
+        extra_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["content", b"content"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "extra_json", b"extra_json", "role", b"role"]) -> None: ...
 
 global___ChatMessage = ChatMessage
 
@@ -105,6 +113,9 @@ class CheckRequest(google.protobuf.message.Message):
     REQUEST_FIELD_NUMBER: builtins.int
     MESSAGES_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    TOOLS_JSON_FIELD_NUMBER: builtins.int
+    tools_json: builtins.str
+    """A JSON array of tools for the template; or empty."""
     @property
     def request(self) -> tgi_eagle.wire.generate_pb2.Request:
         """Here a `max_new_tokens` of zero asks for as many as fit."""
@@ -121,9 +132,10 @@ class CheckRequest(google.protobuf.message.Message):
         request: tgi_eagle.wire.generate_pb2.Request | None = ...,
         messages: collections.abc.Iterable[global___ChatMessage] | None = ...,
         options: global___Options | None = ...,
+        tools_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options", "request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "options", b"options", "request", b"request"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "options", b"options", "request", b"request", "tools_json", b"tools_json"]) -> None: ...
 
 global___CheckRequest = CheckRequest
 
@@ -148,6 +160,60 @@ class CheckResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["prompt_tokens", b"prompt_tokens", "request", b"request"]) -> None: ...
 
 global___CheckResponse = CheckResponse
+
+@typing.final
+class TokenizeResponse(google.protobuf.message.Message):
+    """Three lists of one length. Offsets count the text's UTF-8 bytes, and are zero if the prompt has
+    images or was truncated.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    STARTS_FIELD_NUMBER: builtins.int
+    STOPS_FIELD_NUMBER: builtins.int
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def starts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def stops(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        starts: collections.abc.Iterable[builtins.int] | None = ...,
+        stops: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "starts", b"starts", "stops", b"stops"]) -> None: ...
+
+global___TokenizeResponse = TokenizeResponse
+
+@typing.final
+class MetricsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___MetricsRequest = MetricsRequest
+
+@typing.final
+class MetricsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXPOSITION_FIELD_NUMBER: builtins.int
+    exposition: builtins.bytes
+    """In Prometheus's text format."""
+    def __init__(
+        self,
+        *,
+        exposition: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exposition", b"exposition"]) -> None: ...
+
+global___MetricsResponse = MetricsResponse
 
 @typing.final
 class Report(google.protobuf.message.Message):
@@ -235,6 +301,11 @@ class StatusResponse(google.protobuf.message.Message):
     CACHE_TOKENS_FIELD_NUMBER: builtins.int
     FREE_CACHE_TOKENS_FIELD_NUMBER: builtins.int
     PEAK_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    MODEL_SHA_FIELD_NUMBER: builtins.int
+    TEMPLATE_TAKES_TOOLS_FIELD_NUMBER: builtins.int
+    MAX_IMAGES_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    MAX_BATCH_SIZE_FIELD_NUMBER: builtins.int
     model_id: builtins.str
     takes_images: builtins.bool
     backend: builtins.str
@@ -245,6 +316,14 @@ class StatusResponse(google.protobuf.message.Message):
     cache_tokens: builtins.int
     free_cache_tokens: builtins.int
     peak_memory_bytes: builtins.int
+    model_sha: builtins.str
+    """The Hub's commit; empty for a folder."""
+    template_takes_tools: builtins.bool
+    max_images: builtins.int
+    requests: builtins.int
+    """Unfinished ones, waiting or running."""
+    max_batch_size: builtins.int
+    """Zero if there is no limit."""
     def __init__(
         self,
         *,
@@ -257,7 +336,12 @@ class StatusResponse(google.protobuf.message.Message):
         cache_tokens: builtins.int = ...,
         free_cache_tokens: builtins.int = ...,
         peak_memory_bytes: builtins.int = ...,
+        model_sha: builtins.str = ...,
+        template_takes_tools: builtins.bool = ...,
+        max_images: builtins.int = ...,
+        requests: builtins.int = ...,
+        max_batch_size: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "cache_tokens", b"cache_tokens", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "model_id", b"model_id", "peak_memory_bytes", b"peak_memory_bytes", "speculate", b"speculate", "takes_images", b"takes_images", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "cache_tokens", b"cache_tokens", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "requests", b"requests", "speculate", b"speculate", "takes_images", b"takes_images", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
 
 global___StatusResponse = StatusResponse

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from tgi_eagle.wire import eagle_pb2 as tgi__eagle_dot_wire_dot_eagle__pb2
+from tgi_eagle.wire import generate_pb2 as tgi__eagle_dot_wire_dot_generate__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
 GRPC_VERSION = grpc.__version__
@@ -39,6 +40,16 @@ class EagleServiceStub(object):
                 request_serializer=tgi__eagle_dot_wire_dot_eagle__pb2.CheckRequest.SerializeToString,
                 response_deserializer=tgi__eagle_dot_wire_dot_eagle__pb2.CheckResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/eagle.v1.EagleService/Tokenize',
+                request_serializer=tgi__eagle_dot_wire_dot_generate__pb2.Request.SerializeToString,
+                response_deserializer=tgi__eagle_dot_wire_dot_eagle__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Metrics = channel.unary_unary(
+                '/eagle.v1.EagleService/Metrics',
+                request_serializer=tgi__eagle_dot_wire_dot_eagle__pb2.MetricsRequest.SerializeToString,
+                response_deserializer=tgi__eagle_dot_wire_dot_eagle__pb2.MetricsResponse.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/eagle.v1.EagleService/Status',
                 request_serializer=tgi__eagle_dot_wire_dot_eagle__pb2.StatusRequest.SerializeToString,
@@ -50,8 +61,22 @@ class EagleServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Check(self, request, context):
-        """Checks and measures a request before it is batched. A refusal is INVALID_ARGUMENT.
+        """Checks and measures a request before it is batched. A refusal is INVALID_ARGUMENT, or
+        FAILED_PRECONDITION if it comes from the chat template.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """The tokens of a request's prompt, however many they are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Metrics(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -69,6 +94,16 @@ def add_EagleServiceServicer_to_server(servicer, server):
                     servicer.Check,
                     request_deserializer=tgi__eagle_dot_wire_dot_eagle__pb2.CheckRequest.FromString,
                     response_serializer=tgi__eagle_dot_wire_dot_eagle__pb2.CheckResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=tgi__eagle_dot_wire_dot_generate__pb2.Request.FromString,
+                    response_serializer=tgi__eagle_dot_wire_dot_eagle__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Metrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.Metrics,
+                    request_deserializer=tgi__eagle_dot_wire_dot_eagle__pb2.MetricsRequest.FromString,
+                    response_serializer=tgi__eagle_dot_wire_dot_eagle__pb2.MetricsResponse.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -103,6 +138,60 @@ class EagleService(object):
             '/eagle.v1.EagleService/Check',
             tgi__eagle_dot_wire_dot_eagle__pb2.CheckRequest.SerializeToString,
             tgi__eagle_dot_wire_dot_eagle__pb2.CheckResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/eagle.v1.EagleService/Tokenize',
+            tgi__eagle_dot_wire_dot_generate__pb2.Request.SerializeToString,
+            tgi__eagle_dot_wire_dot_eagle__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Metrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/eagle.v1.EagleService/Metrics',
+            tgi__eagle_dot_wire_dot_eagle__pb2.MetricsRequest.SerializeToString,
+            tgi__eagle_dot_wire_dot_eagle__pb2.MetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

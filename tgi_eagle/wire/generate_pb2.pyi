@@ -718,7 +718,7 @@ class WarmupResponse(google.protobuf.message.Message):
     MAX_INPUT_TOKENS_FIELD_NUMBER: builtins.int
     MAX_TOTAL_TOKENS_FIELD_NUMBER: builtins.int
     max_supported_total_tokens: builtins.int
-    """The size of the cache."""
+    """The size of the cache, or more if the router needs that to admit the longest request."""
     max_input_tokens: builtins.int
     max_total_tokens: builtins.int
     def __init__(

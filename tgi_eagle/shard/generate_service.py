@@ -1,6 +1,7 @@
-"""The calls of generate.v3 and eagle.v1."""
+"""The calls of generate.v3."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +12,10 @@ import grpc
 import torch
 
 from tgi_eagle.core.errors import RequestError, one_line
-from tgi_eagle.core.memory import peak_memory_bytes
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.request import Request
-from tgi_eagle.shard import messages
 from tgi_eagle.shard.batches import BatchError, Batches
+from tgi_eagle.shard.reader import RequestReader
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 from tgi_eagle.wire.transport import OPTIONS_KEY, REPORTS_KEY
@@ -26,17 +26,24 @@ Result = TypeVar("Result")
 Context = grpc.ServicerContext
 
 
-class ShardService:
+class GenerateService:
     """Calls arrive on many threads. All that touches the cache runs on one, in order."""
 
-    def __init__(self, engine: Engine, url: str) -> None:
+    def __init__(
+        self, engine: Engine, reader: RequestReader, url: str, max_step_seconds: int
+    ) -> None:
+        self.batches = Batches(engine)
         self._engine = engine
+        self._reader = reader
         self._url = url
-        self._widest_limits = engine.limits
-        self._batches = Batches(engine)
+        self._max_step_seconds = max_step_seconds
+        self._default_prefill_tokens = engine.limits.max_prefill_tokens
         self._engine_thread = ThreadPoolExecutor(1, "engine")
+        self._busy_since = math.inf
 
     def Health(self, request: v3.HealthRequest, context: Context) -> v3.HealthResponse:
+        if time.monotonic() - self._busy_since > self._max_step_seconds:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "a step is stuck")
         return v3.HealthResponse()
 
     def Info(self, request: v3.InfoRequest, context: Context) -> v3.InfoResponse:
@@ -58,19 +65,19 @@ class ShardService:
 
     def ClearCache(self, request: v3.ClearCacheRequest, context: Context) -> v3.ClearCacheResponse:
         batch_ids = [request.id] if request.HasField("id") else None
-        self._in_turn(context, lambda: self._batches.clear(batch_ids))
+        self._in_turn(context, lambda: self.batches.clear(batch_ids))
         return v3.ClearCacheResponse()
 
     def FilterBatch(
         self, request: v3.FilterBatchRequest, context: Context
     ) -> v3.FilterBatchResponse:
         batch_id, kept = request.batch_id, request.request_ids
-        batch = self._in_turn(context, lambda: self._batches.keep(batch_id, kept))
+        batch = self._in_turn(context, lambda: self.batches.keep(batch_id, kept))
         return v3.FilterBatchResponse(batch=batch)
 
     def Warmup(self, request: v3.WarmupRequest, context: Context) -> v3.WarmupResponse:
         """The router's batch is there to measure GPU memory, so on a CPU it is not run."""
-        widest = self._widest_limits
+        widest = self._engine.limits
         total = request.max_total_tokens or widest.max_total_tokens
         prompt = request.max_input_tokens or total - 1
         if total > widest.max_total_tokens:
@@ -84,16 +91,20 @@ class ShardService:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
 
         def apply() -> None:
-            self._batches.clear()
-            budget = request.max_prefill_tokens or widest.max_prefill_tokens
-            self._engine.limits = replace(widest, max_total_tokens=total, max_prefill_tokens=budget)
+            self.batches.clear()
+            budget = request.max_prefill_tokens or self._default_prefill_tokens
+            self._engine.limits = replace(widest, max_prefill_tokens=budget)
+            self._reader.max_input_tokens, self._reader.max_total_tokens = prompt, total
 
         self._in_turn(context, apply)
         # TGI's router rounds to pages, adds the draft nodes and keeps a page back. With less than
         # this, it would leave a request of the greatest length in its queue for ever.
+        # It also refuses to start with a prefill budget above the capacity.
         admission = total + widest.speculate + 2 * self._engine.pool.page_size
         return v3.WarmupResponse(
-            max_supported_total_tokens=max(widest.cache_tokens, admission),
+            max_supported_total_tokens=max(
+                widest.cache_tokens, admission, request.max_prefill_tokens
+            ),
             max_input_tokens=prompt,
             max_total_tokens=total,
         )
@@ -107,7 +118,7 @@ class ShardService:
         }
         running = [request.cached_batch.id] if request.HasField("cached_batch") else []
         if len(arrivals) < len(request.batch.requests):
-            self._in_turn(context, lambda: self._batches.clear(running))
+            self._in_turn(context, lambda: self.batches.clear(running))
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "two new requests have the same id")
         return v3.PrefillResponse(
             **self._step(context, started, request.batch.id, running, arrivals)
@@ -120,49 +131,19 @@ class ShardService:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "Decode needs at least one batch")
         return v3.DecodeResponse(**self._step(context, started, running[0], running, {}))
 
-    def Check(self, request: eagle.CheckRequest, context: Context) -> eagle.CheckResponse:
-        message, prompter, limits = (
-            request.request,
-            self._engine.target.prompter,
-            self._engine.limits,
-        )
-        stopping = message.stopping_parameters
-        fill = stopping.max_new_tokens == 0
-        stopping.max_new_tokens = max(stopping.max_new_tokens, 1)
-        try:
-            if request.messages:
-                message.input_chunks.CopyFrom(messages.render_chat(request.messages, prompter))
-                message.add_special_tokens = False
-            checked = messages.read_request(message, request.options, prompter)
-            limits.check(checked)
-        except RequestError as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        if fill:
-            stopping.max_new_tokens = limits.max_total_tokens - len(checked.prompt.tokens)
-        return eagle.CheckResponse(request=message, prompt_tokens=len(checked.prompt.tokens))
-
-    def Status(self, request: eagle.StatusRequest, context: Context) -> eagle.StatusResponse:
-        engine = self._engine
-        return eagle.StatusResponse(
-            model_id=engine.target.model_id,
-            takes_images=engine.target.prompter.takes_images,
-            backend=engine.target.backend.name,
-            threads=engine.target.backend.threads,
-            speculate=0 if engine.head.drafter is None else engine.limits.speculate,
-            draft_failures=engine.head.failures,
-            cache_tokens=engine.pool.capacity,
-            free_cache_tokens=engine.pool.free_slots,
-            peak_memory_bytes=peak_memory_bytes(),
-        )
-
     def _read(self, message: v3.Request, options: eagle.Options) -> Request | RequestError:
         try:
-            return messages.read_request(message, options, self._engine.target.prompter)
+            request = self._reader.read(message, options)
         except RequestError as error:
             return error
         except Exception as error:
             logger.exception("Request %d could not be read", message.id)
             return RequestError(f"the request could not be read: {one_line(error)}")
+        # TGI's router may have counted an image short, and promised more room than there is.
+        room = self._engine.limits.max_total_tokens - len(request.prompt.tokens)
+        return (
+            replace(request, max_new_tokens=room) if 0 < room < request.max_new_tokens else request
+        )
 
     def _step(
         self,
@@ -173,7 +154,7 @@ class ShardService:
         arrivals: dict[int, Request | RequestError],
     ) -> dict[str, Any]:
         """The fields that PrefillResponse and DecodeResponse share."""
-        result = self._in_turn(context, lambda: self._batches.step(batch_id, running, arrivals))
+        result = self._in_turn(context, lambda: self.batches.step(batch_id, running, arrivals))
         if result.reports.by_request and _options_metadata(context) is not None:
             context.set_trailing_metadata(((REPORTS_KEY, result.reports.SerializeToString()),))
         total_ns = time.perf_counter_ns() - started
@@ -182,12 +163,20 @@ class ShardService:
             "batch": result.batch,
             "forward_ns": result.forward_ns,
             "decode_ns": total_ns - result.forward_ns,
+            "concat_ns": result.merge_ns if len(running) + bool(arrivals) > 1 else None,
             "total_ns": total_ns,
         }
 
     def _in_turn(self, context: Context, work: Callable[[], Result]) -> Result:
+        def watched() -> Result:
+            self._busy_since = time.monotonic()
+            try:
+                return work()
+            finally:
+                self._busy_since = math.inf
+
         try:
-            return self._engine_thread.submit(work).result()
+            return self._engine_thread.submit(watched).result()
         except BatchError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except Exception as error:

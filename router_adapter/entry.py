@@ -1,0 +1,60 @@
+"""One choice of a request, from the queue to its end."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
+from router_adapter import messages
+from router_adapter.errors import GenerationError, RouterError
+from router_adapter.jobs import Ending, Speculation, Timings, Update
+from tgi_eagle.wire import eagle_pb2 as eagle
+from tgi_eagle.wire import generate_pb2 as v3
+
+_USUAL_ANSWER_TOKENS = 256
+
+Outbox = asyncio.Queue[Update | RouterError]
+
+
+@dataclass
+class Entry:
+    choice: int
+    request: v3.Request
+    options: eagle.Options
+    prompt_tokens: int
+    outbox: Outbox  # shared by the choices of a request
+    received: float
+    queued: float = field(default_factory=time.monotonic)
+    started: float = 0.0
+    tokens_sent: int = 0
+    characters_sent: int = 0
+
+    @property
+    def expected_tokens(self) -> int:
+        """Its need of cache. Most answers end well short of their limit, so this is a guess."""
+        most = self.request.stopping_parameters.max_new_tokens
+        return self.prompt_tokens + min(most, self.tokens_sent + _USUAL_ANSWER_TOKENS)
+
+    def read(self, generation: v3.Generation, report: eagle.Report | None) -> Update | RouterError:
+        if report is not None and report.error:
+            return GenerationError(report.error)
+        tokens = messages.read_generated(generation)
+        self.tokens_sent += len(tokens)
+        self.characters_sent += sum(len(token.text) for token in tokens if not token.special)
+        ending = None if report is None else self._ending(generation.generated_text, report)
+        return Update(self.choice, tokens, messages.read_tokens(generation.prefill_tokens), ending)
+
+    def _ending(self, whole: v3.GeneratedText, report: eagle.Report) -> Ending:
+        return Ending(
+            text=whole.text,
+            unsent=whole.text[self.characters_sent :],
+            reason=messages.FINISH_REASONS[whole.finish_reason],
+            prompt_tokens=self.prompt_tokens,
+            generated_tokens=whole.generated_tokens,
+            seed=whole.seed if whole.HasField("seed") else None,
+            speculation=Speculation(report.steps, report.drafted, report.accepted),
+            timings=Timings(
+                validation=self.queued - self.received,
+                queue=self.started - self.queued,
+                inference=time.monotonic() - self.started,
+            ),
+        )

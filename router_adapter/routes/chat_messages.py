@@ -1,0 +1,102 @@
+"""OpenAI's chat messages, and what a chat template is given for them."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from router_adapter.jobs import ChatMessage, ImageUrl, Part
+from router_adapter.messages import to_json
+from router_adapter.routes.bodies import Body, Json
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class ImageSource(Body):
+    url: str
+    detail: Literal["auto", "high"] = "auto"
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageSource
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | Json
+
+    def parsed(self) -> Json:
+        """Templates expect the arguments as an object. A call that was cut off stays text."""
+        arguments = self.arguments
+        if isinstance(arguments, str):
+            with suppress(ValueError, RecursionError):
+                arguments = json.loads(arguments)
+        return {"name": self.name, "arguments": arguments}
+
+
+class ToolCall(Body):
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
+        BeforeValidator(_as_parts),
+    ] = Field(default_factory=list)
+    name: str | None = None
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if not (self.content or self.tool_calls):
+            raise ValueError("a message needs `content`")
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant's message can have `tool_calls`")
+        return self
+
+    def for_template(self) -> ChatMessage:
+        parts: list[Part] = [
+            part.text if isinstance(part, TextPart) else ImageUrl(part.image_url.url)
+            for part in self.content
+        ]
+        calls = [
+            {"id": call.id, "type": call.type, "function": call.function.parsed()}
+            for call in self.tool_calls
+        ]
+        extra = {"name": self.name, "tool_calls": calls, "tool_call_id": self.tool_call_id}
+        role = "system" if self.role == "developer" else self.role
+        return ChatMessage(role, parts, {key: value for key, value in extra.items() if value})
+
+
+def with_tools_as_text(messages: Sequence[ChatMessage], instruction: str) -> list[ChatMessage]:
+    """For a template that knows only users and assistants, and may insist that they alternate."""
+    turns: list[ChatMessage] = []
+    previous_role = ""
+    for message in messages:
+        role, parts, extra = message.role, list(message.parts), dict(message.extra)
+        parts += [to_json(call["function"]) for call in extra.pop("tool_calls", ())]
+        if role == "tool":
+            role, parts, extra = "user", ["The function returned: ", *parts], {}
+        if role == "user" and instruction:
+            parts, instruction = [instruction, *parts], ""
+        if role == "user" and previous_role == "tool":
+            turns[-1] = replace(turns[-1], parts=[*turns[-1].parts, "\n", *parts])
+        else:
+            turns.append(ChatMessage(role, parts, extra))
+        previous_role = message.role
+    return [*turns, ChatMessage("user", [instruction])] if instruction else turns

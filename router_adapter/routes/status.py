@@ -1,0 +1,61 @@
+"""The routes that describe the server."""
+
+import time
+from contextlib import suppress
+from importlib.metadata import version
+
+from fastapi import APIRouter, Response
+from prometheus_client import generate_latest
+
+from router_adapter.errors import GenerationError, RouterError, UnhealthyError
+from router_adapter.routes.bodies import Json
+from router_adapter.service import Service
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(tags=["Status"])
+    model, settings, started = service.model, service.settings, int(time.time())
+
+    @router.get("/health", summary="200 while the shard answers, otherwise 503")
+    @router.get("/ping", include_in_schema=False)
+    @router.get("/", include_in_schema=False)
+    async def health() -> Response:
+        try:
+            await service.batcher.shard.health()
+        except GenerationError as error:
+            raise UnhealthyError(str(error)) from error
+        return Response()
+
+    @router.get("/info", summary="The model and the limits")
+    async def info() -> Json:
+        return {
+            "model_id": model.model_id,
+            "model_sha": model.model_sha or None,
+            "model_pipeline_tag": "image-text-to-text" if model.takes_images else "text-generation",
+            "max_concurrent_requests": settings.max_concurrent_requests,
+            "max_best_of": settings.max_best_of,
+            "max_stop_sequences": settings.max_stop_sequences,
+            "max_input_tokens": service.limits.max_input_tokens,
+            "max_total_tokens": service.limits.max_total_tokens,
+            "validation_workers": settings.validation_workers,
+            "max_client_batch_size": settings.max_client_batch_size,
+            "router": "tgi-eagle",
+            "version": version("tgi-eagle"),
+            "sha": None,
+            "docker_label": None,
+            "speculate": model.speculate,
+        }
+
+    @router.get("/v1/models", summary="The one model, in OpenAI's form")
+    async def models() -> Json:
+        entry = {"id": model.model_id, "object": "model", "created": started}
+        return {"object": "list", "data": [{**entry, "owned_by": "tgi-eagle"}]}
+
+    @router.get("/metrics", summary="The router's and the shard's Prometheus metrics")
+    async def metrics() -> Response:
+        exposition = generate_latest(service.metrics.registry)
+        with suppress(RouterError):  # the router's are wanted most while the shard is down
+            exposition += await service.batcher.shard.metrics()
+        return Response(exposition, media_type="text/plain; version=0.0.4")
+
+    return router

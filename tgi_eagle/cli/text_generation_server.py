@@ -1,0 +1,150 @@
+"""`text-generation-server`: the two commands that TGI's launcher calls."""
+
+import logging
+import os
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from tgi_eagle.cli import flags
+from tgi_eagle.cli.process import configure_logging, log_as_json, one_line_errors
+from tgi_eagle.cli.shard import run_shard
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.options import ModelOptions
+
+logger = logging.getLogger(__name__)
+
+# The launcher hands these of its flags over as variables.
+_REFUSED_VARIABLES = {
+    "LORA_ADAPTERS": "--lora-adapters",
+    "ROPE_SCALING": "--rope-scaling",
+    "ROPE_FACTOR": "--rope-factor",
+    "WEIGHTS_CACHE_OVERRIDE": "--weights-cache-override",
+}
+
+ModelId = Annotated[str, Argument(help="A Hub id or a folder.")]
+LoggerLevel = Annotated[
+    Literal["TRACE", "DEBUG", "INFO", "WARN", "WARNING", "ERROR", "OFF"], Option()
+]
+JsonOutput = Annotated[bool, Option("--json-output", help="Log in the launcher's format.")]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="A permission that is never used.")
+]
+Refused = Annotated[str | None, Option(help="Not supported.")]
+
+app = typer.Typer(
+    help="tgi-eagle's shard, for TGI's launcher.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def serve(
+    model_id: ModelId,
+    uds_path: Annotated[str, Option(help="The socket is this, then -0.")] = (
+        "/tmp/text-generation-server"
+    ),
+    revision: flags.Revision = None,
+    dtype: flags.Dtype = None,
+    backend: flags.Backend = None,
+    max_image_edge: flags.MaxImageEdge = None,
+    draft: flags.Draft = None,
+    speculate: flags.Speculate = None,
+    max_batch_total_tokens: flags.MaxBatchTotalTokens = None,
+    max_batch_size: flags.MaxBatchSize = None,
+    prefix_caching: flags.PrefixCaching = ModelOptions.prefix_caching,
+    image_cache_mib: flags.ImageCacheMib = ModelOptions.image_cache_mib,
+    watermark_gamma: flags.WatermarkGamma = ModelOptions.watermark_gamma,
+    watermark_delta: flags.WatermarkDelta = ModelOptions.watermark_delta,
+    max_step_seconds: flags.MaxStepSeconds = ModelOptions.max_step_seconds,
+    metrics_port: Annotated[
+        int | None,
+        Option(envvar="TGI_EAGLE_METRICS_PORT", min=0, max=65535, help="Serve our metrics here."),
+    ] = None,
+    metrics_hostname: Annotated[str, Option(envvar="TGI_EAGLE_METRICS_HOSTNAME")] = "127.0.0.1",
+    disable_custom_kernels: Annotated[
+        bool,
+        Option("--disable-custom-kernels", envvar="DISABLE_CUSTOM_KERNELS", help="Use PyTorch's."),
+    ] = False,
+    logger_level: LoggerLevel = "INFO",
+    json_output: JsonOutput = False,
+    trust_remote_code: TrustRemoteCode = False,
+    max_input_tokens: Annotated[int | None, Option(help="The router enforces it.")] = None,
+    otlp_service_name: Annotated[str | None, Option(help="Only names traces.")] = None,
+    otlp_endpoint: Refused = None,
+    quantize: Refused = None,
+    kv_cache_dtype: Refused = None,
+    sharded: Annotated[bool, Option("--sharded", help="Not supported.")] = False,
+) -> None:
+    """Serve generate.v3 on a Unix socket."""
+    _prepare(logger_level, json_output)
+    _refuse(
+        {
+            "--sharded (--num-shard above 1)": sharded or os.getenv("WORLD_SIZE", "1") != "1",
+            "--quantize": quantize,
+            "--kv-cache-dtype": kv_cache_dtype,
+            "--otlp-endpoint": otlp_endpoint,
+        }
+    )
+    if disable_custom_kernels:
+        if backend not in (None, "reference"):
+            raise SetupError(f"--disable-custom-kernels rules out the {backend} backend")
+        backend = "reference"
+    options = replace(
+        flags.model_options(model_id, revision, dtype, backend, max_image_edge, draft, speculate),
+        max_batch_total_tokens=max_batch_total_tokens,
+        max_batch_size=max_batch_size,
+        prefix_caching=prefix_caching,
+        image_cache_mib=image_cache_mib,
+        watermark_gamma=watermark_gamma,
+        watermark_delta=watermark_delta,
+        max_step_seconds=max_step_seconds,
+    )
+    run_shard(options, uds_path, None if metrics_port is None else (metrics_hostname, metrics_port))
+
+
+@app.command()
+def download_weights(
+    model_id: ModelId,
+    revision: flags.Revision = None,
+    extension: Annotated[Literal[".safetensors"], Option()] = ".safetensors",
+    merge_lora: Annotated[
+        bool, Option("--merge-lora", help="Concerns only adapters, which are refused.")
+    ] = False,
+    logger_level: LoggerLevel = "INFO",
+    json_output: JsonOutput = False,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Fetch a model's files, if it is one that can be served."""
+    _prepare(logger_level, json_output)
+    from tgi_eagle.shims.target import download_target
+
+    download_target(model_id, revision)
+    logger.info("The files of %s are in place", model_id)
+
+
+def main() -> None:
+    with one_line_errors():
+        app()
+
+
+def _prepare(level: str, json_output: bool) -> None:
+    """Call it before huggingface_hub is imported, which reads its variables once."""
+    if cache := os.getenv("HUGGINGFACE_HUB_CACHE"):
+        os.environ["HF_HUB_CACHE"] = cache
+    os.environ.pop("HF_HUB_ENABLE_HF_TRANSFER", None)  # always set, for a library that is gone
+    configure_logging(verbose=True)
+    levels = logging.getLevelNamesMapping() | {"TRACE": logging.DEBUG, "OFF": logging.CRITICAL}
+    logging.getLogger("tgi_eagle").setLevel(levels[level])
+    if json_output:
+        log_as_json()
+    _refuse({flag: os.getenv(variable) for variable, flag in _REFUSED_VARIABLES.items()})
+
+
+def _refuse(given: dict[str, object]) -> None:
+    if names := [flag for flag, value in given.items() if value]:
+        raise SetupError(f"tgi-eagle does not support {' or '.join(names)}")

@@ -1,0 +1,97 @@
+"""Reads protobuf requests as the engine's."""
+
+import json
+from collections.abc import Iterable
+
+from tgi_eagle.core.chat import Message
+from tgi_eagle.core.errors import RequestError
+from tgi_eagle.engine.engine import Engine
+from tgi_eagle.engine.grammar import Constraint, GrammarCompiler, Notation
+from tgi_eagle.engine.request import Request, SamplingOptions, Watermark
+from tgi_eagle.shims.prompt import Prompt
+from tgi_eagle.wire import eagle_pb2 as eagle
+from tgi_eagle.wire import generate_pb2 as v3
+
+_NOTATIONS: dict[int, Notation] = {v3.GRAMMAR_TYPE_JSON: "json", v3.GRAMMAR_TYPE_REGEX: "regex"}
+
+
+class RequestReader:
+    """Does the slow parts, images and grammars, so call it on any thread but the engine's."""
+
+    def __init__(self, engine: Engine, watermark: Watermark) -> None:
+        # What was agreed with the router at warm-up, which may be less than the engine can do.
+        self.max_total_tokens = engine.limits.max_total_tokens
+        self.max_input_tokens = self.max_total_tokens - 1
+        self._prompter = engine.target.prompter
+        self._grammars = GrammarCompiler(engine.target)
+        self._watermark = watermark
+
+    def read(self, message: v3.Request, options: eagle.Options) -> Request:
+        chooser, stopping = message.parameters, message.stopping_parameters
+        sampling = SamplingOptions(
+            do_sample=chooser.do_sample,
+            seed=chooser.seed,
+            temperature=chooser.temperature or 1.0,
+            top_k=chooser.top_k,
+            top_p=chooser.top_p or 1.0,
+            typical_p=chooser.typical_p or 1.0,
+            repetition_penalty=chooser.repetition_penalty or 1.0,
+            frequency_penalty=chooser.frequency_penalty,
+            answer_count_penalty=options.answer_count_penalty,
+            answer_presence_penalty=options.answer_presence_penalty,
+            watermark=self._watermark if chooser.watermark else None,
+        )
+        # `adapter_id` is not read: TGI sends a chat's `model` there, and means the base model by
+        # any name that is not a loaded adapter's.
+        return Request(
+            self.prompt(message),
+            max_new_tokens=stopping.max_new_tokens,
+            sampling=sampling,
+            stop_sequences=tuple(stopping.stop_sequences),
+            ignore_eos=stopping.ignore_eos_token,
+            top_n_tokens=message.top_n_tokens,
+            speculate=options.speculate if options.HasField("speculate") else None,
+            grammar=self._grammar(chooser, options),
+            prompt_logprobs=message.prefill_logprobs,
+        )
+
+    def prompt(self, message: v3.Request) -> Prompt:
+        parts = _parts(message.input_chunks) or [message.inputs]
+        return self._prompter.encode(parts, message.add_special_tokens, message.truncate or None)
+
+    def render_chat(self, messages: Iterable[eagle.ChatMessage], tools_json: str) -> v3.Input:
+        chat = [
+            Message(m.role, _parts(m.content), json.loads(m.extra_json or "{}")) for m in messages
+        ]
+        content = v3.Input()
+        for part in self._prompter.template.render(chat, json.loads(tools_json or "null")):
+            if isinstance(part, str):
+                content.chunks.add(text=part)
+            else:
+                content.chunks.add(image=v3.Image(data=part))
+        return content
+
+    def check_lengths(self, request: Request) -> None:
+        prompt, answer = len(request.prompt.tokens), request.max_new_tokens
+        if prompt > self.max_input_tokens:
+            raise RequestError(
+                f"{prompt} prompt tokens exceed the limit of {self.max_input_tokens} "
+                "(--max-input-tokens)"
+            )
+        if prompt + answer > self.max_total_tokens:
+            raise RequestError(
+                f"{prompt} prompt tokens and {answer} new tokens exceed the limit of "
+                f"{self.max_total_tokens} total tokens (--max-total-tokens)"
+            )
+
+    def _grammar(
+        self, chooser: v3.NextTokenChooserParameters, options: eagle.Options
+    ) -> Constraint | None:
+        notation = "lark" if options.lark_grammar else _NOTATIONS.get(chooser.grammar_type)
+        if notation is None and chooser.grammar:
+            raise RequestError(f"`grammar_type` {chooser.grammar_type} is not supported")
+        return notation and self._grammars.compile(notation, chooser.grammar)
+
+
+def _parts(content: v3.Input) -> list[str | bytes]:
+    return [chunk.image.data if chunk.HasField("image") else chunk.text for chunk in content.chunks]
