@@ -56,6 +56,15 @@ def test_bench_puts_every_contender_in_one_table(zoo, tmp_path):
     assert [float(figure) > 1 for figure in tokens_a_step] == [False, False, True, True]
 
 
+def test_bench_can_measure_serving(zoo, tmp_path):
+    result = run_command(
+        *("bench", "--serving", "--model-id", zoo.folder("gemma3"), "--max-new-tokens", 16),
+        *("--data", write_prompts(tmp_path / "prompts.jsonl", "gemma3", 3)),
+    )
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"over HTTP .*% of that\n.* 3/3\n.*\n.*second question", result.stdout)
+
+
 def test_a_missing_file_gets_one_line(tmp_path):
     gone = tmp_path / "gone"
     assert_one_line(run_command("generate", "x", "--image", gone), "gone: No such file")

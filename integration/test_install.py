@@ -33,6 +33,7 @@ def test_an_installed_wheel_generates_with_its_draft(tmp_path, compiler):
     located = python("-c", "from tgi_eagle.core.shipped import MODELS; print(MODELS)", **away)
     image = Path(located.stdout.strip(), "smolvlm-256m-instruct/held-out/cat.jpg")
     assert image.is_relative_to(site)
+    assert (site / "router_adapter/routes/playground.html").is_file()
     away["env"] |= {"TERM": "xterm", "NO_COLOR": ""}
     arguments = ("generate", "Describe this in detail.", "--image", image, "--max-new-tokens", 16)
     result = python(site / "bin/tgi-eagle", *arguments, **away)

@@ -1,19 +1,24 @@
 """Published weights against transformers, and the shipped draft on its held-out requests."""
 
+import json
 import re
 from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+from huggingface_hub import InferenceClient
 from PIL import Image
 
+from integration.support.asking import ANIMAL, chat
 from integration.support.processes import run_command, start_server
+from integration.support.tgi import needs_tgi, start_launcher
 from tests.support.driving import answer, assert_same_answer, make_request
-from tests.support.zoo import openai_messages
+from tests.support.zoo import data_uri, openai_messages
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.core.shipped import DEFAULT_MODEL_ID, HELD_OUT_REQUESTS, shipped_draft
 from tgi_eagle.engine.loading import load_engine
+from tgi_eagle.shims.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoint
 from tgi_eagle.train.data import read_rows
 
 CAT = HELD_OUT_REQUESTS.with_name("cat.jpg")
@@ -23,6 +28,12 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.fixture(scope="module")
 def processor():
     return transformers.AutoProcessor.from_pretrained(DEFAULT_MODEL_ID, backend="pil")
+
+
+@pytest.fixture(scope="module")
+def model():
+    kind = transformers.AutoModelForImageTextToText
+    return kind.from_pretrained(DEFAULT_MODEL_ID, dtype=torch.float32)
 
 
 @pytest.fixture(scope="module")
@@ -44,10 +55,27 @@ def greedy_text(model, tokenizer, inputs, tokens):
     return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
-def test_the_default_server_says_what_transformers_says(processor):
-    model = transformers.AutoModelForImageTextToText.from_pretrained(
-        DEFAULT_MODEL_ID, dtype=torch.float32
-    )
+@needs_tgi
+def test_smolvlm_behind_tgi_says_what_transformers_says(processor, model):
+    folder = Checkpoint.locate(DEFAULT_MODEL_ID, None, SETTINGS_FILES + WEIGHT_FILES).folder
+    draft = shipped_draft(DEFAULT_MODEL_ID)
+    with start_launcher(folder, draft, TGI_EAGLE_MAX_IMAGE_EDGE=512) as server:
+        reply = chat(server, ["Why is the sky blue?"], max_tokens=64).choices[0].message
+        inputs = processed(processor, "Why is the sky blue?", [])
+        assert reply.content == greedy_text(model, processor, inputs, 64)
+
+        # On its chat route, TGI would put a space before the picture.
+        turn = f"![]({data_uri(CAT.read_bytes())})Describe this in detail."
+        prompt = f"<|im_start|>User:{turn}<end_of_utterance>\nAssistant:"
+        text = InferenceClient(server.url).text_generation(prompt, max_new_tokens=64)
+        inputs = processed(processor, "Describe this in detail.", [CAT], size={"longest_edge": 512})
+        assert text == greedy_text(model, processor, inputs, 64)
+        assert chat(server, [CAT.read_bytes(), "What animal is this?"]).choices[0].message.content
+        for prompt in ("text", "image"):
+            assert server.shard.metric("tgi_eagle_depth_accepted_total", prompt=prompt) > 5
+
+
+def test_the_default_server_says_what_transformers_says(processor, model):
     with start_server() as server:
         for question, images in [("Describe this in detail.", [CAT]), ("Why is the sky blue?", [])]:
             inputs = processed(processor, question, images, size={"longest_edge": 512})
@@ -58,6 +86,11 @@ def test_the_default_server_says_what_transformers_says(processor):
             assert reply.choices[0].message.content == greedy_text(model, processor, inputs, 64)
             assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]
             assert reply.speculation["accepted"] > 0
+
+        form = {"type": "json_schema", "json_schema": {"name": "animal", "schema": ANIMAL}}
+        reply = chat(server, [CAT.read_bytes(), "What is it? Use JSON."], response_format=form)
+        assert json.loads(reply.choices[0].message.content)["kind"] == "cat"
+        assert server.metric("tgi_eagle_tower_calls_total") == 1
 
 
 def test_bench_gives_transformers_the_same_picture_and_prompt():

@@ -1,98 +1,84 @@
-"""The router over real HTTP and gRPC, in this process, with an engine that the test can hold up."""
+"""Load, cancellation and failing steps, with an engine that the test can hold up."""
 
 import asyncio
 import json
 import re
-import socket
-import tempfile
 import threading
-from contextlib import asynccontextmanager
 
-import grpc
-import httpx
 import pytest
 import torch
-import uvicorn
 
+from integration.support.asking import chat_body
+from integration.support.held_router import held_engine, router, until
 from router_adapter import batcher as batcher_module
-from router_adapter.server import create_app
-from router_adapter.shard_client import ShardClient
+from router_adapter.errors import ClientLeftError
+from router_adapter.jobs import Job
+from router_adapter.routes import bodies, streams
+from router_adapter.service import Service
+from router_adapter.settings import Settings
 from tests.support.checkpoints import TOKEN
-from tests.support.driving import make_engine
-from tgi_eagle.shard.server import serving
 
 LONG = {"inputs": "a", "parameters": {"max_new_tokens": 400}}
 SHORT = {"inputs": "b", "parameters": {"max_new_tokens": 3}}
+ENDLESS = Job(prompt=["a"], max_new_tokens=400, ignore_eos=True)
 
 
 @pytest.fixture
 def engine(zoo):
-    """Takes a step only for each `engine.permits.release()`, until `engine.free` is set."""
-    engine = make_engine(zoo.target("gemma3"))
-    engine.permits, engine.free, engine.steps = threading.Semaphore(0), False, 0
-    step = engine.step
-
-    def held_step(sequences):
-        while not (engine.free or engine.permits.acquire(timeout=0.01)):
-            pass
-        engine.steps += 1
-        step(sequences)
-
-    engine.step = held_step
-    return engine
+    return held_engine(zoo.target("gemma3"), cache_tokens=512, max_prefill_tokens=32)
 
 
-@asynccontextmanager
-async def router(engine):
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        serving(engine, f"{folder}/shard"),
-        socket.create_server(("127.0.0.1", 0)) as listener,
-    ):
-        async with grpc.aio.insecure_channel(f"unix:{folder}/shard-0") as channel:
-            batcher = batcher_module.Batcher(ShardClient(channel))
-            server = uvicorn.Server(uvicorn.Config(await create_app(batcher), log_level="warning"))
-            loop, http = map(asyncio.create_task, (batcher.run(), server.serve([listener])))
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            try:
-                async with httpx.AsyncClient(base_url=url, timeout=60, trust_env=False) as client:
-                    yield client, batcher
-            finally:
-                engine.free = server.should_exit = True
-                await http
-                loop.cancel()
+def is_idle(engine):
+    return engine.pool.free_slots == engine.pool.capacity
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
-
-
+@pytest.mark.parametrize("inputs", ["a", "a" * 100], ids=["decoding", "prefilling"])
 @pytest.mark.parametrize("route", ["/generate", "/generate_stream"])
-def test_a_client_that_leaves_is_freed_by_the_next_step(engine, route):
+def test_a_client_that_leaves_is_freed_by_the_next_step(engine, route, inputs):
     async def scenario():
         async with router(engine) as (client, batcher):
-            request = asyncio.create_task(client.post(route, json=LONG))
+            request = asyncio.create_task(client.post(route, json=LONG | {"inputs": inputs}))
             engine.permits.release(2)
-            await until(lambda: engine.steps == 2 and engine.pool.free_slots < engine.pool.capacity)
+            await until(lambda: engine.steps == 2 and not is_idle(engine))
             assert (await client.get("/health")).status_code == 200
             request.cancel()
-            await until(lambda: not batcher._running)
+            await until(lambda: not batcher.running)
             engine.free = True
-            await until(lambda: engine.pool.free_slots == engine.pool.capacity)
+            await until(lambda: is_idle(engine))
             assert engine.steps <= 3
 
     asyncio.run(scenario())
 
 
-def test_requests_beyond_the_limit_get_429_and_the_admitted_finish(engine, monkeypatch):
-    monkeypatch.setattr(batcher_module, "MAX_CONCURRENT_REQUESTS", 3)
-
+@pytest.mark.parametrize("route", ["/generate", "/generate_stream"])
+def test_requests_queue_while_the_cache_is_spoken_for_and_may_leave_the_queue(engine, route):
     async def scenario():
-        async with router(engine) as (client, _):
+        async with router(engine) as (client, batcher):
+            requests = []
+            for count in (1, 2, 3):
+                requests.append(asyncio.create_task(client.post(route, json=LONG)))
+                await until(lambda n=count: len(batcher.running) + len(batcher.waiting) == n)
+            engine.permits.release(2)
+            await until(lambda: engine.steps == 2)
+            assert "tgi_queue_size 2" in (await client.get("/metrics")).text
+            requests.pop(1).cancel()
+            await until(lambda: len(batcher.waiting) == 1)
+            engine.free = True
+            first, last = await asyncio.gather(*requests)
+            assert (first.status_code, first.text) == (200, last.text)
+            assert engine.statistics.prompt_tokens == 2 * 2
+
+    asyncio.run(scenario())
+
+
+def test_ten_times_the_limit_gets_429_at_once_and_the_admitted_finish(engine):
+    async def scenario():
+        async with router(engine, max_concurrent_requests=3) as (client, _):
             sent = [asyncio.create_task(client.post("/generate", json=SHORT)) for _ in range(30)]
             await until(lambda: sum(request.done() for request in sent) == 27)
+            refusal = next(request.result().json() for request in sent if request.done())
+            assert "--max-concurrent-requests" in refusal["error"]
+            assert (await client.get("/health")).status_code == 200
             engine.free = True
             statuses = sorted(response.status_code for response in await asyncio.gather(*sent))
             assert statuses == [200] * 3 + [429] * 27
@@ -101,7 +87,54 @@ def test_requests_beyond_the_limit_get_429_and_the_admitted_finish(engine, monke
     asyncio.run(scenario())
 
 
-def test_clients_that_leave_during_slow_checks_cannot_take_the_shards_threads(engine, monkeypatch):
+def test_a_body_that_never_arrives_gives_its_place_up(engine, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_BODY_SECONDS", 0.1)
+
+    async def scenario():
+        async with router(engine) as (client, _):
+            reader, writer = await asyncio.open_connection("127.0.0.1", client.base_url.port)
+            writer.write(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+            assert b" 408 " in await reader.readline()
+            writer.close()
+
+    asyncio.run(scenario())
+
+
+def test_a_reader_that_falls_far_behind_is_cut_off(engine, monkeypatch):
+    monkeypatch.setattr(batcher_module, "MAX_UNREAD_UPDATES", 5)
+
+    async def scenario():
+        async with router(engine) as (_, batcher):
+            updates, engine.free = batcher.generate(ENDLESS), True
+            await anext(updates)
+            await until(lambda: engine.steps and is_idle(engine))
+            with pytest.raises(ClientLeftError, match="5 events behind"):
+                async for _ in updates:
+                    pass
+            assert engine.steps == 6
+
+    asyncio.run(scenario())
+
+
+def test_a_stream_whose_socket_stays_full_is_dropped(engine, monkeypatch):
+    monkeypatch.setattr(streams, "MAX_BLOCKED_SECONDS", 0.1)
+
+    async def never(*_):
+        await asyncio.Event().wait()
+
+    async def scenario():
+        async with router(engine) as (_, batcher):
+            dialect = streams.Dialect(lambda update: [{}], str)
+            stream = await streams.EventStream.open(
+                Service(batcher, Settings()), [ENDLESS], dialect
+            )
+            await asyncio.wait_for(stream({}, never, never), 60)
+            assert not (batcher.waiting or batcher.running)
+
+    asyncio.run(scenario())
+
+
+def test_slow_preprocessing_stalls_no_stream_even_if_its_clients_leave(engine, monkeypatch):
     encode, begun, go_on = engine.target.prompter.encode, [], threading.Event()
 
     def slow_encode(*arguments):
@@ -109,21 +142,52 @@ def test_clients_that_leave_during_slow_checks_cannot_take_the_shards_threads(en
         go_on.wait(60)
         return encode(*arguments)
 
-    monkeypatch.setattr(engine.target.prompter, "encode", slow_encode)
-
     async def scenario():
         async with router(engine) as (client, batcher):
-            for _ in range(20):
+            running = asyncio.create_task(client.post("/generate", json=SHORT))
+            engine.permits.release()
+            await until(lambda: engine.steps)
+            monkeypatch.setattr(engine.target.prompter, "encode", slow_encode)
+            received = batcher.metrics.requests._value.get
+            for number in range(2, 42):
                 request = asyncio.create_task(client.post("/generate", json=SHORT))
-                await until(lambda: batcher._concurrent == 1)
+                await until(lambda n=number: received() == n)
                 request.cancel()
-                await until(lambda: batcher._concurrent == 0)
-            health, checks = await client.get("/health"), len(begun)
+            engine.free = True
+            statuses = [(await running).status_code, (await client.get("/health")).status_code]
+            checks = len(begun)
             go_on.set()
-            assert health.status_code == 200
+            assert statuses == [200, 200]
             assert 0 < checks <= 4
 
     asyncio.run(scenario())
+
+
+def test_health_fails_while_a_step_is_stuck(engine):
+    async def scenario():
+        async with router(engine, max_step_seconds=0.2) as (client, _):
+            request = asyncio.create_task(client.post("/generate", json=SHORT))
+            async with asyncio.timeout(60):
+                while (await client.get("/health")).status_code != 503:
+                    await asyncio.sleep(0.05)
+            engine.free = True
+            await request
+            assert (await client.get("/health")).status_code == 200
+
+    asyncio.run(scenario())
+
+
+def test_a_template_that_rejects_a_chat_is_named(engine, monkeypatch):
+    template = "{{ raise_exception('roles must alternate') }}"
+    monkeypatch.setattr(engine.target.prompter.template, "_source", template)
+
+    async def scenario():
+        async with router(engine) as (client, _):
+            return (await client.post("/v1/chat/completions", json=chat_body())).json()
+
+    message = "the chat template failed: roles must alternate"
+    error = {"message": message, "type": "template_error", "http_status_code": 422}
+    assert asyncio.run(scenario()) == {"error": error, "error_type": "template_error"}
 
 
 @pytest.mark.parametrize(("fault", "message"), [("NaN", "not finite"), ("raises", "on fire")])

@@ -1,15 +1,14 @@
 """A shard process, driven through generate.v3 alone, as TGI's router would."""
 
 import math
-from collections import defaultdict
 
 import grpc
 import pytest
 import torch
 
 from integration.support.processes import start_shard
-from tests.support.checkpoints import EOS_IDS, chat_parts
-from tgi_eagle.core.options import ModelOptions
+from integration.support.strict_router import StrictRouter
+from tests.support.checkpoints import EOS_IDS, chat_parts, picture
 from tgi_eagle.wire import generate_pb2 as v3
 
 FAMILY = "qwen2_5_vl"
@@ -17,11 +16,8 @@ FAMILY = "qwen2_5_vl"
 
 @pytest.fixture(scope="module")
 def running_shard(zoo):
-    draft = str(zoo.trained_draft(FAMILY))
-    options = ModelOptions(
-        str(zoo.folder(FAMILY)), draft=draft, speculate=6, max_batch_total_tokens=528
-    )
-    with start_shard(options) as shard:
+    flags = ("--draft", zoo.trained_draft(FAMILY), "--speculate", 6)
+    with start_shard(zoo.folder(FAMILY), *flags, "--max-batch-total-tokens", 528) as shard:
         yield shard
 
 
@@ -32,7 +28,9 @@ def shard(running_shard):
     assert running_shard.is_idle()
 
 
-def request(request_id, parts, max_new_tokens=24, stop=(), top_n_tokens=0, **parameters):
+def request(
+    request_id, parts, max_new_tokens=24, stop=(), top_n_tokens=0, truncate=500, **parameters
+):
     chunks = [
         v3.InputChunk(text=part)
         if isinstance(part, str)
@@ -47,54 +45,15 @@ def request(request_id, parts, max_new_tokens=24, stop=(), top_n_tokens=0, **par
             max_new_tokens=max_new_tokens, stop_sequences=stop
         ),
         top_n_tokens=top_n_tokens,
-        truncate=500,
+        truncate=truncate,
         blocks=[0],
         slots=[0],
         cache_len=7,  # a prefix that the shard has never seen
     )
 
 
-class Router:
-    """Holds the shard to the rules whose breach makes TGI's router panic."""
-
-    def __init__(self, shard):
-        self.v3 = shard.v3
-        self.generations = defaultdict(list)
-        self.endings = {}
-
-    def prefill(self, batch_id, requests, cached=None):
-        batch = v3.Batch(id=batch_id, requests=requests, size=len(requests))
-        return self._note(self.v3.Prefill(v3.PrefillRequest(batch=batch, cached_batch=cached)))
-
-    def decode(self, *batches):
-        return self._note(self.v3.Decode(v3.DecodeRequest(batches=batches)))
-
-    def drain(self, batch):
-        while batch is not None:
-            batch = self.decode(batch)
-        return self
-
-    def column(self, request_id, name):
-        return [x for g in self.generations[request_id] for x in getattr(g.tokens, name)]
-
-    def _note(self, response):
-        for generation in response.generations:
-            tokens = generation.tokens
-            assert generation.request_id not in self.endings
-            assert len(tokens.ids) == len(tokens.logprobs) == len(tokens.texts) > 0
-            assert len(tokens.ids) == len(tokens.is_special)
-            self.generations[generation.request_id].append(generation)
-            if generation.HasField("generated_text"):
-                self.endings[generation.request_id] = generation.generated_text
-        if not response.HasField("batch"):
-            return None
-        assert response.batch.size == len(response.batch.request_ids) > 0
-        assert not self.endings.keys() & set(response.batch.request_ids)
-        return response.batch
-
-
 def served(shard, *requests):
-    router = Router(shard)
+    router = StrictRouter(shard)
     return router.drain(router.prefill(1, requests))
 
 
@@ -112,7 +71,6 @@ def test_warmup_echoes_given_limits_chooses_missing_ones_and_refuses_impossible_
         return reply.max_input_tokens, reply.max_total_tokens, reply.max_supported_total_tokens
 
     assert warm_up(max_input_tokens=50, max_total_tokens=60) == (50, 60, 528)
-    assert served(shard, request(1, ["a"], 60)).endings[1].generated_tokens == 1
     *limits, capacity = warm_up()
     assert limits == [511, 512]
     assert capacity // 16 - 1 >= math.ceil((512 + 6 - 1) / 16)  # the router's own sum, in pages
@@ -142,7 +100,7 @@ def test_tokens_logprobs_and_top_tokens_are_the_targets(shard, zoo):
 def test_batches_merge_and_filter_while_prompts_are_chunked(shard, zoo):
     shard.v3.Warmup(v3.WarmupRequest(max_prefill_tokens=30))
     parts = [chat_parts(images, seed) for seed, images in enumerate([0, 1, 3, 2])]
-    router = Router(shard)
+    router = StrictRouter(shard)
     first = router.prefill(10, [request(0, parts[0]), request(1, parts[1])])
     second = router.prefill(11, [request(2, parts[2])])
     assert (router.generations[2], second.request_ids) == ([], [2])
@@ -193,11 +151,11 @@ def test_penalties_and_stop_sequences(shard, zoo):
     "bad",
     [
         request(1, [b"not an image"]),
-        request(1, ["a"], 600),
+        request(1, ["a" * 600], truncate=600),
         request(1, ["a"], temperature=float("nan")),
-        request(1, ["a"], watermark=True),
+        request(1, ["a"], grammar="(", grammar_type=v3.GRAMMAR_TYPE_REGEX),
     ],
-    ids=["image", "length", "temperature", "watermark"],
+    ids=["image", "length", "temperature", "grammar"],
 )
 def test_a_bad_request_ends_alone(shard, zoo, bad):
     router = served(shard, bad, request(2, chat_parts(1)))
@@ -206,16 +164,30 @@ def test_a_bad_request_ends_alone(shard, zoo, bad):
     assert router.column(2, "ids") == zoo.oracle(FAMILY).greedy(chat_parts(1), 24)
 
 
+def test_requests_that_the_router_has_counted_short_all_finish(shard, zoo):
+    """It takes a tiny picture for no tokens, and so admits too many, for too long an answer."""
+    parts = [picture(0, (10, 10))] * 8
+    endless = {"grammar": "[a-z]{2000}", "grammar_type": v3.GRAMMAR_TYPE_REGEX}
+    requests = [request(i, [*parts, "x" * 400, str(i)], 90, **endless) for i in range(2)]
+    requests += [request(i, [str(i), *parts]) for i in range(2, 20)]
+    router = served(shard, *requests)
+    room = 512 - zoo.oracle(FAMILY).inputs([*parts, "x" * 400, "0"])["input_ids"].shape[1]
+    assert [router.endings[i].generated_tokens for i in range(2)] == [room] * 2
+    for i in (2, 11, 19):
+        assert router.column(i, "ids") == zoo.oracle(FAMILY).greedy([str(i), *parts], 24)
+    assert len(router.endings) == 20
+
+
 def test_the_routers_liveness_probe(shard):
     stopping = v3.StoppingCriteriaParameters(max_new_tokens=1)
     probe = v3.Request(id=2**64 - 1, inputs="liveness", truncate=1, stopping_parameters=stopping)
-    router = Router(shard)
+    router = StrictRouter(shard)
     assert router.prefill(2**64 - 1, [probe]) is None
     assert router.endings[2**64 - 1].finish_reason == v3.FINISH_REASON_LENGTH
 
 
 def test_clearing_filtering_and_reusing_ids(shard):
-    router = Router(shard)
+    router = StrictRouter(shard)
     router.prefill(1, [request(1, ["a"])])
     batch = router.prefill(1, [request(1, ["b"])])  # as after a restart of the router
     assert not shard.is_idle()

@@ -5,18 +5,20 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import grpc
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
-from tgi_eagle.cli.shard import shard_command
 from tgi_eagle.wire import eagle_pb2, eagle_pb2_grpc, generate_pb2_grpc
 from tgi_eagle.wire.transport import CHANNEL_OPTIONS
 
 TGI_EAGLE = str(Path(sys.executable).with_name("tgi-eagle"))
+SHARD_PROGRAM = str(Path(sys.executable).with_name("text-generation-server"))
 PATIENCE_SECONDS = 600  # a first run downloads its model
 
 
@@ -37,7 +39,7 @@ def wait_until(condition, seconds=60):
 
 @contextmanager
 def running(command, **options):
-    with subprocess.Popen(command, **options) as process:
+    with subprocess.Popen([*map(str, command)], **options) as process:
         try:
             yield process
         finally:
@@ -62,44 +64,88 @@ class Shard:
 
     def is_idle(self):
         status = self.status()
-        return status.free_cache_tokens == status.cache_tokens
+        return status.free_cache_tokens == status.cache_tokens and not status.requests
+
+    def metric(self, name, **labels):
+        exposition = self.eagle.Metrics(eagle_pb2.MetricsRequest()).exposition
+        return metric(exposition.decode(), name, **labels)
+
+
+def metric(exposition, name, **labels):
+    """The sum of the samples that have this name and these labels."""
+    samples = [s for family in text_string_to_metric_families(exposition) for s in family.samples]
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
 @contextmanager
-def start_shard(options):
+def start_shard(model, *flags, **options):
+    """`text-generation-server serve`. Yields its client, with the process as `process`."""
     with tempfile.TemporaryDirectory() as folder:  # pytest's folders are too long for a socket
-        command = [*shard_command(options), "--uds-path", f"{folder}/shard"]
-        with running(command, stdin=subprocess.PIPE) as process:
+        command = [SHARD_PROGRAM, "serve", model, "--uds-path", f"{folder}/shard", *flags]
+        with running(command, **options) as process:
             path = Path(folder, "shard-0")
             wait_until(lambda: path.exists() or process.poll() is not None, PATIENCE_SECONDS)
             assert process.poll() is None
-            yield Shard(path)
+            shard = Shard(path)
+            shard.process = process
+            yield shard
 
 
 @dataclass
 class Server:
+    """Our router or TGI's, with its shard."""
+
     process: subprocess.Popen
     log: Path
+    url: str
     http: httpx.Client
-    openai: openai.OpenAI
-    shard_process: psutil.Process
-    shard: Shard
+    is_ours: bool
+
+    @cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    @property
+    def shard_process(self):
+        children = psutil.Process(self.process.pid).children()
+        (shard,) = [child for child in children if "--uds-path" in child.cmdline()]
+        return shard
+
+    @property
+    def shard(self):
+        arguments = self.shard_process.cmdline()
+        return Shard(Path(arguments[arguments.index("--uds-path") + 1] + "-0"))
+
+    def metric(self, name, **labels):
+        return metric(self.http.get("/metrics").text, name, **labels)
+
+    def is_healthy(self):
+        assert self.process.poll() is None, self.log.read_text()
+        try:
+            return self.http.get("/health").status_code == 200
+        except httpx.ConnectError:
+            return False
+
+
+def http_client(url):
+    return httpx.Client(base_url=url, timeout=PATIENCE_SECONDS, trust_env=False)
 
 
 @contextmanager
 def start_server(*flags):
     with tempfile.NamedTemporaryFile("w") as file:
         log = Path(file.name)
-        with running([TGI_EAGLE, "serve", "--port", "0", *map(str, flags)], stderr=file) as process:
+        with running([TGI_EAGLE, "serve", "--port", 0, *flags], stderr=file) as process:
 
             def address():
                 assert process.poll() is None, log.read_text()
                 return re.search(r"http://127.0.0.1:\d+", log.read_text())
 
             url = wait_until(address, PATIENCE_SECONDS).group()
-            (child,) = psutil.Process(process.pid).children()
-            with httpx.Client(base_url=url, timeout=PATIENCE_SECONDS, trust_env=False) as http:
-                client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
-                yield Server(
-                    process, log, http, client, child, Shard(Path(f"{child.cmdline()[-1]}-0"))
-                )
+            with http_client(url) as http:
+                yield Server(process, log, url, http, is_ours=True)
+
+
+def start_tiny_server(zoo, family, *flags):
+    model, draft = zoo.folder(family), zoo.trained_draft(family)
+    return start_server("--model-id", model, "--draft", draft, *flags)

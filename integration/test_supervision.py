@@ -1,0 +1,84 @@
+"""Shards that die or freeze, and the ways in which a server ends."""
+
+import shutil
+import signal
+
+import httpx
+import openai
+import pytest
+
+from integration.support.asking import chat, expected_text
+from integration.support.processes import start_server, start_tiny_server, wait_until
+
+ENDLESS = {"max_tokens": 480, "response_format": {"type": "regex", "value": "[a-z]{2000}"}}
+
+
+def paused_stream(server):
+    """An open stream that cannot end, since its shard has been stopped."""
+    shard = server.shard_process
+    stream = chat(server, ["a"], stream=True, extra_body={"speculate": 0}, **ENDLESS)
+    shard.suspend()
+    return stream, shard
+
+
+def is_gone(process):
+    return not process.is_running() or process.status() == "zombie"
+
+
+def test_a_killed_and_then_a_frozen_shard_are_replaced(zoo):
+    expected = expected_text(zoo.oracle("llama"), ["b"])
+    with start_tiny_server(zoo, "llama", "--max-step-seconds", 4) as server:
+        for fate, cause in (("killed", "stopped answering"), ("frozen", "answer")):
+            socket_path = server.shard.path
+            stream, shard = paused_stream(server)
+            if fate == "killed":
+                shard.kill()
+            with pytest.raises(openai.APIError, match=cause):
+                list(stream)
+            health = server.http.get("/health")
+            assert (health.status_code, health.json()["error_type"]) == (503, "healthcheck")
+            assert server.http.post("/generate", json={"inputs": "a"}).status_code == 503
+            assert server.metric("tgi_batch_current_size") == 0
+
+            wait_until(server.is_healthy, 120)
+            assert chat(server, ["b"]).choices[0].message.content == expected
+            assert is_gone(shard) and not socket_path.exists()
+        assert server.log.read_text().count("Restarting") == 2
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_the_server_ends_if_no_new_shard_will_start(zoo, tmp_path):
+    draft = shutil.copytree(zoo.trained_draft("llama"), tmp_path / "draft")
+    with start_server("--model-id", zoo.folder("llama"), "--draft", draft) as server:
+        shutil.rmtree(draft)
+        server.shard_process.kill()
+        assert server.process.wait(120) == 1
+        assert server.log.read_text().count("no such folder") == 3
+
+
+def test_sigterm_drains_running_requests_and_takes_no_new_ones(zoo):
+    with start_tiny_server(zoo, "llama") as server:
+        socket_path = server.shard.path
+        stream, shard = paused_stream(server)
+        server.process.terminate()
+
+        def is_closed():
+            try:
+                httpx.get(f"{server.url}/info", trust_env=False)
+            except httpx.TransportError:
+                return True
+
+        wait_until(is_closed)
+        shard.resume()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(60) == 0
+        assert is_gone(shard) and not socket_path.exists()
+
+
+def test_a_shard_does_not_outlive_a_killed_router(zoo):
+    with start_tiny_server(zoo, "llama") as server:
+        shard, socket_path = server.shard_process, server.shard.path
+        server.process.kill()
+        assert server.process.wait(60) == -signal.SIGKILL
+        wait_until(lambda: is_gone(shard))
+        assert not socket_path.exists()
