@@ -179,3 +179,15 @@ def test_a_stream_that_is_closed_frees_its_pages(server, tgi_client):
         assert next(response.iter_lines()).startswith("data:")
     wait_until(server.shard.is_idle)
     assert tgi_client.generate("a").details.generated_tokens > 0
+
+
+def test_a_draft_trained_here_clears_its_floor_through_the_shard(server, family):
+    def total(name):
+        prompt = "image" if family in VISION_FAMILIES else "text"
+        return server.shard.metric(f"tgi_eagle_{name}", prompt=prompt)
+
+    accepted, steps = total("depth_accepted_total"), total("tree_nodes_count")
+    for seed in range(6):
+        chat(server, chat_parts(int(family in VISION_FAMILIES), seed), max_tokens=32)
+    accepted, steps = total("depth_accepted_total") - accepted, total("tree_nodes_count") - steps
+    assert 1 + accepted / steps > 1.5

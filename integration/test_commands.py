@@ -27,7 +27,7 @@ def test_train_then_generate(zoo, tmp_path):
         *("--max-new-tokens", 32, "--batch-tokens", 256, "--learning-rate", 0.02),
     )
     assert trained.returncode == 0, trained.stderr
-    assert "answers that it never saw" in trained.stdout
+    assert "prompts that it never saw" in trained.stdout
 
     image.write_bytes(picture(0))
     result = run_command(
@@ -82,7 +82,7 @@ def test_an_unknown_architecture_gets_one_line(zoo, tmp_path):
 def test_a_draft_that_does_not_fit_gets_one_line(zoo):
     draft = shipped_draft(DEFAULT_MODEL_ID)
     result = run_command("generate", "x", "--model-id", zoo.folder("llama"), "--draft", draft)
-    assert_one_line(result, "config.json: hidden_size is 576, but the target has 48")
+    assert_one_line(result, "config.json: target_hidden_size is 576, but the target has 48")
 
 
 def test_a_seed_without_sampling_gets_one_line():

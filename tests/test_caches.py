@@ -17,16 +17,16 @@ from tests.support.driving import (
 )
 from tgi_eagle.shims.image_cache import ImageCache
 from tgi_eagle.shims.prompt import PromptImage
-from tgi_eagle.speculate.eagle3 import Eagle3Drafter
+from tgi_eagle.speculate.eagle import EagleDrafter
 
 
-class WatchedDrafter(Eagle3Drafter):
+class WatchedDrafter(EagleDrafter):
     def __init__(self, target):
         super().__init__(random_draft(target, image_rows="vision"), target)
         self.logits = []
 
     def _children(self, growth, node):
-        self.logits.append(growth.outputs[node].logits)
+        self.logits.append(growth.guesses[node].logits)
         return super()._children(growth, node)
 
 

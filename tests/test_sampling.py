@@ -24,7 +24,7 @@ from tgi_eagle.core.noise import gumbel_noise
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.engine.request import SamplingOptions, Watermark
 from tgi_eagle.engine.sampling import Sampler
-from tgi_eagle.speculate.eagle3 import Eagle3Drafter
+from tgi_eagle.speculate.eagle import EagleDrafter
 
 PROCESSORS = {
     "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
@@ -136,7 +136,7 @@ def test_speculative_sampling_keeps_the_targets_joint_distribution(zoo):
             if after[start][token] > -math.inf
         }
 
-    drafter = Eagle3Drafter(load_draft(zoo.trained_draft("llama"), target), target)
+    drafter = EagleDrafter(load_draft(zoo.trained_draft("llama"), target), target)
     engine = make_engine(target, drafter, speculate=4, cache_tokens=8192)
     request = make_request(target, parts, 3)
     seeded = (SamplingOptions(seed=seed, **settings) for seed in range(1500))

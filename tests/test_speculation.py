@@ -22,7 +22,7 @@ from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.engine.request import Request
 from tgi_eagle.shims.prompt import Prompt
-from tgi_eagle.speculate.eagle3 import Eagle3Drafter
+from tgi_eagle.speculate.eagle import EagleDrafter
 
 SAMPLINGS = {
     "greedy": {},
@@ -161,7 +161,7 @@ def test_a_failing_draft_costs_only_speed_and_is_switched_off(zoo, fault):
     if fault == "NaN":
         draft = load_draft(zoo.trained_draft("llama"), target)
         draft.tensors["fc.weight"][0, 0] = torch.nan
-        drafter = Eagle3Drafter(draft, target)
+        drafter = EagleDrafter(draft, target)
     engine = make_engine(target, drafter)
     for seed in range(4):
         request = make_request(target, chat_parts(0, seed))

@@ -190,6 +190,8 @@ def save_checkpoint(
     _tokenizer(family).save_pretrained(folder)
     if family in VISION_FAMILIES:
         _image_processor(family).save_pretrained(folder)
+        sizes = {"gemma3": {"image_seq_length": 16}, "idefics3": {"image_seq_len": 4}}
+        (folder / "processor_config.json").write_text(json.dumps(sizes.get(family, {})))
     return folder
 
 

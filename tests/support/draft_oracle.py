@@ -1,59 +1,115 @@
-"""EAGLE-3 recomputed without a cache, from transformers' own Llama parts and aux states."""
+"""EAGLE recomputed without a cache, from transformers' own Llama parts and aux states."""
 
 import torch
 from torch.nn import functional
-from transformers import LlamaConfig, Qwen2_5_VLTextConfig
+from transformers import LlamaConfig, Qwen2_5_VLTextConfig, Qwen3VLTextConfig
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLRotaryEmbedding
+from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextRotaryEmbedding
+
+
+class _Draft:
+    def __init__(self, draft):
+        self.config = draft.config
+        self.weights = {name: tensor.float() for name, tensor in draft.tensors.items()}
+
+    def norm(self, rows, name):
+        weight = self.weights.get(f"{name}.weight")
+        if weight is None:
+            return rows
+        return functional.rms_norm(rows, weight.shape, weight, self.config.rms_norm_eps)
+
+    def linear(self, rows, name):
+        return rows @ self.weights[f"{name}.weight"].T + self.weights.get(f"{name}.bias", 0)
+
+    def fused(self, target_pass):
+        if self.config.kind == "eagle1":
+            return target_pass.final
+        taps = enumerate(self.config.aux_boundaries)
+        states = [self.norm(target_pass.boundaries[b], f"fc_norm.{tap}") for tap, b in taps]
+        return self.linear(self.norm(torch.cat(states, dim=1), "input_norm"), "fc")
+
+    def layers(self, embeddings, hidden, angles):
+        config = self.config
+        if config.kind == "eagle1":
+            hidden = self.linear(torch.cat([embeddings, hidden], dim=1), "fc")
+        for index, window in enumerate(config.windows):
+            name = f"layers.{index}"
+            inputs = self.norm(hidden, f"{name}.input_layernorm")
+            if index == 0 and config.kind == "eagle3":
+                state = self.norm(
+                    inputs if config.extra_input_norm else hidden, f"{name}.hidden_norm"
+                )
+                inputs = torch.cat([self.norm(embeddings, f"{name}.input_layernorm"), state], dim=1)
+                hidden = state if config.norm_before_residual else hidden
+            hidden = hidden + self._attention(inputs, f"{name}.self_attn", angles, window)
+            inner = self.norm(hidden, f"{name}.post_attention_layernorm")
+            gate, up = (self.linear(inner, f"{name}.mlp.{part}_proj") for part in ("gate", "up"))
+            hidden = hidden + self.linear(functional.silu(gate) * up, f"{name}.mlp.down_proj")
+        return hidden
+
+    def _attention(self, inputs, name, angles, window):
+        def heads(part):
+            rows = self.linear(inputs, f"{name}.{part}_proj").unflatten(
+                1, (-1, self.config.head_dim)
+            )
+            return self.norm(rows, f"{name}.{part}_norm").transpose(0, 1)[None]
+
+        q, k = llama.apply_rotary_pos_emb(heads("q"), heads("k"), *angles)
+        mask = torch.ones(len(inputs), len(inputs)).tril().triu(1 - (window or len(inputs))).bool()
+        attended = functional.scaled_dot_product_attention(q, k, heads("v"), mask, enable_gqa=True)
+        return self.linear(attended[0].transpose(0, 1).flatten(1), f"{name}.o_proj")
+
+
+def _embeddings(draft, oracle, target_pass, tokens):
+    table = oracle.model.get_input_embeddings()
+    embeddings = table(tokens) if draft.config.scaled_embeddings else table.weight[tokens]
+    if "embed_tokens.weight" in draft.tensors:
+        embeddings = draft.tensors["embed_tokens.weight"].float()[tokens]
+    is_image = tokens == getattr(oracle.model.config, "image_token_id", -1)
+    if draft.config.image_rows == "vision":
+        embeddings[is_image] = target_pass.boundaries[0][is_image]
+    return embeddings, is_image
 
 
 @torch.no_grad()
 def draft_logits(draft, oracle, target_pass, tokens, root, depth):
     """The logits after `tokens[root]` and after each of the `depth` tokens that follow it."""
-    config = draft.config
-    weights = {name.removeprefix("layers.0."): t.float() for name, t in draft.tensors.items()}
-
-    def norm(rows, name):
-        weight = weights[f"{name}.weight"]
-        return functional.rms_norm(rows, weight.shape, weight, config.rms_norm_eps)
-
-    def linear(rows, name):
-        return rows @ weights[f"{name}.weight"].T
-
-    def heads(rows, name):
-        return linear(rows, name).unflatten(1, (-1, config.head_dim)).transpose(0, 1)[None]
-
-    states = [target_pass.boundaries[boundary][:root] for boundary in config.aux_boundaries]
-    if config.fc_norm:
-        states = [norm(state, f"fc_norm.{tap}") for tap, state in enumerate(states)]
-    hidden = linear(torch.cat(states, dim=1), "fc")
-    embeddings = target_pass.boundaries[0]
-    if config.image_rows == "placeholder":
-        embeddings = oracle.model.get_input_embeddings()(torch.tensor(tokens))
-    head = weights.get("lm_head.weight", oracle.model.lm_head.weight[draft.token_ids])
+    config, network = draft.config, _Draft(draft)
+    embeddings, is_image = _embeddings(draft, oracle, target_pass, torch.tensor(tokens))
+    hidden = network.fused(target_pass)
+    if config.image_rows == "blank":
+        hidden = hidden * ~is_image[:, None]
+    hidden = hidden[:root]
+    head = network.weights.get("lm_head.weight", oracle.model.lm_head.weight[draft.token_ids])
+    positions = target_pass.positions[:, config.mrope_shifted :]
 
     logits = []
-    for rows in range(root, root + depth + 1):
-        both = [norm(embeddings[1 : rows + 1], "input_layernorm"), norm(hidden, "hidden_norm")]
-        q, k, v = (heads(torch.cat(both, dim=1), f"self_attn.{name}_proj") for name in "qkv")
-        q, k = llama.apply_rotary_pos_emb(q, k, *_angles(config, target_pass.positions[:, :rows]))
-        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        out = hidden[-1] + linear(attended[0, :, -1].flatten(), "self_attn.o_proj")
-        inner = norm(out, "post_attention_layernorm")
-        gated = functional.silu(linear(inner, "mlp.gate_proj")) * linear(inner, "mlp.up_proj")
-        out = out + linear(gated, "mlp.down_proj")
-        logits.append(head @ norm(out, "norm"))
-        hidden = torch.cat([hidden, (norm(out, "norm") if config.norm_output else out)[None]])
-    return torch.stack(logits)
+    passes = config.passes_before_heads if config.parallel_heads else depth + 1
+    for rows in range(root, root + passes):
+        angles = _angles(config, positions[:, :rows])
+        out = network.layers(embeddings[1 : rows + 1], hidden, angles)[-1]
+        normed = network.norm(out, "norm")
+        logits.append(head @ normed)
+        hidden = torch.cat([hidden, (normed if config.norm_output else out)[None]])
+    for index in range(depth + 1 - passes):
+        state = normed
+        for layer in range(config.parallel_head_layers):
+            state = state + functional.silu(network.linear(state, f"heads.{index}.{layer}"))
+        logits.append(network.weights.get("heads.lm_head.weight", head) @ state)
+    return torch.stack(logits) * config.logit_scale
 
 
 def _angles(config, positions):
     shape = {"hidden_size": config.head_dim, "num_attention_heads": 1}
-    rope = {"rope_type": "default", "rope_theta": config.rope_theta}
+    rope = {"rope_type": "default", "rope_theta": config.rope_theta, **(config.rope_scaling or {})}
     if config.mrope_section is None:
         rotary = llama.LlamaRotaryEmbedding(LlamaConfig(**shape, rope_parameters=rope))
         return rotary(torch.zeros(1), torch.arange(positions.shape[1])[None])
     rope["mrope_section"] = list(config.mrope_section)
+    if config.mrope_interleaved:
+        text = Qwen3VLTextConfig(**shape, head_dim=config.head_dim, rope_parameters=rope)
+        return Qwen3VLTextRotaryEmbedding(text)(torch.zeros(1), positions[:, None])
     rotary = Qwen2_5_VLRotaryEmbedding(Qwen2_5_VLTextConfig(**shape, rope_parameters=rope))
     cos, sin = rotary(torch.zeros(1), positions[:, None])
     if cos.ndim == 3:

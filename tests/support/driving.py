@@ -3,28 +3,29 @@
 import torch
 
 from tgi_eagle.core.chat import Message
+from tgi_eagle.core.options import default_boundaries
 from tgi_eagle.core.tree import ROOT, Tree
 from tgi_eagle.drafts.checkpoint import Draft, load_draft
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.request import Request, SamplingOptions
-from tgi_eagle.speculate.eagle3 import Eagle3Drafter
-from tgi_eagle.train.run import draft_config
-from tgi_eagle.train.settings import TrainSettings
+from tgi_eagle.speculate import create_drafter
+from tgi_eagle.train.settings import DraftShape
+from tgi_eagle.train.start import draft_config
 
 
 def make_engine(target, drafter=None, speculate=12, cache_tokens=2048, **limits):
     return Engine(target, drafter, Limits(cache_tokens, 512, speculate if drafter else 0, **limits))
 
 
-def trained_drafter(zoo, family):
+def trained_drafter(zoo, family, paths=None, **shape):
     target = zoo.target(family)
-    return Eagle3Drafter(load_draft(zoo.trained_draft(family), target), target)
+    return create_drafter(load_draft(zoo.trained_draft(family, **shape), target), target, paths)
 
 
 def make_request(target, parts, max_new_tokens=24, *, ignore_eos=True, sampling=None, **options):
     prompter = target.prompter
-    prompt = prompter.encode(prompter.template.render([Message("user", parts)]), False)
+    prompt = prompter.encode_chat([Message("user", parts)])
     sampling = SamplingOptions(**sampling or {})
     return Request(prompt, max_new_tokens, sampling, ignore_eos=ignore_eos, **options)
 
@@ -103,14 +104,16 @@ class ScriptedDrafter:
         return tree
 
 
-def random_draft(target, **changes):
+def random_tensors(shapes, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    noises = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    return {n: t * t.shape[1] ** -0.5 if t.ndim == 2 else 1 + 0.2 * t for n, t in noises.items()}
+
+
+def random_draft(target, drafter="eagle3", **changes):
     """Untrained, with every other token in its vocabulary."""
     ids = torch.arange(1, target.spec.vocab_size, 2)
-    config = draft_config(target, TrainSettings(draft_vocab_size=len(ids)))
-    config = config.model_copy(update={"rope_theta": 50.0, **changes})
-    generator = torch.Generator().manual_seed(1)
-    tensors = {}
-    for name, shape in config.tensor_shapes().items():
-        noise = torch.randn(shape, generator=generator)
-        tensors[name] = noise * shape[1] ** -0.5 if len(shape) == 2 else 1 + 0.2 * noise
-    return Draft(config, tensors, ids)
+    boundaries = default_boundaries(len(target.spec.layers))
+    config = draft_config(target, DraftShape(drafter, len(ids)), boundaries, 3)
+    config = type(config).model_validate(config.model_dump() | {"rope_theta": 50.0} | changes)
+    return Draft(config, random_tensors(config.tensor_shapes()), ids)

@@ -8,14 +8,13 @@ from tests.support.checkpoints import VISION_FAMILIES, chat_parts, edit_json, sa
 from tests.support.oracle import Oracle
 from tgi_eagle.backends import create_backend
 from tgi_eagle.shims.target import load_target
-from tgi_eagle.train.data import read_rows
-from tgi_eagle.train.run import train
-from tgi_eagle.train.settings import TrainSettings
-from tgi_eagle.train.workspace import Workspace
+from tgi_eagle.train.data import Skips
+from tgi_eagle.train.run import Run
+from tgi_eagle.train.settings import CaptureSettings, DraftShape, TrainSettings
+from tgi_eagle.train.store import Dataset
 
-TINY_TRAINING = TrainSettings(
-    max_new_tokens=32, draft_vocab_size=240, epochs=10, learning_rate=2e-2, batch_tokens=256
-)
+TINY_CAPTURE = CaptureSettings(max_new_tokens=32)
+TINY_TRAINING = TrainSettings(epochs=10, learning_rate=2e-2, batch_tokens=256)
 
 
 def data_uri(image):
@@ -74,9 +73,11 @@ class Zoo:
             self._oracles[family] = Oracle(self.folder(family), family)
         return self._oracles[family]
 
-    def trained_draft(self, family):
-        out = self._root / f"{family}-draft"
+    def trained_draft(self, family, **shape):
+        out = self._root / "-".join([family, "draft", *(f"{k}={v}" for k, v in shape.items())])
         if not (out / "config.json").exists():
-            rows = read_rows(write_prompts(self._root / f"{family}.jsonl", family, 100))
-            train(self.target(family), rows, out, Workspace(out / "work"), TINY_TRAINING)
+            data = Dataset.survey(write_prompts(self._root / "rows.jsonl", family, 100), Skips())
+            start = DraftShape(draft_vocab_size=240, **shape)
+            run = Run(self.target(family), start, TINY_TRAINING, out, self._root / "work")
+            run.from_data(data, TINY_CAPTURE)
         return out

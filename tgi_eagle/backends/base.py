@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from tgi_eagle.core.cache import KVCache
@@ -64,6 +65,8 @@ class Backend(Protocol):
     name: str
     page_size: int
     threads: int
+    device: torch.device
+    dtype: torch.dtype  # of the rows
 
     def linear(self, projection: Projection) -> Linear:
         """Prepares a linear layer."""

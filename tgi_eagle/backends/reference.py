@@ -29,8 +29,10 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class ReferenceBackend:
     name = "reference"
     page_size = 16
+    dtype = torch.float32
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
         self.threads = torch.get_num_threads()
 
     def linear(self, projection: Projection) -> Linear:

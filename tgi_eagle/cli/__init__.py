@@ -3,10 +3,13 @@
 import typer
 
 from tgi_eagle.cli.bench import bench
+from tgi_eagle.cli.capture import capture
+from tgi_eagle.cli.export import export
 from tgi_eagle.cli.generate import generate
 from tgi_eagle.cli.process import one_line_errors
 from tgi_eagle.cli.serve import serve
 from tgi_eagle.cli.train import train
+from tgi_eagle.cli.verify import verify
 
 app = typer.Typer(
     help="Answers text and image prompts sooner with an EAGLE-3 draft, without changing a token.",
@@ -14,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, serve, train, bench):
+for command in (generate, serve, train, capture, export, verify, bench):
     app.command()(command)
 
 

@@ -31,7 +31,9 @@ _DEFAULT_SIZES = (DEFAULT_SPECULATE, 7)
 _WARM_UP_TOKENS = 8
 
 
+@flags.model_options(flags.TARGET, flags.DRAFT)
 def bench(
+    options: ModelOptions,
     data: Annotated[
         Path,
         Option(help="A JSONL file of `messages` rows.", show_default="16 held-out pictures"),
@@ -52,17 +54,10 @@ def bench(
     serving: Annotated[
         bool, Option("--serving", help="Instead, time HTTP and a second question about a picture.")
     ] = False,
-    model_id: flags.ModelId = None,
-    revision: flags.Revision = None,
-    dtype: flags.Dtype = None,
-    backend: flags.Backend = None,
-    max_image_edge: flags.MaxImageEdge = None,
-    draft: flags.Draft = None,
 ) -> None:
     """Time greedy answers with the draft, without it, and from transformers, side by side."""
     configure_logging(verbose=False)
-    rows = read_rows(data)[:limit]
-    options = flags.model_options(model_id, revision, dtype, backend, max_image_edge, draft)
+    rows = read_rows(data, limit)
     if serving:
         if speculate and len(speculate) > 1:
             raise SetupError("--serving takes one --speculate")
@@ -83,10 +78,7 @@ def bench(
 
 
 def _job(row: Row, max_new_tokens: int, speculate: int | None = None) -> Job:
-    messages = [
-        ChatMessage(m.role, [p if isinstance(p, str) else p.read() for p in m.parts])
-        for m in row.messages
-    ]
+    messages = [ChatMessage(m.role, m.parts) for m in row.read_question()]
     return Job(messages=messages, max_new_tokens=max_new_tokens, speculate=speculate)
 
 

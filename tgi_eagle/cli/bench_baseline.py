@@ -2,11 +2,15 @@
 
 import time
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from router_adapter.jobs import Job
 from tgi_eagle.cli.timing import TimedAnswer
+from tgi_eagle.core.chat import Message
 from tgi_eagle.core.options import ModelOptions
+
+if TYPE_CHECKING:
+    from tgi_eagle.shims.baseline import Baseline
 
 
 class _Clock:
@@ -23,60 +27,15 @@ class _Clock:
 
 
 @cache
-def _load(options: ModelOptions) -> tuple[Any, Any]:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
-    from transformers import AutoProcessor as Processor
+def _load(model_id: str, revision: str | None, max_image_edge: int | None) -> "Baseline":
+    from tgi_eagle.shims.baseline import Baseline
 
-    name, revision = options.model_id, options.revision
-    sees = hasattr(AutoConfig.from_pretrained(name, revision=revision), "vision_config")
-    kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-    model = kind.from_pretrained(name, revision=revision, dtype=torch.float32)
-    return model, Processor.from_pretrained(name, revision=revision, backend="pil")
+    return Baseline(model_id, revision, max_image_edge)
 
 
 def transformers_answer(options: ModelOptions, job: Job) -> TimedAnswer:
-    """Greedy, with none of the checkpoint's own sampling defaults."""
-    model, processor = _load(options)
+    baseline = _load(options.model_id, options.revision, options.max_image_edge)
     started, clock = time.perf_counter(), _Clock()
-    inputs = _inputs(processor, job, options.max_image_edge)
-    output = model.generate(
-        **inputs,
-        max_new_tokens=job.max_new_tokens,
-        do_sample=False,
-        repetition_penalty=1.0,
-        streamer=clock,
-    )
-    tokens = output[0, inputs["input_ids"].shape[1] :].tolist()
+    chat: list[Message[Any]] = [Message(m.role, list(m.parts)) for m in job.messages]
+    tokens = baseline.greedy(baseline.inputs(chat), job.max_new_tokens or 1, streamer=clock)
     return TimedAnswer(tokens, clock.times[1] - started, clock.times[-1] - clock.times[1])
-
-
-def _inputs(processor: Any, job: Job, max_image_edge: int | None) -> Any:
-    from tgi_eagle.shims.images import decode_image, within_edge
-
-    sees = hasattr(processor, "image_processor")
-    # Idefics3 takes the limit as its size; the other families get a smaller picture.
-    resizes = sees and hasattr(processor.image_processor, "max_image_size")
-    pictures = [
-        within_edge(decode_image(part), None if resizes else max_image_edge)
-        for message in job.messages
-        for part in message.parts
-        if isinstance(part, bytes)
-    ]
-    chat = [
-        {
-            "role": message.role,
-            "content": [
-                {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-                for part in message.parts
-            ]
-            if sees
-            else "".join(map(str, message.parts)),
-        }
-        for message in job.messages
-    ]
-    text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    images: dict[str, Any] = {"images": [pictures]} if pictures else {}
-    if pictures and resizes and max_image_edge:
-        images["size"] = {"longest_edge": max_image_edge}
-    return processor(text=text, add_special_tokens=False, return_tensors="pt", **images)

@@ -105,7 +105,7 @@ def _ask_engine(options: ModelOptions, job: Job) -> TimedAnswer:
     engine.forget_prompts()
     prompter, started = engine.target.prompter, time.perf_counter()
     chat: list[Message[Any]] = [Message(m.role, list(m.parts)) for m in job.messages]
-    prompt = prompter.encode(prompter.template.render(chat), add_special_tokens=False)
+    prompt = prompter.encode_chat(chat)
     sequence = engine.admit(Request(prompt, job.max_new_tokens or 1))
     times = []
     while not sequence.finish_reason:

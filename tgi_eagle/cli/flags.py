@@ -1,109 +1,151 @@
 """The flags that several commands share. They take TGI's names and variables where it has them."""
 
+import inspect
 import math
-from dataclasses import replace
-from typing import Annotated
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from functools import wraps
+from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
 from tgi_eagle.core.options import DEFAULT_SPECULATE, MAX_SPECULATE, ModelOptions
-from tgi_eagle.core.shipped import DEFAULT_MAX_IMAGE_EDGE, DEFAULT_MODEL_ID
+from tgi_eagle.core.shipped import DEFAULT_MAX_IMAGE_EDGE, DEFAULT_MODEL_ID, with_default_model
+
+Command = Callable[..., None]
+Flags = Mapping[str, Any]  # annotations, by the field of a dataclass that each fills
 
 
-def _finite(value: float) -> float:
-    if not math.isfinite(value):
+def finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
         raise BadParameter(f"{value} is not a finite number.")
     return value
 
 
-ModelId = Annotated[
-    str | None,
-    Option(envvar="MODEL_ID", help="A Hub id or a folder.", show_default=DEFAULT_MODEL_ID),
-]
-Revision = Annotated[str | None, Option(envvar="REVISION", help="A Hub branch, tag or commit.")]
-Dtype = Annotated[
-    str | None,
-    Option(
-        envvar="DTYPE",
-        help="bfloat16 or float32: how the decoder's weights are held. Sums are always float32.",
+def _flag(panel: str, kind: Any, variable: str, meaning: str, **options: Any) -> Any:
+    return Annotated[kind, Option(envvar=variable, help=meaning, rich_help_panel=panel, **options)]
+
+
+TARGET: Flags = {
+    "model_id": _flag(
+        "Model", str, "MODEL_ID", "A Hub id or a folder.", show_default=DEFAULT_MODEL_ID
+    ),
+    "revision": _flag("Model", str | None, "REVISION", "A Hub branch, tag or commit."),
+    "dtype": _flag(
+        "Model",
+        str | None,
+        "DTYPE",
+        "bfloat16 or float32: how the decoder's weights are held. Sums are always float32.",
         show_default="the checkpoint's",
     ),
-]
-Backend = Annotated[
-    str | None,
-    Option(envvar="TGI_EAGLE_BACKEND", help="cpu or reference.", show_default="cpu, if compiled"),
-]
-MaxImageEdge = Annotated[
-    int | None,
-    Option(
-        envvar="TGI_EAGLE_MAX_IMAGE_EDGE",
+    "backend": _flag(
+        "Model",
+        str | None,
+        "TGI_EAGLE_BACKEND",
+        "cpu or reference.",
+        show_default="cpu, if compiled",
+    ),
+    "max_image_edge": _flag(
+        "Model",
+        int | None,
+        "TGI_EAGLE_MAX_IMAGE_EDGE",
+        "Scale pictures to at most this many pixels a side.",
         min=1,
         max=8192,
-        help="Scale pictures to at most this many pixels a side.",
         show_default=f"{DEFAULT_MAX_IMAGE_EDGE} without --model-id, else the checkpoint's",
     ),
-]
-Draft = Annotated[
-    str | None,
-    Option(
-        envvar="TGI_EAGLE_DRAFT",
-        help="A draft's folder or Hub id, or none.",
+}
+DRAFT: Flags = {
+    "draft": _flag(
+        "Draft",
+        str | None,
+        "TGI_EAGLE_DRAFT",
+        "A draft's folder or Hub id, lookup or none.",
         show_default="the shipped draft, if the model has one",
     ),
-]
-Speculate = Annotated[
-    int | None,
-    Option(
-        envvar="SPECULATE",
+    "draft_override": _flag(
+        "Draft",
+        list[str],
+        "TGI_EAGLE_DRAFT_OVERRIDE",
+        "NAME=VALUE: how to read it; may repeat.",
+        show_default=False,
+    ),
+}
+TREE: Flags = {
+    "speculate": _flag(
+        "Draft",
+        int | None,
+        "SPECULATE",
+        "Draft nodes a step.",
         min=0,
         max=MAX_SPECULATE,
-        help="Draft nodes a step.",
         show_default=f"{DEFAULT_SPECULATE} with a draft",
     ),
-]
-MaxBatchTotalTokens = Annotated[
-    int | None,
-    Option(envvar="MAX_BATCH_TOTAL_TOKENS", min=2, max=2**31 - 1, help="The size of the cache."),
-]
-MaxBatchSize = Annotated[
-    int | None, Option(envvar="MAX_BATCH_SIZE", min=1, max=2**31 - 1, help="Requests in one step.")
-]
-# Not from PREFIX_CACHING: TGI's launcher turns that off for vision models, unasked.
-PrefixCaching = Annotated[
-    bool, Option(envvar="TGI_EAGLE_PREFIX_CACHING", help="Reuse the start of an earlier prompt.")
-]
-ImageCacheMib = Annotated[
-    int, Option(envvar="TGI_EAGLE_IMAGE_CACHE_MIB", min=0, help="For pictures that come again.")
-]
-WatermarkGamma = Annotated[
-    float,
-    Option(
-        envvar="WATERMARK_GAMMA", min=0, max=1, callback=_finite, help="The share that is favoured."
+    "tree": _flag("Draft", str | None, "TGI_EAGLE_TREE", "A fixed tree, as JSON paths of ranks."),
+}
+SERVING: Flags = {
+    "max_batch_total_tokens": _flag(
+        "Shard",
+        int | None,
+        "MAX_BATCH_TOTAL_TOKENS",
+        "The size of the cache.",
+        min=2,
+        max=2**31 - 1,
     ),
-]
-WatermarkDelta = Annotated[
-    float, Option(envvar="WATERMARK_DELTA", callback=_finite, help="What its logits gain.")
-]
-MaxStepSeconds = Annotated[
-    int,
-    Option(
-        envvar="TGI_EAGLE_MAX_STEP_SECONDS", min=1, max=10**6, help="Then a step counts as stuck."
+    "max_batch_size": _flag(
+        "Shard", int | None, "MAX_BATCH_SIZE", "Requests in one step.", min=1, max=2**31 - 1
     ),
-]
+    # Not from PREFIX_CACHING: TGI's launcher turns that off for vision models, unasked.
+    "prefix_caching": _flag(
+        "Shard", bool, "TGI_EAGLE_PREFIX_CACHING", "Reuse the start of an earlier prompt."
+    ),
+    "image_cache_mib": _flag(
+        "Shard", int, "TGI_EAGLE_IMAGE_CACHE_MIB", "For pictures that come again.", min=0
+    ),
+    "watermark_gamma": _flag(
+        "Shard",
+        float,
+        "WATERMARK_GAMMA",
+        "The share that is favoured.",
+        min=0,
+        max=1,
+        callback=finite,
+    ),
+    "watermark_delta": _flag(
+        "Shard", float, "WATERMARK_DELTA", "What its logits gain.", callback=finite
+    ),
+    "max_step_seconds": _flag(
+        "Shard", int, "TGI_EAGLE_MAX_STEP_SECONDS", "Then a step counts as stuck.", min=1, max=10**6
+    ),
+}
 
 
-def model_options(
-    model_id: str | None,
-    revision: str | None,
-    dtype: str | None,
-    backend: str | None,
-    max_image_edge: int | None,
-    draft: str | None = None,
-    speculate: int | None = None,
-) -> ModelOptions:
-    options = ModelOptions(
-        model_id or DEFAULT_MODEL_ID, revision, dtype, backend, max_image_edge, draft, speculate
-    )
-    if model_id is None and max_image_edge is None:
-        return replace(options, max_image_edge=DEFAULT_MAX_IMAGE_EDGE)
-    return options
+def gathered(
+    parameter: str, kind: Any, flags: Flags, finish: Callable[[Any], Any] = lambda value: value
+) -> Callable[[Command], Command]:
+    """Adds flags to a command, which gets them as one dataclass of this kind, with its defaults."""
+    defaults = {field.name: field.default for field in fields(kind)}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def wrapper(**given: Any) -> None:
+            chosen = {name: given.pop(name) for name in flags}
+            command(**given, **{parameter: finish(kind(**chosen))})
+
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        own = inspect.signature(command).parameters.values()
+        parameters = [each.replace(kind=keyword) for each in own if each.name != parameter] + [
+            inspect.Parameter(name, keyword, default=defaults[name], annotation=annotation)
+            for name, annotation in flags.items()
+        ]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+        return wrapper
+
+    return decorate
+
+
+def model_options(*groups: Flags) -> Callable[[Command], Command]:
+    """Gives a command its `options`."""
+    flags = {name: annotation for group in groups for name, annotation in group.items()}
+    return gathered("options", ModelOptions, flags, with_default_model)

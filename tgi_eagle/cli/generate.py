@@ -25,7 +25,9 @@ _DRAFTED = Style(color="green")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+@flags.model_options(flags.TARGET, flags.DRAFT, flags.TREE)
 def generate(
+    options: ModelOptions,
     prompt: Annotated[str, Argument(help="What to ask.")],
     image: Annotated[list[Path] | None, Option(help="A picture to ask about; may repeat.")] = None,
     max_new_tokens: Annotated[int, Option(min=1)] = 256,
@@ -34,13 +36,6 @@ def generate(
     compare: Annotated[
         bool, Option("--compare", help="Answer again without the draft, and compare.")
     ] = False,
-    model_id: flags.ModelId = None,
-    revision: flags.Revision = None,
-    dtype: flags.Dtype = None,
-    backend: flags.Backend = None,
-    max_image_edge: flags.MaxImageEdge = None,
-    draft: flags.Draft = None,
-    speculate: flags.Speculate = None,
 ) -> None:
     """Stream one answer, with the accepted draft tokens in green."""
     configure_logging(verbose=False)
@@ -52,9 +47,6 @@ def generate(
         do_sample=temperature != 0,
         temperature=temperature or 1.0,
         seed=secrets.randbits(64) if seed is None else seed,
-    )
-    options = flags.model_options(
-        model_id, revision, dtype, backend, max_image_edge, draft, speculate
     )
     asyncio.run(_generate(options, job, compare))
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-from dataclasses import replace
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated, Any
 
@@ -27,22 +26,12 @@ def _access(variable: str, meaning: str, **options: Any) -> Any:
     return Option(envvar=variable, help=meaning, rich_help_panel="Access", **options)
 
 
+@flags.model_options(flags.TARGET, flags.DRAFT, flags.TREE, flags.SERVING)
 def serve(
+    options: ModelOptions,
     # Not from TGI's HOSTNAME: shells and containers set that to the machine's own name.
     hostname: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(envvar="PORT", min=0, max=65535, help="0 picks one.")] = 3000,
-    model_id: flags.ModelId = None,
-    revision: flags.Revision = None,
-    dtype: flags.Dtype = None,
-    backend: flags.Backend = None,
-    max_image_edge: flags.MaxImageEdge = None,
-    draft: flags.Draft = None,
-    speculate: flags.Speculate = None,
-    prefix_caching: flags.PrefixCaching = ModelOptions.prefix_caching,
-    image_cache_mib: flags.ImageCacheMib = ModelOptions.image_cache_mib,
-    watermark_gamma: flags.WatermarkGamma = ModelOptions.watermark_gamma,
-    watermark_delta: flags.WatermarkDelta = ModelOptions.watermark_delta,
-    max_step_seconds: flags.MaxStepSeconds = ModelOptions.max_step_seconds,
     graceful_termination_timeout: Annotated[
         int, _limit("GRACEFUL_TERMINATION_TIMEOUT", "Seconds to drain for, after a signal.")
     ] = Settings.graceful_termination_timeout,
@@ -53,8 +42,6 @@ def serve(
     max_batch_prefill_tokens: Annotated[
         int | None, _limit("MAX_BATCH_PREFILL_TOKENS", "Prompt tokens a step.")
     ] = None,
-    max_batch_total_tokens: flags.MaxBatchTotalTokens = None,
-    max_batch_size: flags.MaxBatchSize = None,
     max_concurrent_requests: Annotated[
         int, _limit("MAX_CONCURRENT_REQUESTS", "Queued or running; more get status 429.")
     ] = Settings.max_concurrent_requests,
@@ -103,16 +90,6 @@ def serve(
     configure_logging(verbose=True)
     if api_key is not None and not api_key.strip():
         raise SetupError("--api-key is empty")
-    options = replace(
-        flags.model_options(model_id, revision, dtype, backend, max_image_edge, draft, speculate),
-        max_batch_total_tokens=max_batch_total_tokens,
-        max_batch_size=max_batch_size,
-        prefix_caching=prefix_caching,
-        image_cache_mib=image_cache_mib,
-        watermark_gamma=watermark_gamma,
-        watermark_delta=watermark_delta,
-        max_step_seconds=max_step_seconds,
-    )
     limits = TokenLimits(max_input_tokens, max_total_tokens, max_batch_prefill_tokens)
     settings = Settings(
         max_concurrent_requests=max_concurrent_requests,
@@ -127,7 +104,7 @@ def serve(
         cors_allow_origin=cors_allow_origin or (),
         image_fetch_seconds=image_fetch_seconds,
         allow_image_network=[*map(_network, allow_image_network or ())],
-        max_step_seconds=max_step_seconds,
+        max_step_seconds=options.max_step_seconds,
         graceful_termination_timeout=graceful_termination_timeout,
     )
     with bind(hostname, port) as listener:  # first, so that a taken port costs no model load

@@ -34,6 +34,9 @@ TrustRemoteCode = Annotated[
 ]
 Refused = Annotated[str | None, Option(help="Not supported.")]
 
+_MODEL_FLAGS = {**flags.TARGET, **flags.DRAFT, **flags.TREE, **flags.SERVING}
+del _MODEL_FLAGS["model_id"]  # an argument here
+
 app = typer.Typer(
     help="tgi-eagle's shard, for TGI's launcher.",
     no_args_is_help=True,
@@ -43,24 +46,13 @@ app = typer.Typer(
 
 
 @app.command()
+@flags.gathered("options", ModelOptions, _MODEL_FLAGS)
 def serve(
+    options: ModelOptions,
     model_id: ModelId,
     uds_path: Annotated[str, Option(help="The socket is this, then -0.")] = (
         "/tmp/text-generation-server"
     ),
-    revision: flags.Revision = None,
-    dtype: flags.Dtype = None,
-    backend: flags.Backend = None,
-    max_image_edge: flags.MaxImageEdge = None,
-    draft: flags.Draft = None,
-    speculate: flags.Speculate = None,
-    max_batch_total_tokens: flags.MaxBatchTotalTokens = None,
-    max_batch_size: flags.MaxBatchSize = None,
-    prefix_caching: flags.PrefixCaching = ModelOptions.prefix_caching,
-    image_cache_mib: flags.ImageCacheMib = ModelOptions.image_cache_mib,
-    watermark_gamma: flags.WatermarkGamma = ModelOptions.watermark_gamma,
-    watermark_delta: flags.WatermarkDelta = ModelOptions.watermark_delta,
-    max_step_seconds: flags.MaxStepSeconds = ModelOptions.max_step_seconds,
     metrics_port: Annotated[
         int | None,
         Option(envvar="TGI_EAGLE_METRICS_PORT", min=0, max=65535, help="Serve our metrics here."),
@@ -91,26 +83,17 @@ def serve(
         }
     )
     if disable_custom_kernels:
-        if backend not in (None, "reference"):
-            raise SetupError(f"--disable-custom-kernels rules out the {backend} backend")
-        backend = "reference"
-    options = replace(
-        flags.model_options(model_id, revision, dtype, backend, max_image_edge, draft, speculate),
-        max_batch_total_tokens=max_batch_total_tokens,
-        max_batch_size=max_batch_size,
-        prefix_caching=prefix_caching,
-        image_cache_mib=image_cache_mib,
-        watermark_gamma=watermark_gamma,
-        watermark_delta=watermark_delta,
-        max_step_seconds=max_step_seconds,
-    )
+        if options.backend not in (None, "reference"):
+            raise SetupError(f"--disable-custom-kernels rules out the {options.backend} backend")
+        options = replace(options, backend="reference")
+    options = replace(options, model_id=model_id)
     run_shard(options, uds_path, None if metrics_port is None else (metrics_hostname, metrics_port))
 
 
 @app.command()
 def download_weights(
     model_id: ModelId,
-    revision: flags.Revision = None,
+    revision: Annotated[str | None, Option(envvar="REVISION")] = None,
     extension: Annotated[Literal[".safetensors"], Option()] = ".safetensors",
     merge_lora: Annotated[
         bool, Option("--merge-lora", help="Concerns only adapters, which are refused.")
@@ -121,9 +104,11 @@ def download_weights(
 ) -> None:
     """Fetch a model's files, if it is one that can be served."""
     _prepare(logger_level, json_output)
-    from tgi_eagle.shims.target import download_target
+    from tgi_eagle.engine.loading import resolved
+    from tgi_eagle.shims.stored import open_model
 
-    download_target(model_id, revision)
+    options = resolved(ModelOptions(model_id, revision))
+    open_model(options.model_id, options.revision)
     logger.info("The files of %s are in place", model_id)
 
 

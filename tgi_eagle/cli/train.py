@@ -1,110 +1,181 @@
-"""`tgi-eagle train`: a draft for a target, from a file of prompts."""
+"""`tgi-eagle train`: a draft for a target, from chats or from captured features."""
 
-import math
 import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
-from rich.console import Console
-from rich.progress import Progress, TaskID
+import psutil
 from typer import Option
 
 from tgi_eagle.cli import flags
+from tgi_eagle.cli.capture import CAPTURE, DATA_HELP, ImageDir, Strict, report_skips
 from tgi_eagle.cli.process import configure_logging
+from tgi_eagle.cli.progress import showing_progress
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.train.data import read_rows
-from tgi_eagle.train.settings import TrainSettings
+from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
+from tgi_eagle.train.data import Skips
+from tgi_eagle.train.settings import (
+    CaptureSettings,
+    DrafterKind,
+    DraftShape,
+    ImageRows,
+    Loss,
+    TrainSettings,
+)
 
-_DEFAULTS = TrainSettings()
-_LOG_SECONDS = 60
+if TYPE_CHECKING:
+    from tgi_eagle.train.run import TrainReport
+
+_EXIT_SECONDS = 3  # of a time limit, kept back for the interpreter to end in
 
 
+def _shape(kind: Any, meaning: str, **options: Any) -> Any:
+    return Annotated[kind, Option(help=meaning, rich_help_panel="A new draft", **options)]
+
+
+def _learning(kind: Any, meaning: str, **options: Any) -> Any:
+    callback = flags.finite if kind is float else None
+    return Annotated[
+        kind, Option(help=meaning, rich_help_panel="Learning", callback=callback, **options)
+    ]
+
+
+_SHAPE: flags.Flags = {
+    "drafter": _shape(DrafterKind, "Medusa gets one head for each of --unroll-steps."),
+    "draft_vocab_size": _shape(int, "How many of the likeliest tokens it can propose.", min=1),
+    "layers": _shape(int, "Of the decoder, or of each Medusa head.", min=1, max=64),
+    "parallel_heads": _shape(int, "Heads that guess further from one pass.", min=0, max=64),
+    "image_rows": _shape(ImageRows, "What it reads where the prompt has an image."),
+    "mrope": _shape(bool, "Take the target's M-RoPE positions, if it has them."),
+    "eagle31_norms": _shape(bool, "Norm each aux state, and the state that is passed on."),
+}
+_LEARNING: flags.Flags = {
+    "unroll_steps": _learning(int, "The depth of training-time test.", min=1, max=64),
+    "loss_decay": _learning(float, "The weight of a depth, against the last.", min=0, max=1),
+    "loss": _learning(Loss, "Against the target's distributions."),
+    "mix_hidden_states": _learning(
+        float, "The share of unrolled rows that get the target's state.", min=0, max=1
+    ),
+    "train_head": _learning(bool, "Train and store the output head too."),
+    "epochs": _learning(int, "Passes over the answers.", min=1),
+    "learning_rate": _learning(float, "At its peak.", min=1e-8),
+    "batch_tokens": _learning(int, "Answer tokens an update, over all ranks.", min=1),
+    "mixed_precision": _learning(bool, "Multiply in bfloat16; for GPUs, and CPUs that have it."),
+    "speculate": _learning(int, "The tree size to judge it at.", min=1, max=MAX_SPECULATE),
+    "seed": _learning(int, "For the weights and the order.", min=0, max=2**63 - 1),
+}
+_KEEP_STATES: flags.Flags = {
+    "keep_states": Annotated[
+        bool,
+        Option(
+            "--keep-states/--online",
+            help="Keep the target's states on disk, or compute them for every batch.",
+            rich_help_panel="Data",
+        ),
+    ]
+}
+
+
+@flags.model_options(flags.TARGET, {"draft_override": flags.DRAFT["draft_override"]})
+@flags.gathered("settings", TrainSettings, _LEARNING)
+@flags.gathered("shape", DraftShape, _SHAPE)
+@flags.gathered("capture", CaptureSettings, {**CAPTURE, **_KEEP_STATES})
 def train(
-    data: Annotated[Path, Option(help="A JSONL file of OpenAI-style `messages` rows.")],
+    options: ModelOptions,
+    settings: TrainSettings,
+    shape: DraftShape,
+    capture: CaptureSettings,
     out: Annotated[Path, Option(help="The folder to write the draft to.")],
+    data: Annotated[Path | None, Option(help=DATA_HELP)] = None,
+    features: Annotated[
+        Path | None, Option(help="Instead: from `capture`, SpecForge, ModelOpt or speculators.")
+    ] = None,
+    init: Annotated[str | None, Option(help="A draft to start from, in any layout.")] = None,
     max_minutes: Annotated[
-        float | None, Option(min=0, help="Use less of the data, or fewer epochs, to end in time.")
+        float | None,
+        Option(
+            min=0, callback=flags.finite, help="Use less data, or fewer epochs, to end in time."
+        ),
     ] = None,
     work_dir: Annotated[
         Path | None, Option(help="Where a stopped run resumes from.", show_default="OUT/work")
     ] = None,
-    max_new_tokens: Annotated[
-        int, Option(min=3, help="Of each answer that the target writes.")
-    ] = _DEFAULTS.max_new_tokens,
-    draft_vocab_size: Annotated[
-        int, Option(min=1, help="How many of the likeliest tokens the draft can propose.")
-    ] = _DEFAULTS.draft_vocab_size,
-    image_rows: Annotated[
-        Literal["placeholder", "vision"], Option(help="The embeddings that it reads for an image.")
-    ] = _DEFAULTS.image_rows,
-    unroll_steps: Annotated[
-        int, Option(min=1, help="The depth of training-time test.")
-    ] = _DEFAULTS.unroll_steps,
-    epochs: Annotated[int, Option(min=1)] = _DEFAULTS.epochs,
-    learning_rate: Annotated[float, Option(min=1e-8)] = _DEFAULTS.learning_rate,
-    batch_tokens: Annotated[
-        int, Option(min=1, help="Answer tokens an update.")
-    ] = _DEFAULTS.batch_tokens,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1)] = _DEFAULTS.seed,
-    model_id: flags.ModelId = None,
-    revision: flags.Revision = None,
-    dtype: flags.Dtype = None,
-    backend: flags.Backend = None,
-    max_image_edge: flags.MaxImageEdge = None,
+    image_dir: ImageDir = None,
+    strict: Strict = False,
 ) -> None:
-    """Train a draft: the target answers the prompts, and the draft learns from its answers."""
-    deadline = time.monotonic() + (math.inf if max_minutes is None else 60 * max_minutes)
+    """Train a draft on the target's hidden states. For several devices, start it with torchrun."""
+    started = time.monotonic() - (time.time() - psutil.Process().create_time())
     configure_logging(verbose=False)
-    rows = read_rows(data)
+    if (data is None) == (features is None):
+        raise SetupError("give either --data or --features")
+    if features:
+        _refuse(
+            _changed(capture) + ["image_dir"] * bool(image_dir) + ["strict"] * strict, "--features"
+        )
+    if init:
+        _refuse(_changed(shape) + ["aux_boundaries"] * bool(capture.aux_boundaries), "--init")
+    else:
+        _refuse(["draft_override"] * bool(options.draft_override), "a new draft")
+    if shape.drafter != "eagle3":
+        _refuse(["aux_boundaries"] * bool(capture.aux_boundaries), f"--drafter {shape.drafter}")
 
-    from tgi_eagle.drafts.checkpoint import holds_other_model
-    from tgi_eagle.engine.loading import open_target
-    from tgi_eagle.train import run
-    from tgi_eagle.train.workspace import Workspace
+    from tgi_eagle.core.group import NEVER, Deadline
+    from tgi_eagle.drafts.checkpoint import holds_other_model, locate_draft
+    from tgi_eagle.engine.loading import open_draft, open_target
+    from tgi_eagle.train.ranks import join_ranks
+    from tgi_eagle.train.run import Run
+    from tgi_eagle.train.start import check_shape
+    from tgi_eagle.train.store import Dataset
 
+    check_shape(shape)
     if holds_other_model(out):
-        raise SetupError(f"{out} holds a model that is not a draft; choose another --out")
-    settings = TrainSettings(
-        max_new_tokens=max_new_tokens,
-        draft_vocab_size=draft_vocab_size,
-        image_rows=image_rows,
-        unroll_steps=unroll_steps,
-        epochs=epochs,
-        learning_rate=learning_rate,
-        batch_tokens=batch_tokens,
-        seed=seed,
+        raise SetupError(f"{out} holds a model that is not a draft of ours; choose another --out")
+    if init and (init_folder := locate_draft(init)).resolve() == out.resolve():
+        raise SetupError(f"--out would overwrite --init, {init_folder}; choose another")
+    deadline = (
+        NEVER if max_minutes is None else Deadline(started + 60 * max_minutes - _EXIT_SECONDS)
     )
-    target = open_target(flags.model_options(model_id, revision, dtype, backend, max_image_edge))
-    out.mkdir(parents=True, exist_ok=True)
-    workspace = Workspace(work_dir or out / "work")
-    console = Console(stderr=True)
-    with Progress(console=console, disable=not console.is_terminal) as bars:
-        report = run.train(target, rows, out, workspace, settings, deadline, _Display(bars).show)
+    with join_ranks() as ranks, showing_progress(quiet=not ranks.leads) as progress:
+        skips = Skips(strict, quiet=not ranks.leads)
+        dataset = data and Dataset.survey(data, skips, image_dir)
+        if ranks.leads:
+            out.mkdir(parents=True, exist_ok=True)
+        target = open_target(options)
+        start = open_draft(replace(options, draft=init and str(init_folder)), target) or shape
+        run = Run(target, start, settings, out, work_dir or out / "work", deadline, progress, ranks)
+        if dataset:
+            report = run.from_data(dataset, capture)
+        else:
+            assert features is not None
+            report = run.from_features(features)
+    if ranks.leads:
+        _print_report(report, out, settings)
+        report_skips(skips)
 
+
+def _changed(values: Any) -> list[str]:
+    return [
+        name for name, default in vars(type(values)()).items() if getattr(values, name) != default
+    ]
+
+
+def _refuse(names: list[str], other: str) -> None:
+    if names:
+        flag = {"keep_states": "online"}.get(names[0], names[0].replace("_", "-"))
+        raise SetupError(f"--{flag} does not apply to {other}")
+
+
+def _print_report(report: "TrainReport", out: Path, settings: TrainSettings) -> None:
     print(
         f"Wrote {out}, after {report.updates} updates on {report.answers} answers "
-        f"of {report.answer_tokens} tokens in all."
+        f"of {report.answer_tokens} tokens in all. The last loss was {report.loss:.4f}."
     )
-    if report.validation_answers:
+    if report.held_out_prompts:
         print(
-            f"On {report.validation_answers} answers that it never saw, its vocabulary covers "
-            f"{report.vocabulary_coverage:.1%} of the tokens, and by depth its favourite is the "
-            f"target's {', '.join(f'{share:.1%}' for share in report.agreement)} of the time."
+            f"On {report.held_out_prompts} prompts that it never saw, it gives "
+            f"{report.tokens_per_step:.2f} tokens a step at --speculate {settings.speculate}, and "
+            f"its vocabulary covers {report.vocabulary_coverage:.1%} of the tokens."
         )
-
-
-class _Display:
-    """A bar for each phase on a terminal; in a log, a line a minute."""
-
-    def __init__(self, bars: Progress) -> None:
-        self._bars = bars
-        self._tasks: dict[str, TaskID] = {}
-        self._logged = time.monotonic()
-
-    def show(self, phase: str, done: float, remark: str) -> None:
-        if phase not in self._tasks:
-            self._tasks[phase] = self._bars.add_task(phase, total=1)
-        self._bars.update(self._tasks[phase], completed=done, description=f"{phase}: {remark}")
-        if self._bars.disable and time.monotonic() - self._logged > _LOG_SECONDS:
-            self._logged = time.monotonic()
-            self._bars.console.print(f"{phase} {done:.0%}: {remark}")
+    else:
+        print("It was not measured: no prompt could be held out and answered in time.")

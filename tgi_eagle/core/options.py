@@ -1,23 +1,36 @@
 """The settings of a served model, free of heavy imports so that any process can hold them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 DEFAULT_SPECULATE = 4  # with the root, the most rows that the CPU kernels verify in one tile
 MAX_SPECULATE = 63
 NO_DRAFT = "none"
+LOOKUP = "lookup"
 DEFAULT_IMAGE_CACHE_MIB = 256
+
+
+def default_boundaries(layers: int) -> tuple[int, ...]:
+    """EAGLE-3's usual taps. A very shallow target gets its first, middle and last boundaries."""
+    if layers < 7:
+        return (0, (layers + 1) // 2, layers)
+    return (2, layers // 2, layers - 3)
 
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model_id: str
+    model_id: str = ""  # empty for the default model
     revision: str | None = None
     dtype: str | None = None
     backend: str | None = None
     max_image_edge: int | None = None
-    draft: str | None = None  # a folder, a Hub id or NO_DRAFT; None: the shipped one, if any
+    draft: str | None = (
+        None  # a folder, a Hub id, LOOKUP or NO_DRAFT; None: the shipped one, if any
+    )
     speculate: int | None = None
+    tree: str | None = None  # a fixed one, as JSON
+    draft_override: Sequence[str] = ()
     max_batch_total_tokens: int | None = None
     max_batch_size: int | None = None
     prefix_caching: bool = True
@@ -26,6 +39,9 @@ class ModelOptions:
     watermark_delta: float = 2.0
     max_step_seconds: int = 600  # beyond this, the shard counts as stuck
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "draft_override", tuple(self.draft_override or ()))
+
     def without_draft(self) -> Self:
         """The baseline for comparisons. A loaded draft costs a little even when it is not asked."""
-        return replace(self, draft=NO_DRAFT, speculate=None)
+        return replace(self, draft=NO_DRAFT, speculate=None, tree=None, draft_override=())

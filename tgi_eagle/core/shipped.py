@@ -1,7 +1,10 @@
 """The data that comes with the package: `models/`, one folder a target."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+
+from tgi_eagle.core.options import ModelOptions
 
 DEFAULT_MODEL_ID = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_MAX_IMAGE_EDGE = 512  # one tile; the checkpoint's own setting cuts a picture into 17
@@ -18,3 +21,10 @@ def shipped_draft(model_id: str) -> Path | None:
         if json.loads(config.read_bytes())["target_model_id"].lower() == model_id.lower():
             return config.parent
     return None
+
+
+def with_default_model(options: ModelOptions) -> ModelOptions:
+    if options.model_id:
+        return options
+    edge = options.max_image_edge or DEFAULT_MAX_IMAGE_EDGE
+    return replace(options, model_id=DEFAULT_MODEL_ID, max_image_edge=edge)

@@ -1,95 +1,164 @@
-"""Reads and writes drafts in our own format, which docs/drafts.md describes."""
+"""Finds, reads and writes drafts. docs/draft-formats.md describes the files."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
 from safetensors.torch import save
 from torch import Tensor
 
-from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.files import write_atomically
-from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION, DraftConfig
-from tgi_eagle.drafts.eagle3 import Eagle3Network
-from tgi_eagle.shims.checkpoint import WEIGHT_FILES, Checkpoint
-from tgi_eagle.shims.target import Target
+from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION, HEAD, KINDS, DraftConfig, EagleConfig
+from tgi_eagle.drafts.dialects import Source, recognise
+from tgi_eagle.drafts.eagle import draft_rotary
+from tgi_eagle.drafts.overrides import check_overrides
+from tgi_eagle.layers.weights import Weights
+from tgi_eagle.shims.checkpoint import Checkpoint
+from tgi_eagle.shims.stored import StoredModel
 
-_HEAD = "lm_head.weight"
+_CONFIG = "config.json"
+# In order of preference. Each may also be sharded.
+_WEIGHT_FILES = (
+    "medusa_lm_head.safetensors",
+    "model.safetensors",
+    "pytorch_model.bin",
+    "medusa_lm_head.pt",
+)
 
 
 @dataclass(frozen=True)
 class Draft:
     config: DraftConfig
-    tensors: dict[str, Tensor]  # without a head, the draft borrows rows of the target's
+    tensors: dict[str, Tensor]
     token_ids: Tensor  # [draft vocab], the target's id for each of the draft's
+    dialect: str = "tgi-eagle"
+    assumptions: list[str] = field(default_factory=list)  # what its files left open
 
-    def network(self, target: Target) -> Eagle3Network:
-        head = self.tensors.get(_HEAD)
-        if head is None:
-            head = target.head.read_weight()[self.token_ids]
-        return Eagle3Network(self.config, self.tensors, head, target.backend)
+    def tensors_with_head(self, target: StoredModel) -> dict[str, Tensor]:
+        """A draft without a head borrows rows of the target's."""
+        if HEAD in self.tensors or HEAD not in self.config.optional_shapes():
+            return self.tensors
+        return {**self.tensors, HEAD: target.read_head()[self.token_ids]}
+
+    def offsets(self) -> Tensor:
+        """`d2t`, as every format stores the token ids."""
+        return self.token_ids - torch.arange(len(self.token_ids))
 
 
 def save_draft(draft: Draft, folder: Path) -> None:
-    offsets = draft.token_ids - torch.arange(len(draft.token_ids))
     settings = {"format": FORMAT, "format_version": FORMAT_VERSION, **draft.config.model_dump()}
+    write_files(folder, settings, {**draft.tensors, "d2t": draft.offsets()})
+
+
+def write_files(folder: Path, settings: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     # The config goes first: it marks the folder as ours, should a crash call for a second run.
-    write_atomically(folder / "config.json", (json.dumps(settings, indent=2) + "\n").encode())
-    write_atomically(folder / "model.safetensors", save({**draft.tensors, "d2t": offsets}))
+    write_atomically(folder / _CONFIG, (json.dumps(settings, indent=2) + "\n").encode())
+    separate = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
+    write_atomically(folder / "model.safetensors", save(separate, {"format": "pt"}))
 
 
-def locate_draft(name: str) -> Path:
+def locate_draft(name: str, revision: str | None = None) -> Path:
     """The folder of a draft, given as a folder or a Hub id. This needs no target."""
-    _read_config(Checkpoint.locate(name, None, ("config.json",)))
-    return Checkpoint.locate(name, None, ("config.json", *WEIGHT_FILES)).folder
+    checkpoint = Checkpoint.locate(name, revision, ("*.json",))
+    recognise(checkpoint.require(_CONFIG), checkpoint.read_json(_CONFIG))
+    for file_name in _WEIGHT_FILES:
+        checkpoint = Checkpoint.locate(name, revision, (file_name.replace(".", "*."),))
+        if _weight_file(checkpoint):
+            break
+    return checkpoint.folder
 
 
-def load_draft(folder: Path, target: Target) -> Draft:
-    """Loads a draft, and checks that it fits `target`."""
+def load_draft(
+    folder: Path, target: StoredModel, overrides: Mapping[str, Any] | None = None
+) -> Draft:
+    """Loads a draft of any dialect, and checks that it fits `target`."""
     checkpoint = Checkpoint(folder)
-    config = _read_config(checkpoint)
-    if misfit := config.misfit(target.spec):
-        raise SetupError(
-            f"{checkpoint.require('config.json')}: {misfit}; "
-            f"this draft was trained for {config.target_model_id}"
-        )
-
-    weights = checkpoint.weights()
-    shapes = config.tensor_shapes()
-    if _HEAD in weights:
-        shapes[_HEAD] = (config.draft_vocab_size, config.hidden_size)
-    tensors = {name: weights.get(name, *shape) for name, shape in shapes.items()}
-    if unknown := sorted(weights.readers.keys() - {*shapes, "d2t"}):
-        raise SetupError(f"{weights.source}: the tensor {unknown[0]} is not part of this draft")
-    offsets = weights.get("d2t", config.draft_vocab_size).long()
-    token_ids = offsets + torch.arange(config.draft_vocab_size)
-    if token_ids.min() < 0 or token_ids.max() >= config.vocab_size:
-        raise SetupError(f"{weights.source}: d2t points outside the target's vocabulary")
-    return Draft(config, tensors, token_ids)
-
-
-def _read_config(checkpoint: Checkpoint) -> DraftConfig:
-    path, settings = checkpoint.require("config.json"), checkpoint.read_json("config.json")
-    if settings.pop("format", None) != FORMAT:
-        raise SetupError(f"{path}: format is not {FORMAT!r}; only `tgi-eagle train` drafts load")
-    if (version := settings.pop("format_version", None)) != FORMAT_VERSION:
-        raise SetupError(
-            f"{path}: format_version is {version}, and this release reads {FORMAT_VERSION}"
-        )
+    path, settings = checkpoint.require(_CONFIG), checkpoint.read_json(_CONFIG)
+    dialect = recognise(path, settings)
+    weights = checkpoint.weights(file_name=_weight_file(checkpoint) or "model.safetensors")
+    source = Source(settings, dict(weights.stored), target.spec)
     try:
-        return DraftConfig.model_validate(settings)
+        fields = dialect.read(source)
+    except KeyError as error:
+        raise SetupError(f"{path}: {error.args[0]} is missing") from error
+    except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
+        raise SetupError(f"{path}: as a {dialect.name} draft: {one_line(error)}") from error
+    check_overrides(overrides or {}, fields.get("kind"))
+    config = validated(
+        fields | dict(overrides or {}), f"{path} with --draft-override" if overrides else str(path)
+    )
+    if misfit := config.misfit(target.spec):
+        made_for = f"; this draft was trained for {config.target_model_id}"
+        raise SetupError(f"{path}: {misfit}{made_for if config.target_model_id else ''}")
+    assumptions = [text for name, text in source.assumptions if name not in (overrides or {})]
+    tensors, token_ids = _read_tensors(config, Weights(weights.source, source.tensors))
+    return Draft(config, tensors, token_ids, dialect.name, assumptions)
+
+
+def validated(fields: Mapping[str, Any], where: str) -> DraftConfig:
+    if (kind := fields.get("kind")) not in list(KINDS):
+        raise SetupError(f"{where}: kind must be one of {', '.join(KINDS)}, not {kind!r}")
+    try:
+        config = KINDS[kind].model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
-        where = "".join(f"{part}: " for part in problem["loc"][:1])
-        raise SetupError(f"{path}: {where}{problem['msg']}") from error
+        name = "".join(f"{part}: " for part in problem["loc"][:1])
+        message = problem["msg"].removeprefix("Value error, ")
+        raise SetupError(f"{where}: {name}{message}") from error
+    if isinstance(config, EagleConfig):
+        try:
+            draft_rotary(config)
+        except Exception as error:  # transformers' validators have no common base class
+            raise SetupError(f"{where}: rope_scaling: {one_line(error)}") from error
+    return config
+
+
+def named_target(folder: Path) -> str | None:
+    match Checkpoint(folder).read_json(_CONFIG):
+        case (
+            {"target_model_id": str(name)}
+            | {"tgi_eagle": {"target_model_id": str(name)}}
+            | {"speculators_config": {"verifier": {"name_or_path": str(name)}}}
+        ):
+            return name
+    return None
 
 
 def holds_other_model(folder: Path) -> bool:
-    """Whether saving a draft there would overwrite a model that is not one."""
+    """Whether saving a draft there would overwrite a model that is not one of ours."""
     checkpoint = Checkpoint(folder)
-    if not checkpoint.has("config.json"):
-        return checkpoint.has("model.safetensors")
-    return checkpoint.read_json("config.json").get("format") != FORMAT
+    if not checkpoint.has(_CONFIG):
+        return _weight_file(checkpoint) is not None
+    return checkpoint.read_json(_CONFIG).get("format") != FORMAT
+
+
+def _weight_file(checkpoint: Checkpoint) -> str | None:
+    names = (n for n in _WEIGHT_FILES if checkpoint.has(n) or checkpoint.has(f"{n}.index.json"))
+    return next(names, None)
+
+
+def _read_tensors(config: DraftConfig, weights: Weights) -> tuple[dict[str, Tensor], Tensor]:
+    shapes = config.tensor_shapes()
+    shapes |= {name: shape for name, shape in config.optional_shapes().items() if name in weights}
+    if unknown := sorted(weights.stored.keys() - {*shapes, "d2t"}):
+        missing = "".join(
+            f", and {name} is missing" for name in sorted(shapes - weights.stored.keys())[:1]
+        )
+        raise SetupError(
+            f"{weights.source}: the tensor {unknown[0]} is not part of this draft{missing}"
+        )
+    tensors = {name: weights.get(name, *shape) for name, shape in shapes.items()}
+    if odd := [n for n, t in tensors.items() if not t.is_floating_point() or t.element_size() < 2]:
+        raise SetupError(f"{weights.source}: the tensor {odd[0]} is quantised")
+    token_ids = torch.arange(config.draft_vocab_size)
+    if "d2t" in weights or config.draft_vocab_size != config.vocab_size:
+        token_ids += weights.get("d2t", config.draft_vocab_size).long()
+    if token_ids.min() < 0 or token_ids.max() >= config.vocab_size:
+        raise SetupError(f"{weights.source}: d2t points outside the target's vocabulary")
+    return tensors, token_ids

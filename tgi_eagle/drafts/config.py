@@ -1,6 +1,6 @@
-"""The settings of an EAGLE-3 draft, as its config.json stores them."""
+"""The settings of each kind of draft, as our config.json stores them."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -20,35 +20,88 @@ from tgi_eagle.shims.prompt import Prompt, linear_layout
 FORMAT = "tgi-eagle-draft"
 FORMAT_VERSION = 1
 
-ImageRows = Literal["placeholder", "vision"]
+HEAD = "lm_head.weight"
+EMBEDDINGS = "embed_tokens.weight"
+
+Shapes = dict[str, tuple[int, ...]]
+Few = Annotated[int, Field(ge=1, le=64)]
 
 
-def default_boundaries(layers: int) -> tuple[int, ...]:
-    """EAGLE-3's usual taps. A very shallow target gets its first, middle and last boundaries."""
-    if layers < 7:
-        return (0, (layers + 1) // 2, layers)
-    return (2, layers // 2, layers - 3)
+class _Config(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-
-class DraftConfig(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    target_model_id: str
+    target_model_id: str  # empty if the files do not say
+    target_fingerprint: str | None = None
     target_layers: PositiveInt
+    target_hidden_size: PositiveInt
     vocab_size: PositiveInt  # the target's
     draft_vocab_size: PositiveInt
+
+    @property
+    def reads_final_state(self) -> bool:
+        """Whether its input is the target's last state, after the final norm."""
+        return True
+
+    @property
+    def boundaries(self) -> tuple[int, ...]:
+        return (self.target_layers,)
+
+    def misfit(self, target: DecoderSpec) -> str | None:
+        """The first field that rules out this target, in words."""
+        for name, theirs in (
+            ("target_hidden_size", target.hidden_size),
+            ("vocab_size", target.vocab_size),
+            ("target_layers", len(target.layers)),
+        ):
+            if getattr(self, name) != theirs:
+                return f"{name} is {getattr(self, name)}, but the target has {theirs}"
+        return None
+
+    def _linear(self, name: str, outputs: int, inputs: int, bias: bool) -> Shapes:
+        return {f"{name}.weight": (outputs, inputs)} | (
+            {f"{name}.bias": (outputs,)} if bias else {}
+        )
+
+    def _residual_heads(self, heads: int, layers: int, width: int, bias: bool) -> Shapes:
+        names = (f"heads.{head}.{layer}" for head in range(heads) for layer in range(layers))
+        return {k: v for name in names for k, v in self._linear(name, width, width, bias).items()}
+
+
+class EagleConfig(_Config):
+    kind: Literal["eagle3", "eagle1"]
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
     head_dim: int = Field(gt=0, multiple_of=2)
     rms_norm_eps: PositiveFloat
-    rope_theta: PositiveFloat
-    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] | None
+    windows: tuple[PositiveInt | None, ...] = Field((None,), min_length=1)  # one for each layer
+    biases: tuple[Literal["fc", "qkv", "output", "mlp"], ...] = ()
+    query_key_norms: bool = False
+
     aux_boundaries: tuple[NonNegativeInt, ...] = Field(min_length=1)
-    image_rows: ImageRows  # what the draft reads where the prompt has an image
-    fc_norm: bool  # each aux state is normed before `fc`
-    norm_output: bool  # the next step gets the normed output
+    image_rows: Literal["placeholder", "vision", "blank"] = "placeholder"
+    scaled_embeddings: bool = True  # borrowed ones keep the target's own factor, such as Gemma3's
+
+    rope_theta: PositiveFloat
+    rope_scaling: dict[str, Any] | None = None  # as in transformers
+    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
+    mrope_interleaved: bool = False
+    mrope_shifted: bool = False  # a row takes the position of its token, not of its aux states
+
+    fc_norm: bool = False  # each aux state is normed before `fc`
+    norm_before_fc: bool = False  # they are normed together
+    first_norm: bool = True  # EAGLE-1 has no norm before its first attention
+    extra_input_norm: bool = False  # the state passes `input_layernorm`, then `hidden_norm`
+    norm_before_residual: bool = False
+    final_norm: bool = True
+    norm_output: bool = False  # the next pass gets the normed output
+    logit_scale: PositiveFloat = 1.0
+
+    parallel_heads: int = Field(0, ge=0, le=64)
+    parallel_head_layers: Few = 1
+    parallel_head_bias: bool = True
+    passes_before_heads: Few = 2
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -57,47 +110,117 @@ class DraftConfig(BaseModel):
         if self.mrope_section and 2 * sum(self.mrope_section) != self.head_dim:
             raise ValueError("mrope_section must add up to half of head_dim")
         if max(self.aux_boundaries) > self.target_layers:
-            raise ValueError("aux_boundaries must not exceed target_layers")
+            raise ValueError(f"aux_boundaries must not exceed the {self.target_layers} layers")
+        if self.reads_final_state and self.aux_boundaries != (self.target_layers,):
+            raise ValueError("aux_boundaries must be the last alone, for EAGLE-1")
+        if self.hidden_size != self.target_hidden_size and (
+            self.image_rows == "vision" or self.reads_final_state
+        ):
+            raise ValueError("EAGLE-1 and vision image_rows need the target's hidden_size")
         return self
 
     @property
+    def reads_final_state(self) -> bool:
+        return self.kind == "eagle1"
+
+    @property
+    def boundaries(self) -> tuple[int, ...]:
+        return self.aux_boundaries
+
+    @property
     def cache_shape(self) -> CacheShape:
-        return CacheShape(1, self.num_key_value_heads, self.head_dim)
+        return CacheShape(len(self.windows), self.num_key_value_heads, self.head_dim)
 
     def rotary_layout(self, prompt: Prompt) -> RotaryLayout:
-        """An M-RoPE draft takes the target's positions. Any other counts tokens, with no delta."""
-        return prompt.rotary if self.mrope_section else linear_layout
+        """By the logical position of a row's token. Without M-RoPE, there is no rope delta."""
+        if self.mrope_section and self.mrope_shifted:
+            return prompt.rotary
+        layout = prompt.rotary if self.mrope_section else linear_layout
+        return lambda position: layout(position - 1)
 
-    def misfit(self, target: DecoderSpec) -> str | None:
-        """The first field that rules out this target, in words."""
-        for name, ours, theirs in (
-            ("hidden_size", self.hidden_size, target.hidden_size),
-            ("vocab_size", self.vocab_size, target.vocab_size),
-            ("target_layers", self.target_layers, len(target.layers)),
-        ):
-            if ours != theirs:
-                return f"{name} is {ours}, but the target has {theirs}"
-        return None
+    def tensor_shapes(self) -> Shapes:
+        """The tensors that it must have."""
+        hidden, state = self.hidden_size, self.target_hidden_size
+        taps = len(self.aux_boundaries)
+        norms = {f"fc_norm.{tap}": state for tap in range(taps if self.fc_norm else 0)}
+        norms |= {"input_norm": taps * state} if self.norm_before_fc else {}
+        norms |= {"norm": hidden} if self.final_norm else {}
+        fused = 2 * hidden if self.kind == "eagle1" else taps * state
+        shapes = self._linear("fc", hidden, fused, "fc" in self.biases)
+        shapes |= {f"{name}.weight": (width,) for name, width in norms.items()}
+        for layer in range(len(self.windows)):
+            shapes |= {f"layers.{layer}.{k}": v for k, v in self._layer_shapes(layer).items()}
+        heads = (self.parallel_heads, self.parallel_head_layers, hidden, self.parallel_head_bias)
+        shapes |= self._residual_heads(*heads)
+        return shapes if hidden == state else shapes | self._borrowable_shapes()
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The trained tensors. `d2t` and an optional `lm_head.weight` come on top."""
-        hidden, inner = self.hidden_size, self.intermediate_size
+    def optional_shapes(self) -> Shapes:
+        """The tensors that it may borrow."""
+        head = (self.draft_vocab_size, self.hidden_size)
+        return self._borrowable_shapes() | ({f"heads.{HEAD}": head} if self.parallel_heads else {})
+
+    def _borrowable_shapes(self) -> Shapes:
+        width = self.hidden_size
+        return {HEAD: (self.draft_vocab_size, width), EMBEDDINGS: (self.vocab_size, width)}
+
+    def _layer_shapes(self, layer: int) -> Shapes:
+        hidden, inner, biases = self.hidden_size, self.intermediate_size, self.biases
         queries = self.num_attention_heads * self.head_dim
         keys = self.num_key_value_heads * self.head_dim
-        taps = len(self.aux_boundaries)
-        shapes: dict[str, tuple[int, ...]] = {
-            **{f"fc_norm.{tap}": (hidden,) for tap in range(taps if self.fc_norm else 0)},
-            "fc": (hidden, taps * hidden),
-            "layers.0.input_layernorm": (hidden,),
-            "layers.0.hidden_norm": (hidden,),
-            "layers.0.self_attn.q_proj": (queries, 2 * hidden),
-            "layers.0.self_attn.k_proj": (keys, 2 * hidden),
-            "layers.0.self_attn.v_proj": (keys, 2 * hidden),
-            "layers.0.self_attn.o_proj": (hidden, queries),
-            "layers.0.post_attention_layernorm": (hidden,),
-            "layers.0.mlp.gate_proj": (inner, hidden),
-            "layers.0.mlp.up_proj": (inner, hidden),
-            "layers.0.mlp.down_proj": (hidden, inner),
-            "norm": (hidden,),
-        }
-        return {f"{name}.weight": shape for name, shape in shapes.items()}
+        reads_both = layer == 0 and self.kind == "eagle3"
+        norms = {"post_attention_layernorm": hidden}
+        norms |= {"input_layernorm": hidden} if layer or reads_both or self.first_norm else {}
+        norms |= {"hidden_norm": hidden} if reads_both else {}
+        norms |= {f"self_attn.{n}_norm": self.head_dim for n in "qk" if self.query_key_norms}
+        shapes: Shapes = {f"{name}.weight": (width,) for name, width in norms.items()}
+        inputs = 2 * hidden if reads_both else hidden
+        for name, outputs in (("q", queries), ("k", keys), ("v", keys)):
+            shapes |= self._linear(f"self_attn.{name}_proj", outputs, inputs, "qkv" in biases)
+        shapes |= self._linear("self_attn.o_proj", hidden, queries, "output" in biases)
+        for name in ("gate", "up"):
+            shapes |= self._linear(f"mlp.{name}_proj", inner, hidden, "mlp" in biases)
+        return shapes | self._linear("mlp.down_proj", hidden, inner, "mlp" in biases)
+
+
+class MedusaConfig(_Config):
+    kind: Literal["medusa"]
+    heads: Few
+    head_layers: Few
+
+    def tensor_shapes(self) -> Shapes:
+        return self._residual_heads(self.heads, self.head_layers, self.target_hidden_size, True)
+
+    def optional_shapes(self) -> Shapes:
+        names = [HEAD, *(f"heads.{head}.{HEAD}" for head in range(self.heads))]
+        return dict.fromkeys(names, (self.draft_vocab_size, self.target_hidden_size))
+
+
+class MlpConfig(_Config):
+    kind: Literal["mlp"]
+    stages: Few
+    inner_size: PositiveInt
+    tied: bool  # the stages share their weights, but for the first one's projection
+    scale_input: bool
+
+    def tensor_shapes(self) -> Shapes:
+        inner = self.inner_size
+        shapes: Shapes = {"proj.0.weight": (inner, self.target_hidden_size)}
+        for stage in range(1, min(2, self.stages) if self.tied else self.stages):
+            shapes[f"proj.{stage}.weight"] = (inner, inner)
+        for stage in range(1 if self.tied else self.stages):
+            shapes[f"emb.{stage}.weight"] = (self.vocab_size, inner)
+            shapes[f"head.{stage}.weight"] = (self.draft_vocab_size, inner)
+            shapes[f"ln.{stage}.weight"] = shapes[f"ln.{stage}.bias"] = (inner,)
+        return shapes
+
+    def optional_shapes(self) -> Shapes:
+        return {}
+
+
+DraftConfig = EagleConfig | MedusaConfig | MlpConfig
+KINDS: dict[str, type[DraftConfig]] = {
+    "eagle3": EagleConfig,
+    "eagle1": EagleConfig,
+    "medusa": MedusaConfig,
+    "mlp": MlpConfig,
+}

@@ -1,7 +1,7 @@
 """The step loop: draft, verify, accept, commit."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -92,6 +92,10 @@ class Engine:
         for sequence in live:
             if sequence.finish_reason:
                 self.release(sequence)
+
+    def finish(self, sequences: Collection[Sequence]) -> None:
+        while not all(sequence.finish_reason for sequence in sequences):
+            self.step(sequences)
 
     def _with_images_encoded(self, scheduled: list[Work]) -> list[Work]:
         """A step calls the vision tower once at most, so running answers go on between tiles."""

@@ -19,8 +19,12 @@ class Limits:
     max_batch_size: int | None = None
     prefix_caching: bool = True
 
+    @property
+    def longest(self) -> int:
+        return min(self.max_total_tokens, self.cache_tokens)
+
     def check(self, request: Request) -> None:
-        prompt, limit = len(request.prompt.tokens), min(self.max_total_tokens, self.cache_tokens)
+        prompt, limit = len(request.prompt.tokens), self.longest
         if prompt + request.max_new_tokens > limit:
             raise RequestError(
                 f"{prompt} prompt tokens and {request.max_new_tokens} new tokens "

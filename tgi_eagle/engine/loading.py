@@ -1,19 +1,56 @@
 """Builds an engine from a user's options."""
 
 import logging
-from pathlib import Path
+from dataclasses import replace
 
 from tgi_eagle.backends import create_backend
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.options import DEFAULT_SPECULATE, NO_DRAFT, ModelOptions
+from tgi_eagle.core.options import DEFAULT_SPECULATE, LOOKUP, NO_DRAFT, ModelOptions
 from tgi_eagle.core.shipped import shipped_draft
-from tgi_eagle.drafts.checkpoint import load_draft, locate_draft
+from tgi_eagle.drafts.checkpoint import Draft, load_draft, locate_draft
+from tgi_eagle.drafts.dialects import medusa, mlp
+from tgi_eagle.drafts.overrides import parse_overrides
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits, default_cache_tokens
+from tgi_eagle.shims.checkpoint import Checkpoint
+from tgi_eagle.shims.stored import StoredModel
 from tgi_eagle.shims.target import Target, load_target
-from tgi_eagle.speculate.eagle3 import Eagle3Drafter
+from tgi_eagle.speculate import create_drafter
+from tgi_eagle.speculate.drafter import Drafter
+from tgi_eagle.speculate.lookup import LookupDrafter
+from tgi_eagle.speculate.tree_search import parse_paths
 
 logger = logging.getLogger(__name__)
+
+
+def load_engine(options: ModelOptions) -> Engine:
+    options = resolved(options)  # first, so that a mistyped draft costs no download of the target
+    target = open_target(options)
+    return build_engine(options, target, open_draft(options, target))
+
+
+def resolved(options: ModelOptions) -> ModelOptions:
+    """With the target's own id, and with `draft` as a folder, LOOKUP or NO_DRAFT."""
+    parse_overrides(options.draft_override)
+    if options.tree is not None:
+        nodes = len(parse_paths(options.tree))
+        if options.speculate not in (None, nodes):
+            raise SetupError(f"--tree has {nodes} nodes, but --speculate is {options.speculate}")
+        options = replace(options, speculate=nodes)
+    draft = options.draft
+    if draft and draft not in (LOOKUP, NO_DRAFT):
+        draft = str(locate_draft(draft))
+    options = _with_base_model(replace(options, draft=draft))
+    if not options.draft:
+        folder = shipped_draft(options.model_id)
+        fallback = LOOKUP if options.speculate else NO_DRAFT  # as in TGI
+        options = replace(options, draft=str(folder or fallback))
+
+    if options.draft == NO_DRAFT and options.speculate:
+        raise SetupError("--speculate and --tree need a draft, but --draft is none")
+    if options.draft in (LOOKUP, NO_DRAFT) and (options.tree or options.draft_override):
+        raise SetupError("--tree and --draft-override need a trained draft; name one with --draft")
+    return options
 
 
 def open_target(options: ModelOptions) -> Target:
@@ -27,19 +64,38 @@ def open_target(options: ModelOptions) -> Target:
     )
 
 
-def load_engine(options: ModelOptions) -> Engine:
-    folder = _draft_folder(options)  # first, so that a mistyped draft costs no download
-    target = open_target(options)
-    draft = None if folder is None else load_draft(folder, target)
-    drafter, speculate, slot_bytes = None, 0, target.spec.cache_shape.slot_bytes
-    if draft is not None and options.speculate != 0:
-        drafter = Eagle3Drafter(draft, target)
+def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
+    """Logs how it was read."""
+    if options.draft in (None, LOOKUP, NO_DRAFT):
+        return None
+    folder = locate_draft(options.draft)
+    draft = load_draft(folder, target, parse_overrides(options.draft_override))
+    config = draft.config
+    logger.info(
+        "Draft %s: %s in the %s layout, aux boundaries %s",
+        *(folder, config.kind, draft.dialect, list(config.boundaries)),
+    )
+    for assumption in draft.assumptions:
+        logger.info("Assumed: %s", assumption)
+    if draft.assumptions:
+        logger.info("`tgi-eagle verify` tests such readings, and --draft-override changes them")
+    if config.target_fingerprint not in (None, target.fingerprint):
+        logger.warning(
+            "The draft was trained for other weights (%s), so it may save less time",
+            config.target_model_id,
+        )
+    return draft
+
+
+def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> Engine:
+    drafter = None if options.speculate == 0 else _drafter(options, target, draft)
+    speculate, slot_bytes = 0, target.spec.cache_shape.slot_bytes
+    if drafter is None:
+        logger.info("No draft: decoding is plain")
+    else:
         speculate = options.speculate or DEFAULT_SPECULATE
         slot_bytes += drafter.slot_bytes
-        boundaries = list(drafter.boundaries)
-        logger.info("Draft %s: %d nodes a step, aux boundaries %s", folder, speculate, boundaries)
-    else:
-        logger.info("No draft: decoding is plain")
+        logger.info("Speculating with %d nodes a step%s", speculate, "" if draft else ", by lookup")
 
     context_length = target.spec.max_positions
     cache_tokens = options.max_batch_total_tokens or default_cache_tokens(
@@ -61,13 +117,31 @@ def load_engine(options: ModelOptions) -> Engine:
         ) from error
 
 
-def _draft_folder(options: ModelOptions) -> Path | None:
-    if options.draft and options.draft != NO_DRAFT:
-        return locate_draft(options.draft)
-    folder = None if options.draft else shipped_draft(options.model_id)
-    if folder is None and options.speculate:
+def _drafter(options: ModelOptions, target: Target, draft: Draft | None) -> Drafter | None:
+    if draft is None:
+        return LookupDrafter() if options.draft == LOOKUP else None
+    paths = None if options.tree is None else parse_paths(options.tree)
+    drafter = create_drafter(draft, target, paths)
+    if paths and len(paths[-1]) > drafter.most_depth:
         raise SetupError(
-            f"speculation needs a draft for {options.model_id}; "
-            "name one with --draft, or make one with `tgi-eagle train`"
+            f"--tree is {len(paths[-1])} deep, but this draft sees {drafter.most_depth} ahead"
         )
-    return folder
+    return drafter
+
+
+def _with_base_model(options: ModelOptions) -> ModelOptions:
+    """As in TGI, a Medusa or MLP repository may stand for the model that it names."""
+    checkpoint = Checkpoint.locate(options.model_id, options.revision, ("config.json",))
+    settings = checkpoint.read_json("config.json") if checkpoint.has("config.json") else {}
+    if not (medusa.DIALECT.claims(settings) or mlp.DIALECT.claims(settings)):
+        return options
+    draft = options.draft or str(locate_draft(options.model_id, options.revision))
+    if "medusa" in settings:  # ModelOpt saves the heads inside their model
+        return replace(options, draft=draft)
+    base = settings.get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        raise SetupError(
+            f"{checkpoint.require('config.json')}: base_model_name_or_path is missing; "
+            "give this as --draft, and its target as --model-id"
+        )
+    return replace(options, model_id=base, revision=None, draft=draft)

@@ -19,6 +19,16 @@ class TreeCounts:
         self.by_depth[max(map(len, tree.paths))] += 1
         self.by_accepted[accepted] += 1
 
+    @property
+    def tokens_per_step(self) -> float:
+        accepted = sum(depth * steps for depth, steps in self.by_accepted.items())
+        return 1 + accepted / max(1, self.by_accepted.total())
+
+    def reach(self, depth: int) -> float:
+        """The share of steps that accepted a token at this depth."""
+        steps = sum(count for accepted, count in self.by_accepted.items() if accepted >= depth)
+        return steps / max(1, self.by_accepted.total())
+
 
 @dataclass
 class Statistics:

@@ -13,7 +13,12 @@ from tgi_eagle.layers.block import Block, load_norm
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.layers.weights import Weights
 
-_EMBEDDINGS = "model.embed_tokens.weight"
+EMBEDDINGS = "model.embed_tokens.weight"
+
+
+def head_name(spec: DecoderSpec, weights: Weights) -> str:
+    """As in transformers, a stored head outranks the config's claim that it is tied."""
+    return EMBEDDINGS if spec.tied_head and "lm_head.weight" not in weights else "lm_head.weight"
 
 
 class DecoderOutput(NamedTuple):
@@ -25,15 +30,15 @@ class Decoder:
     def __init__(self, spec: DecoderSpec, weights: Weights, backend: Backend) -> None:
         self.spec = spec
         self.backend = backend
-        self._embeddings = weights.get(_EMBEDDINGS, spec.vocab_size, spec.hidden_size)
+        self._embeddings = weights.get(EMBEDDINGS, spec.vocab_size, spec.hidden_size)
         self._blocks = [Block(spec, index, weights, backend) for index in range(len(spec.layers))]
         self._rotaries = {block.rotary for block in self._blocks}
 
-    def embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, scaled: bool = True) -> Tensor:
         """`[rows]` to `[rows, hidden_size]`."""
         embeddings = self._embeddings.index_select(0, tokens).float()
         scale = self.spec.embedding_scale
-        return embeddings if scale is None else embeddings * scale
+        return embeddings * scale if scale and scaled else embeddings
 
     def __call__(
         self, embeddings: Tensor, step: Step, cache: KVCache, boundaries: Sequence[int] = ()
@@ -57,15 +62,8 @@ class OutputHead:
     def __init__(self, spec: DecoderSpec, weights: Weights, backend: Backend) -> None:
         self.norm = load_norm(weights, "model.norm", spec.hidden_size, spec)
         self._spec = spec
-        self._weights = weights
-        self._project = backend.linear(Projection(self.read_weight()))
-
-    def read_weight(self) -> Tensor:
-        """The unpacked matrix `[vocab_size, hidden_size]`, for drafts that borrow rows of it."""
-        # As in transformers, a stored head outranks the config's claim that it is tied.
-        tied = self._spec.tied_head and "lm_head.weight" not in self._weights
-        name = _EMBEDDINGS if tied else "lm_head.weight"
-        return self._weights.get(name, self._spec.vocab_size, self._spec.hidden_size)
+        weight = weights.get(head_name(spec, weights), spec.vocab_size, spec.hidden_size)
+        self._project = backend.linear(Projection(weight))
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """`[rows, hidden_size]` to logits `[rows, vocab_size]`."""

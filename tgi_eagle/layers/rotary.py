@@ -19,7 +19,11 @@ def plain_frequencies(base: float, head_dim: int) -> Tensor:
 
 class Rotary:
     def __init__(
-        self, frequencies: Tensor, sections: Sequence[int] | None = None, scale: float = 1.0
+        self,
+        frequencies: Tensor,
+        sections: Sequence[int] | None = None,
+        scale: float = 1.0,
+        interleaved: bool = False,
     ) -> None:
         """`sections` says how many of the frequencies follow time, height and width."""
         self.sections = None if sections is None else tuple(sections)
@@ -27,6 +31,10 @@ class Rotary:
         self._scale = scale
         counts = torch.tensor(sections or [len(frequencies)])
         self._axes = torch.arange(len(counts)).repeat_interleave(counts)  # [head_dim / 2]
+        if sections and interleaved:  # the axes take turns, and time gets what is left over
+            self._axes.zero_()
+            for axis in (1, 2):
+                self._axes[axis : 3 * sections[axis] : 3] = axis
         self._table = torch.empty(2, 0, len(frequencies))  # [cos or sin, positions, head_dim / 2]
 
     def __call__(self, positions: Tensor) -> Rotation:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,32 +10,37 @@ from torch import Tensor
 from tgi_eagle.backends.base import Projection
 from tgi_eagle.core.errors import SetupError
 
+Part = tuple[slice, ...]  # of a tensor; empty for all of it
+
+
+class StoredTensor(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[Part], Tensor]
+
 
 @dataclass(frozen=True)
 class Weights:
     source: str  # the file or model that errors name
-    readers: Mapping[str, Callable[[], Tensor]]
+    stored: Mapping[str, StoredTensor]
 
     @classmethod
     def from_tensors(cls, source: str, tensors: Mapping[str, Tensor]) -> "Weights":
-        def reader(tensor: Tensor) -> Callable[[], Tensor]:
-            return lambda: tensor
-
-        return cls(source, {name: reader(tensor) for name, tensor in tensors.items()})
+        stored = {name: StoredTensor(tuple(t.shape), t.__getitem__) for name, t in tensors.items()}
+        return cls(source, stored)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.readers
+        return name in self.stored
 
-    def get(self, name: str, *shape: int) -> Tensor:
+    def get(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """`shape` is that of the whole tensor, of which only `part` is read."""
         if name not in self:
             raise SetupError(f"{self.source}: the tensor {name} is missing")
-        tensor = self.readers[name]()
-        if tensor.shape != shape:
+        if (stored := self.stored[name]).shape != shape:
             raise SetupError(
-                f"{self.source}: the tensor {name} has shape {list(tensor.shape)}, "
+                f"{self.source}: the tensor {name} has shape {list(stored.shape)}, "
                 f"but the config calls for {list(shape)}"
             )
-        return tensor
+        return stored.read(part)
 
     def projection(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
         weight = self.get(f"{name}.weight", outputs, inputs)

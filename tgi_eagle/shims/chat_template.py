@@ -19,23 +19,30 @@ class ChatTemplate:
         self._marker = image_marker  # what the template writes for an image; None: text only
 
     @property
+    def source(self) -> str:
+        return self._source or ""
+
+    @property
     def takes_tools(self) -> bool:
-        return re.search(r"\btools\b", self._source or "") is not None
+        return re.search(r"\btools\b", self.source) is not None
 
     def render(
-        self, messages: Sequence[Message[AnyImage]], tools: list[Any] | None = None
+        self,
+        messages: Sequence[Message[AnyImage]],
+        tools: list[Any] | None = None,
+        open_answer: bool = True,
     ) -> list[str | AnyImage]:
         """Encode the result without adding special tokens."""
         images = [part for m in messages for part in m.parts if not isinstance(part, str)]
         chat = [{**m.extra, "role": m.role, "content": self._content(m.parts)} for m in messages]
         if not images:
-            return [self._apply(chat, tools)]
+            return [self._apply(open_answer, chat, tools)]
         assert self._marker is not None
 
         # A marker that the user typed must not be mistaken for the template's.
         disguise = secrets.token_hex(16)
         hidden = json.dumps([chat, tools]).replace(json.dumps(self._marker)[1:-1], disguise)
-        texts = self._apply(*json.loads(hidden)).split(self._marker)
+        texts = self._apply(open_answer, *json.loads(hidden)).split(self._marker)
         if len(texts) != len(images) + 1:
             raise TemplateError(
                 f"the model's chat template placed {len(texts) - 1} of the {len(images)} images"
@@ -53,7 +60,7 @@ class ChatTemplate:
             raise RequestError(TEXT_ONLY)
         return "".join(parts)
 
-    def _apply(self, chat: list[dict[str, Any]], tools: list[Any] | None) -> str:
+    def _apply(self, open_answer: bool, chat: list[dict[str, Any]], tools: list[Any] | None) -> str:
         if self._source is None:
             raise TemplateError("this model has no chat template")
         try:
@@ -61,7 +68,7 @@ class ChatTemplate:
                 chat,
                 tools=tools,
                 chat_template=self._source,
-                add_generation_prompt=True,
+                add_generation_prompt=open_answer,
                 tokenize=False,
             )
         except Exception as error:  # templates are programs, and raise what they like

@@ -1,12 +1,13 @@
 """The files of a model or draft, from a folder or the Hugging Face Hub."""
 
 import json
+import pickle
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from huggingface_hub import snapshot_download
@@ -14,10 +15,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError, one_line
-from tgi_eagle.layers.weights import Weights
+from tgi_eagle.layers.weights import Part, StoredTensor, Weights
 
 _WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 SETTINGS_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 WEIGHT_FILES = ("model*.safetensors",)
 
@@ -67,36 +67,65 @@ class Checkpoint:
         return content
 
     def weights(
-        self, renames: Mapping[str, str] | None = None, dtype: torch.dtype | None = None
+        self,
+        renames: Mapping[str, str] | None = None,
+        dtype: torch.dtype | None = None,
+        file_name: str = _WEIGHTS,
     ) -> Weights:
         """The tensors, each renamed by the first pattern in `renames` that matches its start."""
-        names = [_WEIGHTS]
-        if not self.has(_WEIGHTS) and self.has(_INDEX):
-            weight_map = self.read_json(_INDEX).get("weight_map")
+        names, index = [file_name], f"{file_name}.index.json"
+        if not self.has(file_name) and self.has(index):
+            weight_map = self.read_json(index).get("weight_map")
             if not isinstance(weight_map, dict):
-                raise SetupError(f"{self.folder / _INDEX}: weight_map is missing")
+                raise SetupError(f"{self.folder / index}: weight_map is missing")
             names = sorted(set(map(str, weight_map.values())))
-        readers: dict[str, Callable[[], Tensor]] = {}
-        for path in map(self.require, names):
-            try:
-                with safe_open(path, "pt") as file:
-                    stored_names = file.keys()
-            except (OSError, SafetensorError) as error:
-                raise SetupError(f"{path}: not a safetensors file: {one_line(error)}") from error
-            for stored in stored_names:
-                readers[_renamed(stored, renames or {})] = partial(_read, path, stored, dtype)
-        return Weights(str(self.folder / _WEIGHTS if names == [_WEIGHTS] else self.folder), readers)
+        stored = {
+            renamed(name, renames or {}): tensor
+            for path in map(self.require, names)
+            for name, tensor in _list_tensors(path, dtype).items()
+        }
+        source = self.folder / file_name if names == [file_name] else self.folder
+        return Weights(str(source), stored)
 
 
-def _renamed(name: str, renames: Mapping[str, str]) -> str:
+def read_pickled(source: Path | BinaryIO, path: Path) -> dict[str, Any]:
+    """What `torch.save` wrote at `path`, provided that it holds data and no code."""
+    try:
+        content = torch.load(source, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise SetupError(f"{path}: it is damaged, or holds more than tensors") from error
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise SetupError(f"{path}: not a PyTorch file: {one_line(error)}") from error
+    if not isinstance(content, dict):
+        raise SetupError(f"{path}: expected tensors by name")
+    return content
+
+
+def _list_tensors(path: Path, dtype: torch.dtype | None) -> Mapping[str, StoredTensor]:
+    if path.suffix != ".safetensors":
+        content = read_pickled(path, path)
+        if other := [name for name, value in content.items() if not isinstance(value, Tensor)]:
+            raise SetupError(f"{path}: {other[0]} is not a tensor")
+        return Weights.from_tensors(str(path), content).stored
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    except (OSError, SafetensorError) as error:
+        raise SetupError(f"{path}: not a safetensors file: {one_line(error)}") from error
+    return {n: StoredTensor(shape, partial(_read, path, n, dtype)) for n, shape in shapes.items()}
+
+
+def renamed(name: str, renames: Mapping[str, str]) -> str:
     for pattern, replacement in renames.items():
         if match := re.match(pattern, name):
             return replacement + name[match.end() :]
     return name
 
 
-def _read(path: Path, name: str, dtype: torch.dtype | None) -> Tensor:
+def _read(path: Path, name: str, dtype: torch.dtype | None, part: Part) -> Tensor:
     # A copy, and a mapping for each tensor, so the file's pages don't stay resident beside ours.
     with safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-        return tensor.to(dtype if dtype and tensor.is_floating_point() else tensor.dtype, copy=True)
+        tensor: Tensor = file.get_slice(name)[part] if part else file.get_tensor(name)
+        dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+        return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)

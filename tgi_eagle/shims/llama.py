@@ -1,5 +1,6 @@
 """Llama, whose decoder the other families vary."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -22,7 +23,10 @@ def head_dim(config: Any) -> int:
 
 
 def read_rotary(
-    config: Any, layer_type: str | None = None, sections: list[int] | None = None
+    config: Any,
+    layer_type: str | None = None,
+    sections: Sequence[int] | None = None,
+    interleaved: bool = False,
 ) -> Rotary:
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters["rope_type"]
@@ -31,11 +35,12 @@ def read_rotary(
     if sections is not None and (len(sections), 2 * sum(sections)) != (3, head_dim(config)):
         raise SetupError("mrope_section must be three numbers that add up to half of head_dim")
     if kind == "default":
-        return Rotary(plain_frequencies(parameters["rope_theta"], head_dim(config)), sections)
-    if kind not in _FIXED_ROPE_SCALINGS:
+        frequencies, scale = plain_frequencies(parameters["rope_theta"], head_dim(config)), 1.0
+    elif kind in _FIXED_ROPE_SCALINGS:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    else:
         raise SetupError(f"rope_type {kind!r} is not supported")
-    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-    return Rotary(frequencies, sections, scale)
+    return Rotary(frequencies, sections, scale, interleaved)
 
 
 def common_spec(config: Any, layers: list[LayerSpec], activation: str) -> DecoderSpec:

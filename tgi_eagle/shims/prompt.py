@@ -81,3 +81,9 @@ class Prompt:
         for placed in self.images_between(start, stop):
             part = placed.between(start, stop)
             embeddings[torch.tensor(placed.positions[part]) - start] = placed.image.features()[part]
+
+    def blank_images(self, states: Tensor, start: int) -> None:
+        """Zeroes the placeholders' rows in a run of states from `start`."""
+        stop = start + len(states)
+        for placed in self.images_between(start, stop):
+            states[torch.tensor(placed.positions[placed.between(start, stop)]) - start] = 0

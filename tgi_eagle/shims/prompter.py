@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+from tgi_eagle.core.chat import Message
 from tgi_eagle.core.errors import RequestError, one_line
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.shims.base import Vision
@@ -82,6 +83,15 @@ class Prompter:
             tokens = tokens[:keep_bos] + tokens[len(tokens) - truncate + keep_bos :]
         return self._place(tokens, images) if images else Prompt(tokens)
 
+    def encode_chat(self, messages: Sequence[Message[Any]], open_answer: bool = True) -> Prompt:
+        """The messages' images are bytes, or have been prepared."""
+        parts = self.template.render(messages, open_answer=open_answer)
+        return self.encode(parts, add_special_tokens=False)
+
+    def bidirectional_spans(self, positions: list[int]) -> list[range]:
+        """The runs of these placeholders whose rows all see each other."""
+        return _runs(positions) if self._vision and self._vision.bidirectional else []
+
     def _next_image(self, image: bytes | PromptImage, earlier: list[PromptImage]) -> PromptImage:
         if isinstance(image, bytes):
             image = self.prepare_image(image, f"image {len(earlier) + 1}")
@@ -113,7 +123,7 @@ class Prompter:
             if free:
                 placed.insert(0, PlacedImage(image, free[-count:]))
                 del free[-count:]
-        spans = [run for image in placed for run in _runs(image.positions) if vision.bidirectional]
+        spans = [run for image in placed for run in self.bidirectional_spans(image.positions)]
         return Prompt(tokens, placed, vision.rotary_layout(placed), spans)
 
 

@@ -1,1 +1,22 @@
 """Speculation: drafters propose trees, and the target walks down them."""
+
+from collections.abc import Callable
+
+from tgi_eagle.drafts.checkpoint import Draft
+from tgi_eagle.shims.target import Target
+from tgi_eagle.speculate.eagle import EagleDrafter
+from tgi_eagle.speculate.growing import GrowingDrafter
+from tgi_eagle.speculate.stateless import MedusaDrafter, MlpDrafter
+from tgi_eagle.speculate.tree_search import Paths
+
+# By the `kind` of a draft's config.
+DRAFTERS: dict[str, Callable[[Draft, Target, Paths | None], GrowingDrafter]] = {
+    "eagle3": EagleDrafter,
+    "eagle1": EagleDrafter,
+    "medusa": MedusaDrafter,
+    "mlp": MlpDrafter,
+}
+
+
+def create_drafter(draft: Draft, target: Target, paths: Paths | None = None) -> GrowingDrafter:
+    return DRAFTERS[draft.config.kind](draft, target, paths)

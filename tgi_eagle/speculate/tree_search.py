@@ -1,12 +1,17 @@
-"""Grows the tree of the likeliest continuations, one level at a time (as in EAGLE-2)."""
+"""Grows a tree one level at a time: that of the likeliest paths (as in EAGLE-2), or a fixed one."""
 
+import json
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.options import MAX_SPECULATE
 from tgi_eagle.core.tree import ROOT, Tree
 
-MOST_CHILDREN = 8
+Children = Sequence[tuple[int, float]]  # tokens with their log-probabilities, the likeliest first
+Paths = Sequence[tuple[int, ...]]  # each node as the ranks that lead to it, shorter ones first
+
 _MOST_EXPANDED = 4  # nodes of one level
 # A level costs a pass of the draft, which the children of unlikely nodes don't repay.
 _WORTH_EXPANDING = math.log(0.15)
@@ -17,6 +22,17 @@ def most_expanded(nodes: int) -> int:
     return sum(min(_MOST_EXPANDED, left) for left in range(nodes))
 
 
+class Search(Protocol):
+    width: int  # the children of a node that it wants to see
+    expanded: Tree  # the nodes that the draft has run, or is about to
+    frontier: range  # those whose children are awaited
+
+    def offer(self, children: Sequence[Children]) -> None:
+        """Takes the children of each frontier node, and moves on."""
+
+    def result(self) -> Tree: ...
+
+
 class _Candidate(NamedTuple):
     score: float  # log-probability of the whole path
     path: tuple[int, ...]  # its tokens, below the root
@@ -24,15 +40,15 @@ class _Candidate(NamedTuple):
 
 class TreeSearch:
     def __init__(self, root_token: int, nodes: int, depth: int) -> None:
-        self.expanded = Tree(root_token)  # the nodes that the draft has run, or is about to
-        self.frontier = range(1)  # those whose children are awaited
+        self.width = min(nodes, 8)
+        self.expanded = Tree(root_token)
+        self.frontier = range(1)
         self._nodes = nodes
         self._depth = depth
         self._best: list[_Candidate] = []
         self._expanded_candidates = [_Candidate(0.0, ())]
 
-    def offer(self, children: Sequence[Sequence[tuple[int, float]]]) -> None:
-        """Takes the (token, log-probability) children of each frontier node, and moves on."""
+    def offer(self, children: Sequence[Children]) -> None:
         parents = {self._expanded_candidates[node].path: node for node in self.frontier}
         for node, options in zip(self.frontier, children, strict=True):
             score, path = self._expanded_candidates[node]
@@ -58,6 +74,51 @@ class TreeSearch:
     def result(self) -> Tree:
         tree = Tree(self.expanded.tokens[ROOT])
         nodes: dict[tuple[int, ...], int] = {(): ROOT}
-        for _, path in self._best:
-            nodes[path] = tree.add(nodes[path[:-1]], path[-1])
+        for score, path in self._best:
+            nodes[path] = tree.add(nodes[path[:-1]], path[-1], math.exp(score))
         return tree
+
+
+class FixedSearch:
+    def __init__(self, root_token: int, paths: Paths, depth: int) -> None:
+        self._paths = [path for path in paths if len(path) <= depth]
+        self.width = 1 + max(path[-1] for path in paths)
+        self.expanded = Tree(root_token)
+        self.frontier = range(1)
+        self._tree = Tree(root_token)
+        self._places: list[tuple[tuple[int, ...], int]] = [((), ROOT)]  # of the expanded nodes
+
+    def offer(self, children: Sequence[Children]) -> None:
+        first, inner = len(self.expanded), {path[:-1] for path in self._paths}
+        for parent, options in zip(self.frontier, children, strict=True):
+            above, place = self._places[parent]
+            for path in self._paths:
+                if path[:-1] == above and path[-1] < len(options):
+                    token, score = options[path[-1]]
+                    node = self._tree.add(place, token, self._tree.chances[place] * math.exp(score))
+                    if path in inner:
+                        self.expanded.add(parent, token)
+                        self._places.append((path, node))
+        self.frontier = range(first, len(self.expanded))
+
+    def result(self) -> Tree:
+        return self._tree
+
+
+def parse_paths(text: str) -> Paths:
+    """From JSON such as `[[0], [1], [0, 0]]`."""
+    try:
+        paths = {tuple(path) for path in json.loads(text)}
+    except (TypeError, ValueError, RecursionError):
+        paths = set()
+    if not paths or not all(
+        p and all(type(rank) is int and rank >= 0 for rank in p) for p in paths
+    ):
+        raise SetupError("--tree must be a JSON list of paths of ranks, such as [[0],[1],[0,0]]")
+    if len(paths) > MAX_SPECULATE:
+        raise SetupError(f"--tree has {len(paths)} nodes, and the limit is {MAX_SPECULATE}")
+    if orphans := sorted(path for path in paths if len(path) > 1 and path[:-1] not in paths):
+        raise SetupError(
+            f"--tree has {list(orphans[0])} but not its parent {list(orphans[0][:-1])}"
+        )
+    return sorted(paths, key=lambda path: (len(path), path))

@@ -1,1 +1,1 @@
-"""Trains an EAGLE-3 draft on the target's own answers."""
+"""Captures a target's hidden states, and trains drafts on them."""

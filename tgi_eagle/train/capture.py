@@ -1,27 +1,42 @@
-"""Has the target answer requests through the serving engine, and keeps its hidden states."""
+"""Turns chats into features. Where a chat has no answer, the serving engine writes one."""
 
 from collections.abc import Iterable, Iterator
 from collections.abc import Sequence as Items
+from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from tgi_eagle.core.errors import RequestError, SetupError
+from tgi_eagle.core.chat import Message
+from tgi_eagle.core.errors import RequestError
+from tgi_eagle.core.group import NEVER, Deadline
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits, default_cache_tokens
 from tgi_eagle.engine.request import Request, SamplingOptions
 from tgi_eagle.engine.sequence import Sequence
+from tgi_eagle.engine.states import hidden_states
 from tgi_eagle.shims.prompt import PromptImage
 from tgi_eagle.shims.target import Target
-from tgi_eagle.speculate.drafter import Committed, Context, TreeBudget
-from tgi_eagle.train.data import ImageSource, Row
+from tgi_eagle.speculate.drafter import Committed, Context, Drafter, TreeBudget
+from tgi_eagle.train.data import ImageSource, Row, Skips
 from tgi_eagle.train.features import Features
+from tgi_eagle.train.settings import CaptureSettings
 
 _BATCH = 40
-# Requests take these in turn, so the draft meets both greedy and sampled text. 0 is greedy.
+# Answers take these in turn, so the draft meets both greedy and sampled text. 0 is greedy.
 _TEMPERATURES = (0.0, 0.7, 0.5, 0.9)
+_UNRUN_TOKENS = 2  # of a finished answer, whose last step is not committed
+
+
+class Task(NamedTuple):
+    number: int  # seeds its answer, and names its file
+    row: Row
+    subject: str
+    turn: int = 0  # picks its temperature
 
 
 class StateRecorder:
@@ -48,71 +63,111 @@ class StateRecorder:
     def propose(self, budgets: Items[TreeBudget]) -> list[Tree]:
         return [Tree(budget.context.tokens[-1]) for budget in budgets]
 
-    def states(self, context: Context) -> Tensor | None:
+    def states(self, context: Context) -> Tensor:
         """`[rows, boundaries * hidden_size]`, for all but a finished sequence's last step."""
-        return torch.cat(self._states[context]) if context in self._states else None
+        return torch.cat(self._states[context])
+
+
+def private_engine(target: Target, drafter: Drafter | None = None) -> Engine:
+    """Without a prefix cache, since a reused prefix would have no hidden states."""
+    spec = target.spec
+    cache_tokens = default_cache_tokens(spec.max_positions, spec.cache_shape.slot_bytes)
+    limits = Limits(target.group.agree(cache_tokens), spec.max_positions, prefix_caching=False)
+    return Engine(target, drafter, limits)
 
 
 class Capturer:
-    def __init__(self, target: Target, boundaries: tuple[int, ...], max_new_tokens: int) -> None:
-        spec = target.spec
+    def __init__(self, target: Target, settings: CaptureSettings, skips: Skips) -> None:
         self._target = target
-        self._max_new_tokens = max_new_tokens
-        self._recorder = StateRecorder((*boundaries, len(spec.layers)))
-        cache_tokens = default_cache_tokens(spec.max_positions, spec.cache_shape.slot_bytes)
-        # A reused prefix would have no hidden states.
-        limits = Limits(cache_tokens, spec.max_positions, prefix_caching=False)
-        self._engine = Engine(target, self._recorder, limits)
+        self._settings = settings
+        self._skips = skips
+        self._boundaries = settings.boundaries(target.spec)
+        self._recorder = StateRecorder((*self._boundaries, len(target.spec.layers)))
+        self._engine = private_engine(target, self._recorder if settings.keep_states else None)
 
-    def answer(self, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int, Features]]:
-        """Yields each numbered row's features as its answer ends. The number seeds the answer."""
-        waiting = iter(rows)
-        running: dict[Sequence, tuple[int, Row]] = {}
+    def capture(
+        self, tasks: Iterable[Task], deadline: Deadline = NEVER
+    ) -> Iterator[tuple[Task, Features]]:
+        """Yields each task as it ends. At the deadline, answers under way are cut short."""
+        waiting = iter(tasks)
+        running: dict[Sequence, Task] = {}
         while True:
-            while len(running) < _BATCH and (item := next(waiting, None)):
-                running[self._admit(*item)] = item
+            while len(running) < _BATCH and (task := next(waiting, None)):
+                try:
+                    if self._settings.keeps_answer(task.row):
+                        yield task, self._given(task)
+                    else:
+                        running[self._admit(task)] = task
+                except RequestError as error:
+                    self._skips.note(task.row.location, "refused by the target", error)
+                if not running and deadline.has_passed(self._target.group):
+                    return
             if not running:
                 return
             self._engine.step(running)
-            for sequence in [sequence for sequence in running if sequence.finish_reason]:
-                number, row = running.pop(sequence)
+            is_late = deadline.has_passed(self._target.group)
+            is_late &= any(len(sequence.answer) > _UNRUN_TOKENS for sequence in running)
+            for sequence in [each for each in running if each.finish_reason or is_late]:
+                task = running.pop(sequence)
                 if sequence.error:
-                    raise SetupError(f"{row.location}: {sequence.error}")
-                yield number, self.features(sequence)
+                    self._skips.note(task.row.location, "refused by the target", sequence.error)
+                elif len(sequence.answer) > _UNRUN_TOKENS:
+                    yield task, self._written(task, sequence)
+                elif not is_late:
+                    self._skips.counts["with too short an answer"] += 1
+            if is_late:
+                return
 
-    def features(self, sequence: Sequence) -> Features:
-        context, prompt = sequence.context, sequence.request.prompt
-        hidden_size = self._target.spec.hidden_size
-        states = self._recorder.states(context)
-        if states is None:
-            states = torch.empty(0, len(self._recorder.boundaries) * hidden_size)
-        aux, last = states[:, :-hidden_size], states[len(prompt.tokens) :, -hidden_size:]
-        final = self._target.backend.rms_norm(last.contiguous(), self._target.head.norm)
-        images = [placed.image.features() for placed in prompt.images]
-        positions = [prompt.rotary(position) for position in range(len(states))]
-        return Features(
-            tokens=torch.tensor(context.tokens[: len(states)], dtype=torch.int64),
-            rotary_positions=torch.tensor(positions, dtype=torch.int64).view(-1, 3).T,
-            aux=aux.bfloat16(),
-            final=final.bfloat16(),
-            image_positions=torch.tensor(
-                [i for placed in prompt.images for i in placed.positions], dtype=torch.int64
-            ),
-            image_embeddings=torch.cat([torch.empty(0, hidden_size), *images]).bfloat16(),
-        )
+    def _prepared(self, messages: list[Message[ImageSource]]) -> list[Message[PromptImage]]:
+        def prepare(source: ImageSource) -> PromptImage:
+            label = "an image" if isinstance(source.content, bytes) else str(source.content)
+            return self._target.prompter.prepare_image(source.read(), label)
 
-    def _read_image(self, source: ImageSource) -> PromptImage:
-        label = "an image" if isinstance(source.content, bytes) else str(source.content)
-        return self._target.prompter.prepare_image(source.read(), label)
+        return [
+            Message(m.role, [p if isinstance(p, str) else prepare(p) for p in m.parts])
+            for m in messages
+        ]
 
-    def _admit(self, number: int, row: Row) -> Sequence:
-        prompter = self._target.prompter
-        temperature = _TEMPERATURES[number % len(_TEMPERATURES)]
-        sampling = SamplingOptions(seed=number, temperature=temperature or 1.0)
-        try:
-            parts = prompter.template.render(row.messages)
-            prepared = [p if isinstance(p, str) else self._read_image(p) for p in parts]
-            prompt = prompter.encode(prepared, add_special_tokens=False)
-            return self._engine.admit(Request(prompt, self._max_new_tokens, sampling))
-        except RequestError as error:
-            raise SetupError(f"{row.location}: {error}") from error
+    def _admit(self, task: Task) -> Sequence:
+        temperature = _TEMPERATURES[task.turn % len(_TEMPERATURES)]
+        sampling = SamplingOptions(seed=task.number, temperature=temperature or 1.0)
+        prompt = self._target.prompter.encode_chat(self._prepared(task.row.question))
+        return self._engine.admit(Request(prompt, self._settings.max_new_tokens, sampling))
+
+    def _written(self, task: Task, sequence: Sequence) -> Features:
+        prompt, tokens = sequence.request.prompt, sequence.context.tokens[:-_UNRUN_TOKENS]
+        answer = list(range(len(prompt.tokens), len(tokens)))
+        features = Features.without_states(replace(prompt, tokens=tokens), answer, task.subject)
+        if not self._settings.keep_states:
+            return features
+        states = self._recorder.states(sequence.context)[: len(tokens)]
+        width = self._target.spec.hidden_size
+        return features.with_states(self._target, states[:, :-width], states[:, -width:])
+
+    def _given(self, task: Task) -> Features:
+        """An answer lies between what the template makes of the chat without it and with it."""
+        target, messages = self._target, self._prepared(task.row.messages)
+        text = target.prompter.encode_chat(messages, open_answer=False)
+        if len(text.tokens) > target.spec.max_positions:
+            raise RequestError(
+                f"its {len(text.tokens)} tokens exceed the context of {target.spec.max_positions}"
+            )
+
+        def tokens_in(count: int, open_answer: bool) -> int:
+            start = target.prompter.encode_chat(messages[:count], open_answer)
+            pairs = zip(start.tokens, text.tokens, strict=False)
+            return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+        answers = [
+            position
+            for index, message in enumerate(messages)
+            if index and message.role == "assistant"
+            for position in range(max(1, tokens_in(index, True)), tokens_in(index + 1, False))
+        ]
+        if not answers:
+            raise RequestError("the chat template leaves its answers out")
+        features = Features.without_states(text, answers, task.subject)
+        if not self._settings.keep_states:
+            return features
+        ((hidden, aux),) = hidden_states(target, [text], self._boundaries)
+        return features.with_states(target, aux, hidden)

@@ -1,66 +1,116 @@
-"""The captured answers that a run learns from, kept on disk and read a batch at a time."""
+"""The features that a run learns from. They stay on disk, and are read a batch at a time."""
 
-import random
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.engine.states import hidden_states
+from tgi_eagle.shims.target import Target
 from tgi_eagle.train.features import Features
+from tgi_eagle.train.foreign_features import READERS, find_boundaries, read_foreign
+from tgi_eagle.train.store import MANIFEST, read_manifest
 
-_SUBJECTS_PER_HELD_OUT = 30
+logger = logging.getLogger(__name__)
+
+_SUBJECTS_PER_HELD_OUT = 20
+_MOST_HELD_OUT_SUBJECTS = 32
+
+Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Sample:
-    path: Path
-    subject: str  # samples about the same pictures share it
-    answer: list[int]
+class FeatureFiles:
+    folder: Path
+    names: NDArray[np.bytes_]  # relative to the folder
+    read: Callable[[Path], Features]
+    boundaries: tuple[int, ...]
+
+    @classmethod
+    def find(cls, folder: Path, target: Target) -> "FeatureFiles":
+        """Ours or another trainer's, provided that this target computed them."""
+        if not folder.is_dir():
+            raise SetupError(f"{folder}: no such folder")
+        if (folder / MANIFEST).exists():
+            manifest = read_manifest(folder)
+            if manifest.get("target_fingerprint") != target.fingerprint:
+                raise SetupError(
+                    f"{folder} was captured from {manifest.get('target_model_id')}, "
+                    f"whose weights are not those of {target.model_id}"
+                )
+            boundaries = tuple(manifest.get("aux_boundaries") or ())
+            return cls(folder, _names(folder, ["*.safetensors"]), Features.load, boundaries)
+        if not len(names := _names(folder, READERS)):
+            raise SetupError(f"{folder} has no {MANIFEST}, and no {' or '.join(READERS)} files")
+        boundaries = find_boundaries(folder / names[0].decode(), target)
+        logger.warning("The states in %s are those at boundaries %s", folder, list(boundaries))
+        return cls(folder, names, partial(read_foreign, target=target), boundaries)
+
+    def __getitem__(self, index: int) -> Features:
+        return self.read(self.folder / self.names[index].decode())
 
 
-def index_samples(files: Iterable[tuple[Path, str]]) -> list[Sample]:
-    """The (path, subject) pairs that have been captured and have an answer to learn from."""
-    samples = []
-    for path, subject in files:
-        if path.exists() and len((features := Features.load(path)).final):
-            samples.append(
-                Sample(path, subject, features.tokens[features.prompt_length :].tolist())
-            )
-    return samples
+def _names(folder: Path, patterns: Iterable[str]) -> NDArray[np.bytes_]:
+    paths = (path for pattern in patterns for path in folder.rglob(pattern))
+    return np.sort(np.array([bytes(path.relative_to(folder)) for path in paths], np.bytes_))
 
 
-def split(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Training and validation samples, with no subject in both."""
-    subjects = sorted({sample.subject for sample in samples})  # hashes, so in no telling order
-    held_out = set(subjects[1::_SUBJECTS_PER_HELD_OUT])
-    training = [sample for sample in samples if sample.subject not in held_out]
-    return training, [sample for sample in samples if sample.subject in held_out]
+class Corpus:
+    """Holds out whole subjects. It keeps a few dozen bytes in memory for each sample."""
 
+    def __init__(self, files: FeatureFiles, target: Target) -> None:
+        self.files = files
+        self._target = target
+        self.lengths = np.zeros(len(files.names), np.int64)  # in answer tokens
+        self._uses = torch.zeros(target.spec.vocab_size, dtype=torch.int64)  # answers a token
+        subjects = np.zeros(len(files.names), np.uint64)
+        for index in range(len(files.names)):
+            features = files[index]
+            self.lengths[index] = len(features.answer_positions)
+            subjects[index] = int(features.subject, 16)
+            self._uses[features.tokens[features.answer_positions].unique()] += 1
 
-def likeliest_tokens(samples: Sequence[Sample], vocab_size: int, count: int) -> Tensor:
-    """The ids `[count]`, ascending, of the tokens that most answers use.
+        usable = self.lengths > 0
+        chosen = np.unique(subjects[usable])[1::_SUBJECTS_PER_HELD_OUT][:_MOST_HELD_OUT_SUBJECTS]
+        is_held_out = np.isin(subjects, chosen)
+        self.training: Indices = np.flatnonzero(usable & ~is_held_out)
+        self.held_out: Indices = np.flatnonzero(usable & is_held_out)
+        for index in self.held_out.tolist():
+            features = files[index]
+            self._uses[features.tokens[features.answer_positions].unique()] -= 1
 
-    Ties go to lower ids, which tokenizers tend to give to commoner tokens.
-    """
-    used = torch.tensor([token for sample in samples for token in set(sample.answer)])
-    order = used.bincount(minlength=vocab_size).argsort(descending=True, stable=True)
-    return order[:count].sort().values
+    def likeliest_tokens(self, count: int) -> Tensor:
+        """The ids `[count]`, ascending, of the tokens that most training answers use.
 
+        Ties go to lower ids, which tokenizers tend to give to commoner tokens.
+        """
+        return self._uses.argsort(descending=True, stable=True)[:count].sort().values
 
-def batches(samples: Sequence[Sample], tokens: int, seed: str) -> list[list[Sample]]:
-    """One shuffled pass, in batches that each reach `tokens` answer tokens."""
-    result: list[list[Sample]] = []
-    size = tokens
-    for sample in random.Random(seed).sample(samples, len(samples)):
-        if size >= tokens:
-            result.append([])
-            size = 0
-        result[-1].append(sample)
-        size += len(sample.answer)
-    return result
+    def batches(self, tokens: int, epochs: int, seed: int) -> Iterator[list[int]]:
+        """Shuffled passes over the training samples, in batches that reach `tokens`."""
+        for epoch in range(epochs):
+            batch, size = [], 0
+            for index in np.random.default_rng([seed, epoch]).permutation(self.training):
+                batch.append(int(index))
+                size += int(self.lengths[index])
+                if size >= tokens:
+                    yield batch
+                    batch, size = [], 0
+            if batch:
+                yield batch
 
-
-def load(batch: Sequence[Sample]) -> list[Features]:
-    return [Features.load(sample.path) for sample in batch]
+    def load(self, batch: Sequence[int]) -> list[Features]:
+        """With their states, which the target computes now if they were not stored."""
+        samples, target = [self.files[index] for index in batch], self._target
+        if not samples or len(samples[0].final):
+            return samples
+        texts = [sample.as_prompt(target) for sample in samples]
+        states = zip(samples, hidden_states(target, texts, self.files.boundaries), strict=True)
+        return [sample.with_states(target, aux, hidden) for sample, (hidden, aux) in states]

@@ -1,16 +1,71 @@
-"""The choices of a training run."""
+"""The choices of a capture and of a training run. This imports nothing heavy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.options import DEFAULT_SPECULATE, default_boundaries
+
+if TYPE_CHECKING:
+    from tgi_eagle.layers.spec import DecoderSpec
+    from tgi_eagle.train.data import Row
+
+DrafterKind = Literal["eagle3", "eagle1", "medusa"]
+ImageRows = Literal["placeholder", "vision", "blank"]
+Loss = Literal["cross-entropy", "acceptance"]
+
+# Told the phase, how much of it is done (0 to 1), and a remark.
+Progress = Callable[[str, float, str], None]
+
+MOST_ANSWERS_PER_PROMPT = 16
+
+
+def no_progress(phase: str, done: float, remark: str) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class CaptureSettings:
+    max_new_tokens: int = 160  # of each answer that the target writes
+    answers_per_prompt: int = 1
+    regenerate: bool = False  # the target answers even where the data has an answer
+    aux_boundaries: tuple[int, ...] | None = None  # None: the usual three
+    keep_states: bool = True  # otherwise the target runs again for every batch
+
+    def keeps_answer(self, row: "Row") -> bool:
+        return row.has_answer and not self.regenerate
+
+    def boundaries(self, spec: "DecoderSpec") -> tuple[int, ...]:
+        layers = len(spec.layers)
+        if self.aux_boundaries and max(self.aux_boundaries) > layers:
+            raise SetupError(f"--aux-boundaries must not exceed the target's {layers} layers")
+        return self.aux_boundaries or default_boundaries(layers)
+
+
+@dataclass(frozen=True)
+class DraftShape:
+    """Of a draft that starts from nothing."""
+
+    drafter: DrafterKind = "eagle3"
+    draft_vocab_size: int = 6144
+    layers: int = 1
+    parallel_heads: int = 0
+    image_rows: ImageRows = "placeholder"
+    mrope: bool = True  # if the target has it
+    eagle31_norms: bool = True  # `fc_norm` and `norm_output`
 
 
 @dataclass(frozen=True)
 class TrainSettings:
-    max_new_tokens: int = 160  # of each answer that the target writes
-    draft_vocab_size: int = 6144
-    image_rows: Literal["placeholder", "vision"] = "placeholder"
     unroll_steps: int = 3
+    loss_decay: float = 0.8  # a deeper guess counts only if the earlier ones were right
+    loss: Loss = "cross-entropy"
+    mix_hidden_states: float = 0.0  # the share of unrolled rows that get the target's own state
+    train_head: bool = False
     epochs: int = 6
     learning_rate: float = 2e-3
-    batch_tokens: int = 1024  # answer tokens an update
+    batch_tokens: int = 1024  # answer tokens an update, over all ranks
+    mixed_precision: bool = False
+    speculate: int = DEFAULT_SPECULATE  # at which checkpoints are compared
     seed: int = 0

@@ -11,98 +11,165 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tgi_eagle.backends.base import AttentionSpec, Rotation
 from tgi_eagle.backends.reference import split_heads
-from tgi_eagle.drafts.config import DraftConfig
-from tgi_eagle.drafts.eagle3 import Eagle3Network
+from tgi_eagle.drafts.config import EagleConfig
+from tgi_eagle.drafts.eagle import EagleNetwork
+from tgi_eagle.layers.rotary import Rotary
 from tgi_eagle.train.features import Features
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Samples end to end. Row i of a sample pairs its aux states at i with its token i + 1."""
+class Answers:
+    """The answer rows of some samples, end to end."""
 
-    aux: Tensor  # [rows, boundaries * hidden_size]
-    embeddings: Tensor  # [rows, hidden_size]
-    rotary_positions: Tensor  # [3, rows]
-    queries: Tensor  # [queries], the rows whose token is part of an answer
-    final: Tensor  # [queries, hidden_size], the target's state after that token
-    room: Tensor  # [queries], how many queries of the same sample follow
-    row_counts: list[int]
-    query_counts: list[int]
+    before: Tensor  # [queries, hidden_size], the target's final state that chose the row's token
+    after: Tensor  # [queries, hidden_size], its state after that token
+    room: Tensor  # [queries], how many rows of the same answer follow
+
+    @classmethod
+    def of(cls, samples: Sequence[Features], device: torch.device) -> "Answers":
+        before = torch.cat([s.final[s.answer_positions - 1] for s in samples])
+        after = torch.cat([s.final[s.answer_positions] for s in samples])
+        runs = [_run_lengths(sample.answer_positions) for sample in samples]
+        room = torch.cat([torch.arange(n - 1, -1, -1) for lengths in runs for n in lengths])
+        return cls(before.to(device).float(), after.to(device).float(), room.to(device))
+
+    def ahead(self, depth: int) -> Tensor:
+        """For each query, the one `depth` places on, or the last of its answer."""
+        return torch.arange(len(self.room), device=self.room.device) + self.room.clamp(max=depth)
 
 
-def collate(
-    samples: Sequence[Features], config: DraftConfig, embed: Callable[[Tensor], Tensor]
-) -> Batch:
-    embeddings, positions, queries = [], [], []
-    offset = 0
-    for sample in samples:
-        rows = len(sample.tokens) - 1
-        embedded = embed(sample.tokens)
-        if config.image_rows == "vision":
-            embedded[sample.image_positions] = sample.image_embeddings.float()
-        embeddings.append(embedded[1:])
-        linear = torch.arange(rows).expand(3, -1)
-        positions.append(sample.rotary_positions[:, :rows] if config.mrope_section else linear)
-        queries.append(offset + torch.arange(sample.prompt_length - 1, rows))
-        offset += rows
-    return Batch(
-        aux=torch.cat([sample.aux[:-1] for sample in samples]).float(),
-        embeddings=torch.cat(embeddings),
-        rotary_positions=torch.cat(positions, dim=1),
-        queries=torch.cat(queries),
-        final=torch.cat([sample.final for sample in samples]).float(),
-        room=torch.cat([torch.arange(len(rows) - 1, -1, -1) for rows in queries]),
-        row_counts=[len(rows) for rows in embeddings],
-        query_counts=[len(rows) for rows in queries],
-    )
+def _run_lengths(positions: Tensor) -> list[int]:
+    offsets = positions - torch.arange(len(positions))
+    lengths: list[int] = offsets.unique_consecutive(return_counts=True)[1].tolist()
+    return lengths
 
 
 class Prediction(NamedTuple):
+    depth: int  # the logits should match the target's at `Answers.ahead(depth)`
     logits: Tensor  # [queries, draft vocab]
-    labels: Tensor  # [queries], the row of `Batch.final` that each should match
-    valid: Tensor  # [queries], False where the answer ended before this step
 
 
-def unroll(network: Eagle3Network, batch: Batch, steps: int) -> Iterator[Prediction]:
-    def project(rows: Tensor | slice, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        qkv = network.project(batch.embeddings[rows], hidden)
-        rotation = network.rotary(batch.rotary_positions[:, rows])
-        return split_heads(qkv, network.attention_spec, rotation)
+class _Rows(NamedTuple):
+    """Samples end to end. Row i of a sample pairs its states at i with its token i + 1."""
 
-    hidden = network.fuse(batch.aux)
-    queries, keys, values = project(slice(None), hidden)
-    hidden, queries = hidden[batch.queries], queries[batch.queries]
-    own_keys = own_values = keys.new_empty(len(queries), 0, *keys.shape[1:])
+    states: Tensor  # [rows, boundaries * hidden_size]
+    embeddings: Tensor  # [rows, hidden_size]
+    rotary_positions: Tensor  # [3, rows]
+    queries: Tensor  # [queries], the rows whose token is part of an answer
+
+
+def _collate(samples: Sequence[Features], network: EagleNetwork, device: torch.device) -> _Rows:
+    config, parts, offset = network.config, [], 0
+    for sample in samples:
+        states = (sample.final if config.reads_final_state else sample.aux).to(device).float()
+        embeddings, images = network.embed(sample.tokens.to(device)), sample.image_positions
+        if config.image_rows == "vision" and len(images):
+            embeddings[images] = sample.image_embeddings.to(embeddings)
+        elif config.image_rows == "blank":
+            states = states.index_fill(0, images.to(device), 0)
+        queries = offset + sample.answer_positions - 1
+        parts.append((states[:-1], embeddings[1:], _positions(sample, config).T, queries))
+        offset += len(states) - 1
+    states, embeddings, positions, queries = (
+        torch.cat(p).to(device) for p in zip(*parts, strict=True)
+    )
+    return _Rows(states, embeddings, positions.T, queries)
+
+
+def _positions(sample: Features, config: EagleConfig) -> Tensor:
+    if not config.mrope_section:
+        return torch.arange(len(sample.tokens) - 1).expand(3, -1)
+    positions = sample.rotary_positions
+    return positions[:, 1:] if config.mrope_shifted else positions[:, :-1]
+
+
+def unroll(
+    network: EagleNetwork,
+    rotary: Rotary,
+    samples: Sequence[Features],
+    answers: Answers,
+    steps: int,
+    takes_true_state: Callable[[int], Tensor] | None = None,
+) -> Iterator[Prediction]:
+    """`takes_true_state(step)` marks the queries that get the target's state, not their own."""
+    config, rows = network.config, _collate(samples, network, answers.room.device)
+    attention = _UnrolledAttention(samples, rows.queries, network.attention_specs)
+    fused = network.fuse(rows.states)
+    attention.rotation = rotary(rows.rotary_positions)
+    guess = network(rows.embeddings, fused, attention.first_step, rows.queries)
     for step in range(steps):
-        labels = torch.arange(len(queries)) + batch.room.clamp(max=step)
         if step:
-            queries, new_keys, new_values = project(batch.queries[labels], hidden)
-            own_keys = torch.cat([own_keys, new_keys[:, None]], dim=1)
-            own_values = torch.cat([own_values, new_values[:, None]], dim=1)
-        scaled = queries * network.attention_spec.scale
+            now, state = rows.queries[answers.ahead(step)], guess.state
+            if takes_true_state is not None:
+                state = torch.where(takes_true_state(step)[:, None], fused[now], state)
+            attention.rotation = rotary(rows.rotary_positions[:, now])
+            guess = network(rows.embeddings[now], state, attention.later_step)
+        yield Prediction(step, guess.logits)
+        if step + 1 == min(config.passes_before_heads, steps):
+            for head in range(config.parallel_heads):
+                yield Prediction(step + 1 + head, network.guess_ahead(guess.state, head))
+
+
+class _UnrolledAttention:
+    rotation: Rotation  # of the rows in the pass under way
+
+    def __init__(
+        self, samples: Sequence[Features], queries: Tensor, specs: list[AttentionSpec]
+    ) -> None:
+        self._specs = specs
+        self._queries = queries
+        self._row_counts = [len(sample.tokens) - 1 for sample in samples]
+        self._origins = [(s.answer_positions - 1).to(queries.device) for s in samples]
+        self._shared: list[Tensor] = []  # by layer, [rows, 2, kv_heads, head_dim]
+        self._own: list[Tensor] = []  # by layer, [queries, steps so far, 2, kv_heads, head_dim]
+
+    def first_step(self, layer: int, qkv: Tensor) -> Tensor:
+        queries, *entry = split_heads(qkv, self._specs[layer], self.rotation)
+        self._shared.append(torch.stack(entry, dim=1))
+        none = self._shared[layer].new_empty(len(queries), 0, *self._shared[layer].shape[1:])
+        self._own.append(none[self._queries])
+        if layer == len(self._specs) - 1:
+            return self._attend(layer, queries[self._queries], self._origins, self._own[layer])
+        every = [torch.arange(count, device=qkv.device) for count in self._row_counts]
+        return self._attend(layer, queries, every, none)
+
+    def later_step(self, layer: int, qkv: Tensor) -> Tensor:
+        queries, *entry = split_heads(qkv, self._specs[layer], self.rotation)
+        self._own[layer] = torch.cat([self._own[layer], torch.stack(entry, dim=1)[:, None]], dim=1)
+        return self._attend(layer, queries, self._origins, self._own[layer])
+
+    def _attend(self, layer: int, queries: Tensor, origins: list[Tensor], own: Tensor) -> Tensor:
+        spec, counts = self._specs[layer], [len(rows) for rows in origins]
         by_sample = zip(
-            *(tensor.split(batch.query_counts) for tensor in (scaled, own_keys, own_values)),
-            *(tensor.split(batch.row_counts) for tensor in (keys, values)),
+            (queries * spec.scale).split(counts),
+            origins,
+            own.split(counts),
+            self._shared[layer].split(self._row_counts),
             strict=True,
         )
-        hidden, logits = network.finish(hidden, torch.cat([_attend(*s) for s in by_sample]))
-        yield Prediction(logits, labels, batch.room >= step)
+        return torch.cat([_attend_sample(*sample, spec.window) for sample in by_sample])
 
 
-def _attend(
-    queries: Tensor,  # [queries, heads, head_dim], of one sample's last rows
-    own_keys: Tensor,  # [queries, steps so far, kv_heads, head_dim]
-    own_values: Tensor,
-    keys: Tensor,  # [rows, kv_heads, head_dim]
-    values: Tensor,
+def _attend_sample(
+    queries: Tensor,  # [queries, heads, head_dim]
+    origins: Tensor,  # [queries], the row at which each began
+    own: Tensor,  # [queries, steps so far, 2, kv_heads, head_dim]
+    shared: Tensor,  # [rows, 2, kv_heads, head_dim]
+    window: int | None,
 ) -> Tensor:
-    count, rows = len(queries), len(keys)
+    behind = origins[:, None] - torch.arange(len(shared), device=origins.device)
+    hidden = behind < 0
+    if window is not None:
+        hidden |= behind + own.shape[1] >= window
+        own = own[:, -window:]
+    (keys, values), (own_keys, own_values) = shared.unbind(1), own.unbind(2)
     grouped = queries.unflatten(1, (keys.shape[1], -1))  # [queries, kv_heads, group, head_dim]
-    future = torch.full((count, rows), -torch.inf).triu(rows - count + 1)
-    shared = torch.einsum("qhgd,khd->hgqk", grouped, keys) + future
-    own = torch.einsum("qhgd,qshd->hgqs", grouped, own_keys)
-    weights = torch.cat([shared, own], dim=-1).softmax(-1)
-    shared, own = weights.split([rows, own_keys.shape[1]], dim=-1)
-    attended = torch.einsum("hgqk,khd->qhgd", shared, values)
-    return (attended + torch.einsum("hgqs,qshd->qhgd", own, own_values)).flatten(1)
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys).masked_fill(hidden, -torch.inf)
+    own_scores = (grouped[:, None] * own_keys[:, :, :, None]).sum(-1).permute(2, 3, 0, 1)
+    weights = torch.cat([scores, own_scores], dim=-1).softmax(-1)
+    weights, own_weights = weights.split([len(shared), own.shape[1]], dim=-1)
+    attended = torch.einsum("hgqk,khd->qhgd", weights, values)
+    own_part: Tensor = own_weights.permute(2, 3, 0, 1)[..., None] * own_values[:, :, :, None]
+    return (attended + own_part.sum(1)).flatten(1)

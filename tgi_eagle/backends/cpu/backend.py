@@ -28,6 +28,8 @@ _GATES: dict[Activation | None, int] = {None: 0, "silu": 1, "gelu_tanh": 2}
 class CpuBackend:
     name = "cpu"
     page_size = 16
+    device = torch.device("cpu")
+    dtype = torch.float32
 
     def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
         self.threads = threads or torch.get_num_threads()

@@ -18,7 +18,10 @@ SAME_PICTURE_CORRELATION = 0.9
 def check_against_held_out(pictures: list[Picture], requests: list[Request], folder: Path) -> None:
     training_wordings = {_wording(request.prompt) for request in requests}
     training_thumbnails = np.stack([_thumbnail(picture.image) for picture in pictures])
-    for request in read_requests(folder / "requests.jsonl"):
+    for request in [
+        *read_requests(folder / "requests.jsonl"),
+        *read_requests(folder / "text.jsonl"),
+    ]:
         if _wording(request.prompt) in training_wordings:
             raise RecipeError(f"held-out prompt {request.prompt!r} is also in training")
         if request.picture_path is None:

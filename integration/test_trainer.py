@@ -1,0 +1,115 @@
+"""The trainer's commands as real processes: several ranks, a kill, and the way out to a server."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from integration.support.asking import chat
+from integration.support.processes import run_command, running, start_server, wait_until
+from tests.support.checkpoints import chat_parts
+from tests.support.zoo import write_prompts
+
+CAPTURE = ("--max-new-tokens", 24)
+LEARNING = ("--batch-tokens", 256, "--learning-rate", 0.02)
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
+
+
+def succeed(*arguments, **options):
+    result = run_command(*arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def on_two_ranks(*arguments):
+    ranks = (*TORCHRUN, "--nproc-per-node", 2, "-m", "tgi_eagle.cli")
+    return succeed(*ranks, *arguments, program=sys.executable)
+
+
+def last_loss(report):
+    (loss,) = re.findall(r"last loss was (\d+\.\d+)", report)
+    return float(loss)
+
+
+@pytest.fixture(scope="module")
+def model(zoo):
+    return ("--model-id", zoo.folder("qwen2_5_vl"))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_prompts(tmp_path_factory.mktemp("data") / "prompts.jsonl", "qwen2_5_vl", 60)
+
+
+@pytest.fixture(scope="module")
+def features(model, data):
+    report = on_two_ranks(
+        "capture", *model, "--data", data, *CAPTURE, "--out", data.parent / "states"
+    )
+    assert re.fullmatch(r".*states holds \d\d answers, in [\d.]+ MB.\n(Rows .*\n)?", report)
+    return data.parent / "states"
+
+
+def test_two_ranks_online_agree_with_one_offline(model, data, features, tmp_path):
+    settings = (*model, *LEARNING, "--epochs", 2, "--mix-hidden-states", 0.2)
+    one = succeed("train", *settings, "--features", features, "--out", tmp_path / "one")
+    two = on_two_ranks("train", *settings, "--data", data, *CAPTURE, "--out", tmp_path / "two")
+    assert last_loss(two) == pytest.approx(last_loss(one), abs=1e-3)
+    drafts = [load_file(tmp_path / name / "model.safetensors") for name in ("one", "two")]
+    torch.testing.assert_close(*drafts, atol=2e-3, rtol=2**-6)  # bfloat16
+
+
+def test_a_killed_run_resumes_to_the_same_draft_whose_exports_serve_alike(
+    model, features, tmp_path
+):
+    eager = (
+        "import tgi_eagle.train.loop as m; m._CHECKPOINT_SECONDS = 0; import tgi_eagle.cli.__main__"
+    )
+    train = ("train", *model, *LEARNING, "--epochs", 12, "--features", features, "--out")
+    whole = succeed(*train, tmp_path / "whole")
+    draft = tmp_path / "draft"
+    with running(
+        [sys.executable, "-c", eager, *train, draft], stdout=subprocess.DEVNULL
+    ) as process:
+        wait_until(lambda: (draft / "model.safetensors").exists())
+        process.kill()
+    assert list(draft.glob("work/checkpoint-*.pt"))
+    assert last_loss(succeed(*train, draft)) == last_loss(whole)
+    assert (draft / "model.safetensors").read_bytes() == (
+        tmp_path / "whole/model.safetensors"
+    ).read_bytes()
+
+    counts = []
+    for layout in (None, "speculators", "specforge"):
+        if layout:
+            assert "Note: " in succeed(
+                "export", draft, "--format", layout, "--out", tmp_path / layout
+            )
+        with start_server(
+            *model, "--draft", tmp_path / (layout or "draft"), "--speculate", 5
+        ) as server:
+            counts.append([chat(server, chat_parts(1, seed)).speculation for seed in range(4)])
+    assert counts[0] == counts[1] == counts[2]
+    assert sum(each["accepted"] for each in counts[0]) > 0.3 * sum(
+        each["steps"] for each in counts[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ((), "give either --data or --features"),
+        (("--features", "a", "--online"), "--online does not apply to --features"),
+        (("--data", "a", "--init", "b", "--layers", 2), "--layers does not apply to --init"),
+        (
+            ("--data", "a", "--drafter", "medusa", "--parallel-heads", 1),
+            "--parallel-heads does not",
+        ),
+    ],
+)
+def test_flags_that_cannot_be_honoured_are_refused(tmp_path, flags, message):
+    result = run_command("train", "--out", tmp_path, *flags)
+    assert (result.returncode, result.stderr.startswith(f"error: {message}")) == (1, True)

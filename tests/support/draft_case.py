@@ -1,0 +1,106 @@
+"""A draft's logits at every depth, from the server, from the trainer and from the oracle."""
+
+from dataclasses import replace
+
+import torch
+
+from tests.support.checkpoints import chat_parts
+from tests.support.draft_oracle import draft_logits
+from tests.support.driving import answer, make_engine, make_request, random_draft, token_ids
+from tgi_eagle.backends.reference import ReferenceBackend
+from tgi_eagle.drafts.eagle import EagleNetwork, draft_rotary
+from tgi_eagle.speculate.eagle import EagleDrafter
+from tgi_eagle.train.features import Features
+from tgi_eagle.train.unroll import Answers, unroll
+
+DEPTH = 5
+CLOSE = {"atol": 5e-4, "rtol": 5e-4}
+
+
+class GuidedDrafter(EagleDrafter):
+    """Runs the real draft down the true continuation, behind a decoy, and keeps its logits.
+
+    The trees that it returns are cut short, by a different amount each step, so that the draft
+    must catch up on one to `DEPTH` accepted tokens.
+    """
+
+    def __init__(self, draft, target, truth):
+        super().__init__(draft, target)
+        self._truth = truth
+        self.logits = {}  # by the root's position, then by depth
+
+    def _children(self, growth, node):
+        root, tree = len(growth.context.tokens) - 1, growth.search.expanded
+        position = root + tree.depth(node)
+        if tree.tokens[node] != self._truth[position]:
+            return []
+        self.logits.setdefault(root, []).append(growth.guesses[node].logits)
+        if tree.depth(node) == DEPTH:
+            return []
+        return [(self._truth[position + 1] ^ 1, 0.0), (self._truth[position + 1], 0.0)]
+
+    def propose(self, budgets):
+        (tree,) = super().propose(budgets)
+        cut, kept = type(tree)(tree.tokens[0]), 2 * (len(self.logits) % DEPTH)
+        for node in range(1, min(len(tree), 1 + kept)):
+            cut.add(tree.parent(node), tree.tokens[node])
+        return [cut]
+
+
+class Case:
+    def __init__(self, zoo, family, images, backend="cpu", draft=None, **config):
+        self.target, self.oracle = zoo.target(family, backend), zoo.oracle(family)
+        self.draft = draft or random_draft(self.target, **config)
+        parts = chat_parts(images)
+        self.request = make_request(self.target, parts, 24)
+        generated = token_ids(answer(make_engine(self.target), self.request))
+        self.tokens = self.request.prompt.tokens + generated
+        self.target_pass = self.oracle.run(parts, generated)
+
+    def served(self, draft=None, **limits):
+        drafter = GuidedDrafter(draft or self.draft, self.target, self.tokens)
+        engine = make_engine(self.target, drafter, speculate=2 * DEPTH + 2, **limits)
+        drafter._cache.entries.fill_(torch.nan)
+        answer(engine, self.request)
+        assert engine.head.failures == 0
+        whole = {root: rows for root, rows in drafter.logits.items() if len(rows) == DEPTH + 1}
+        assert len(whole) >= DEPTH
+        return {root: torch.stack(rows) for root, rows in whole.items()}
+
+    def trained(self, roots):
+        config, prompt, states = self.draft.config, self.request.prompt, self.target_pass.boundaries
+        images = torch.tensor([i for placed in prompt.images for i in placed.positions]).long()
+        features = Features(
+            tokens=torch.tensor(self.tokens),
+            rotary_positions=self.target_pass.positions,
+            aux=torch.cat([states[boundary] for boundary in config.aux_boundaries], dim=1),
+            final=self.target_pass.final,
+            answer_positions=torch.arange(len(prompt.tokens), len(self.tokens)),
+            image_positions=images,
+            image_embeddings=states[0][images],
+            subject="0",
+        )
+        # The sample under test comes second, so a leak from its neighbour would show.
+        samples = [
+            replace(features, aux=features.aux.flip(0), final=features.final.flip(0)),
+            features,
+        ]
+        tensors = self.draft.tensors_with_head(self.target)
+        network = EagleNetwork(config, tensors, self.target.decoder, ReferenceBackend())
+        steps = unroll(
+            network, draft_rotary(config), samples, Answers.of(samples, "cpu"), DEPTH + 1
+        )
+        logits = {}
+        for depth, rows in steps:
+            logits.setdefault(depth, rows)  # parallel heads come before the passes of their depth
+        by_depth = torch.stack([logits[depth] for depth in range(DEPTH + 1)])
+        first = len(features.answer_positions) - len(prompt.tokens)
+        return {root: by_depth[:, first + root] for root in roots}
+
+    def recomputed(self, roots):
+        given = (self.draft, self.oracle, self.target_pass, self.tokens)
+        return {root: draft_logits(*given, root, DEPTH) for root in roots}
+
+    def assert_server_agrees_with_trainer(self, draft=None):
+        served = self.served(draft)
+        torch.testing.assert_close(served, self.trained(served), **CLOSE)

@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from tests.support.checkpoints import chat_parts, picture
+from tests.support.driving import make_request
+from tgi_eagle import api
+
+
+@pytest.fixture(scope="module")
+def model(zoo):
+    return api.load(zoo.folder("qwen2_5_vl"), draft=zoo.trained_draft("qwen2_5_vl"), speculate=5)
+
+
+def test_generate_says_what_transformers_says(zoo, model, tmp_path):
+    (tmp_path / "picture.png").write_bytes(picture(1))
+    answer = model.generate([tmp_path / "picture.png", "What?"], max_new_tokens=30)
+    assert answer.tokens == zoo.oracle("qwen2_5_vl").greedy([picture(1), "What?"], 30)
+    assert answer.tokens_per_step > 1
+    assert len(answer.logprobs) == len(answer.tokens)
+
+
+def test_a_seed_gives_one_answer_however_the_chat_is_spelt(model):
+    sampling = {"max_new_tokens": 20, "temperature": 0.9, "seed": 4}
+    first = model.generate("Hello", **sampling)
+    assert model.generate([api.Turn("user", ["Hello"])], **sampling, speculate=0).text == first.text
+    assert model.generate("Hello", **sampling | {"seed": 5}).text != first.text
+
+
+def test_capture_gives_the_states_logits_and_positions_of_a_batch(zoo, model):
+    chats = [chat_parts(images, images) for images in (2, 0, 1)]
+    for parts, capture in zip(chats, model.capture(chats, boundaries=[3, 0]), strict=True):
+        expected = zoo.oracle("qwen2_5_vl").run(parts, [])
+        assert (
+            capture.tokens.tolist() == make_request(zoo.target("qwen2_5_vl"), parts).prompt.tokens
+        )
+        assert torch.equal(capture.positions, expected.positions)
+        aux = torch.stack([expected.boundaries[3], expected.boundaries[0]], dim=1)
+        torch.testing.assert_close(capture.aux, aux, atol=2e-4, rtol=2e-4)
+        torch.testing.assert_close(capture.logits, expected.logits, atol=2e-4, rtol=2e-4)
+
+
+def test_mistakes_get_the_public_errors(model):
+    with pytest.raises(api.RequestError, match="temperature"):
+        model.generate("a", temperature=-1)
+    with pytest.raises(api.RequestError, match="not int"):
+        model.generate(["a", 1])
+    with pytest.raises(api.RequestError, match="from 0 to 4"):
+        model.capture(["a"], boundaries=[5])
+    with pytest.raises(api.SetupError, match="no such folder"):
+        api.load("/no/such/model")

@@ -1,0 +1,165 @@
+"""The public Python API. Every other module is internal."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from torch import Tensor, inference_mode, tensor
+
+from tgi_eagle.core import chat
+from tgi_eagle.core.errors import RequestError, SetupError
+from tgi_eagle.core.files import read_file
+from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions, default_boundaries
+from tgi_eagle.core.shipped import with_default_model
+from tgi_eagle.engine.engine import Engine
+from tgi_eagle.engine.loading import load_engine
+from tgi_eagle.engine.request import Request, SamplingOptions
+from tgi_eagle.engine.states import hidden_states
+from tgi_eagle.shims.prompt import Prompt
+
+__all__ = ["Answer", "Capture", "Chat", "Model", "RequestError", "SetupError", "Turn", "load"]
+
+Part = str | bytes | Path  # text, an image file's content, or its path
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: Literal["system", "user", "assistant"]
+    content: str | Sequence[Part]
+
+
+Chat = str | Sequence[Part] | Sequence[Turn]  # anything but turns stands for one turn of the user
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: list[int]
+    logprobs: list[float]
+    finish_reason: str  # length, eos_token or stop_sequence
+    tokens_per_step: float
+
+
+@dataclass(frozen=True)
+class Capture:
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [3, rows], rotary: time, height and width
+    boundaries: tuple[int, ...]  # boundary b is the residual stream that enters layer b
+    aux: Tensor  # [rows, boundaries, hidden_size]
+    logits: Tensor  # [rows, vocab_size], for the token after each row
+
+
+class Model:
+    """A target and its draft, in this process. Get one from `load`, and use it from one thread."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def generate(
+        self,
+        chat: Chat,
+        *,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        stop: str | Sequence[str] = (),
+        speculate: int | None = None,
+    ) -> Answer:
+        """Greedy at a temperature of 0. `speculate` changes the speed, and never the answer."""
+        sampling = SamplingOptions(True, seed, temperature or 1.0, top_p=top_p)
+        request = Request(
+            self._prompt(_turns(chat), open_answer=True),
+            max_new_tokens,
+            sampling if temperature else SamplingOptions(),
+            stop_sequences=(stop,) if isinstance(stop, str) else tuple(stop),
+            speculate=speculate,
+        )
+        sequence = self._engine.admit(request)
+        try:
+            self._engine.finish([sequence])
+        finally:
+            self._engine.release(sequence)
+        if sequence.error or not sequence.finish_reason:
+            raise RequestError(sequence.error)
+        return Answer(
+            sequence.text,
+            [token.id for token in sequence.answer],
+            [token.logprob for token in sequence.answer],
+            sequence.finish_reason.value,
+            1 + sequence.stats.accepted / max(1, sequence.stats.steps),
+        )
+
+    @inference_mode()
+    def capture(
+        self, chats: Sequence[Chat], boundaries: Sequence[int] | None = None
+    ) -> list[Capture]:
+        """Runs the chats in one pass. One that ends with an answer is not asked for another."""
+        target = self._engine.target
+        layers, context = len(target.spec.layers), target.spec.max_positions
+        taps = default_boundaries(layers) if boundaries is None else tuple(boundaries)
+        if isinstance(chats, str):
+            raise RequestError("`chats` must be a list of chats")
+        if not all(0 <= boundary <= layers for boundary in taps):
+            raise RequestError(f"`boundaries` must be from 0 to {layers}, not {list(taps)}")
+        texts = [self._prompt(turns, turns[-1].role != "assistant") for turns in map(_turns, chats)]
+        if any(len(text.tokens) > context for text in texts):
+            raise RequestError(f"a chat exceeds the model's context of {context} tokens")
+        states = hidden_states(target, texts, taps) if texts else []
+        return [
+            Capture(
+                tensor(text.tokens),
+                tensor([text.rotary(position) for position in range(len(text.tokens))]).T,
+                taps,
+                aux.view(len(aux), len(taps), target.spec.hidden_size),
+                target.head(hidden),
+            )
+            for text, (hidden, aux) in zip(texts, states, strict=True)
+        ]
+
+    def _prompt(self, turns: list[Turn], open_answer: bool) -> Prompt:
+        messages = [chat.Message(turn.role, _parts(turn.content)) for turn in turns]
+        return self._engine.target.prompter.encode_chat(messages, open_answer)
+
+
+def load(
+    model_id: str | PathLike[str] | None = None,
+    *,
+    draft: str | PathLike[str] | None = None,
+    speculate: int | None = None,
+    draft_override: Sequence[str] = (),
+    revision: str | None = None,
+    dtype: str | None = None,
+    backend: str | None = None,
+    max_image_edge: int | None = None,
+) -> Model:
+    """The arguments are the flags of the same names, and have their defaults."""
+    if speculate is not None and not 0 <= speculate <= MAX_SPECULATE:
+        raise SetupError(f"`speculate` must be from 0 to {MAX_SPECULATE}, not {speculate}")
+    options = ModelOptions(
+        model_id="" if model_id is None else str(model_id),
+        revision=revision,
+        dtype=dtype,
+        backend=backend,
+        max_image_edge=max_image_edge,
+        draft=None if draft is None else str(draft),
+        speculate=speculate,
+        draft_override=draft_override,
+    )
+    return Model(load_engine(with_default_model(options)))
+
+
+def _turns(given: Chat) -> list[Turn]:
+    turns = [item for item in given if isinstance(item, Turn)]
+    if turns and len(turns) == len(given):
+        return turns
+    return [Turn("user", given)]  # type: ignore[arg-type]
+
+
+def _parts(content: str | Sequence[Part]) -> list[str | bytes]:
+    parts = [content] if isinstance(content, str) else content
+    if odd := [part for part in parts if not isinstance(part, Part)]:
+        raise RequestError(f"a part must be text, bytes or a Path, not {type(odd[0]).__name__}")
+    return [read_file(part) if isinstance(part, Path) else part for part in parts]

@@ -1,0 +1,48 @@
+"""`tgi-eagle export`: a draft for vLLM or SGLang."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from tgi_eagle.cli import flags
+from tgi_eagle.cli.process import configure_logging
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.options import ModelOptions
+
+
+@flags.gathered("options", ModelOptions, {"draft_override": flags.DRAFT["draft_override"]})
+def export(
+    options: ModelOptions,
+    draft: Annotated[str, Argument(help="A draft's folder or Hub id.")],
+    layout: Annotated[
+        Literal["speculators", "specforge"],
+        Option("--format", help="speculators for vLLM, specforge for SGLang."),
+    ],
+    out: Annotated[Path, Option(help="A new or empty folder.")],
+    model_id: Annotated[
+        str | None, Option(help="Its target.", show_default="the one that the draft names")
+    ] = None,
+    revision: Annotated[str | None, Option(help="The target's Hub branch, tag or commit.")] = None,
+) -> None:
+    """Write an EAGLE-3 draft in another project's layout."""
+    configure_logging(verbose=False)
+    if out.exists() and any(out.iterdir()):
+        raise SetupError(f"{out} is not empty; choose another --out")
+
+    from tgi_eagle.drafts.checkpoint import locate_draft, named_target
+    from tgi_eagle.drafts.export import export_draft
+    from tgi_eagle.engine.loading import open_draft
+    from tgi_eagle.shims.stored import open_model
+
+    folder = locate_draft(draft)
+    if not (model_id := model_id or named_target(folder)):
+        raise SetupError(f"{draft} does not name its target; give it as --model-id")
+    target = open_model(model_id, revision)
+    loaded = open_draft(replace(options, draft=str(folder)), target)
+    assert loaded is not None
+    caveats = export_draft(loaded, target, layout, out)
+    print(f"Wrote {out}, for {model_id}.")
+    for caveat in caveats:
+        print(f"Note: {caveat}.")

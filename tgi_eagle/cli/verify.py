@@ -1,0 +1,46 @@
+"""`tgi-eagle verify`: are the answers those of transformers, and is the draft read rightly?"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from tgi_eagle.cli import flags
+from tgi_eagle.cli.capture import DATA_HELP
+from tgi_eagle.cli.process import configure_logging
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.core.shipped import HELD_OUT_REQUESTS
+from tgi_eagle.train.data import read_rows
+
+
+@flags.model_options(flags.TARGET, flags.DRAFT, flags.TREE)
+def verify(
+    options: ModelOptions,
+    data: Annotated[
+        Path | None, Option(help=DATA_HELP, show_default="held-out pictures, or text prompts")
+    ] = None,
+    limit: Annotated[int, Option(min=1, help="Use only the first rows.")] = 16,
+    max_new_tokens: Annotated[int, Option(min=1)] = 64,
+    readings: Annotated[
+        bool | None,
+        Option(help="Try other readings of the draft.", show_default="for a foreign draft"),
+    ] = None,
+) -> None:
+    """Check greedy answers against transformers, and diagnose the draft."""
+    configure_logging(verbose=False)
+    rows = data and read_rows(data, limit)
+
+    from tgi_eagle.cli.verify_run import Verifier
+
+    verifier = Verifier(options, max_new_tokens)
+    if not rows:
+        sees = verifier.target.prompter.takes_images
+        rows = read_rows(
+            HELD_OUT_REQUESTS if sees else HELD_OUT_REQUESTS.with_name("text.jsonl"), limit
+        )
+    is_right = verifier.check_answers(rows)
+    verifier.report_speculation()
+    if readings or (readings is None and verifier.draft_is_foreign):
+        verifier.report_readings()
+    if not is_right:
+        raise Exit(1)

@@ -1,0 +1,62 @@
+"""What the draft networks are made of."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_eagle.backends.base import Backend, Linear, Norm, Projection
+from tgi_eagle.drafts.config import HEAD
+
+
+class Guess(NamedTuple):
+    """A network's output for some rows."""
+
+    state: Tensor  # [rows, width], from which their children's guesses are made
+    logits: Tensor  # [rows, draft vocab]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Makes layers from a draft's tensors."""
+
+    tensors: Mapping[str, Tensor]
+    backend: Backend
+    eps: float = 1e-6
+
+    def norm(self, name: str) -> Norm | None:
+        weight = self.tensors.get(f"{name}.weight")
+        return None if weight is None else Norm(weight.to(self.backend.device).float(), self.eps)
+
+    def normed(self, rows: Tensor, norm: Norm | None) -> Tensor:
+        return rows if norm is None else self.backend.rms_norm(rows.contiguous(), norm)
+
+    def projection(self, name: str) -> Projection:
+        return Projection(self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias"))
+
+    def linear(self, name: str) -> Linear:
+        return self.backend.linear(self.projection(name))
+
+
+class ResidualHeads:
+    """Medusa's heads. Each guesses one token further ahead than the last, from the same state."""
+
+    def __init__(self, parts: Parts, heads: int, layers: int) -> None:
+        self._blocks = [
+            [parts.linear(f"heads.{head}.{layer}") for layer in range(layers)]
+            for head in range(heads)
+        ]
+        names = [
+            next(n for n in (f"heads.{head}.{HEAD}", f"heads.{HEAD}", HEAD) if n in parts.tensors)
+            for head in range(heads)
+        ]
+        outputs = {name: parts.linear(name.removesuffix(".weight")) for name in set(names)}
+        self._outputs = [outputs[name] for name in names]
+
+    def __call__(self, state: Tensor, head: int) -> Tensor:
+        """`[rows, width]` to logits `[rows, draft vocab]`."""
+        for block in self._blocks[head]:
+            state = state + functional.silu(block(state))
+        return self._outputs[head](state)

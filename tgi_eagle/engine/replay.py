@@ -1,0 +1,83 @@
+"""Measures a drafter on answers that are already known, which takes no pass of the target.
+
+The drafter and the acceptance rule are the server's own, so the counts are those of serving.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from tgi_eagle.core.tree import Tree
+from tgi_eagle.engine.states import fresh_tables, hidden_states
+from tgi_eagle.engine.statistics import TreeCounts
+from tgi_eagle.shims.prompt import Prompt
+from tgi_eagle.shims.target import Target
+from tgi_eagle.speculate.acceptance import accept
+from tgi_eagle.speculate.drafter import Committed, Context, Drafter, TreeBudget
+
+
+@dataclass(frozen=True)
+class Recording:
+    prompt: Prompt
+    tokens: list[int]  # the prompt's, then those of the target's greedy answer
+    states: dict[int, Tensor]  # by boundary, [tokens, hidden_size]
+
+    @classmethod
+    def make(
+        cls, target: Target, prompt: Prompt, answer: list[int], boundaries: Sequence[int]
+    ) -> Self:
+        whole = replace(prompt, tokens=prompt.tokens + answer)
+        ((_, aux),) = hidden_states(target, [whole], boundaries)
+        states = aux.split(target.spec.hidden_size, dim=1)
+        return cls(prompt, whole.tokens, dict(zip(boundaries, states, strict=False)))
+
+
+@dataclass
+class _Playback:
+    recording: Recording
+    context: Context
+    cached: int = 0
+
+    @property
+    def remaining(self) -> int:
+        return len(self.recording.tokens) - len(self.context.tokens)
+
+    def commit(self, boundaries: Sequence[int]) -> Committed:
+        start, self.cached = self.cached, len(self.context.tokens) - 1
+        states = [self.recording.states[b][start : self.cached] for b in boundaries]
+        return Committed(self.context, start, torch.cat(states, dim=1))
+
+    def follow(self, tree: Tree) -> int:
+        """Returns how many of its nodes were accepted."""
+
+        def emit(node: int) -> int | None:
+            self.context.tokens.append(self.recording.tokens[len(self.context.tokens)])
+            return self.context.tokens[-1] if self.remaining else None
+
+        return len(accept(tree, emit)) - 1
+
+
+@torch.inference_mode()
+def replay(
+    target: Target, drafter: Drafter, recordings: Sequence[Recording], nodes: int
+) -> TreeCounts:
+    lengths = [len(each.tokens) + 1 + drafter.lookahead(nodes) for each in recordings]
+    tables, slots = fresh_tables(lengths, target.backend.page_size)
+    drafter.allocate(slots)
+    playing = [
+        _Playback(
+            each, Context(each.prompt, each.tokens[: len(each.prompt.tokens) + 1], table, None)
+        )
+        for each, table in zip(recordings, tables, strict=True)
+    ]
+    counts = TreeCounts()
+    with target.backend.stepping():
+        while playing := [each for each in playing if each.remaining]:
+            drafter.extend([each.commit(drafter.boundaries) for each in playing])
+            budgets = [TreeBudget(each.context, nodes, depth=nodes) for each in playing]
+            for each, tree in zip(playing, drafter.propose(budgets), strict=True):
+                counts.add(tree, each.follow(tree))
+    return counts

@@ -1,0 +1,42 @@
+"""Runs whole texts through the target in one pass, for their hidden states."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.pages import PagePool, PageTable
+from tgi_eagle.core.step import StepBuilder
+from tgi_eagle.layers.decoder import DecoderOutput
+from tgi_eagle.shims.prompt import Prompt
+from tgi_eagle.shims.target import Target
+
+
+def fresh_tables(lengths: Sequence[int], page_size: int) -> tuple[list[PageTable], int]:
+    """Page tables for sequences of these lengths, and the slots that a cache needs for them."""
+    pool = PagePool(sum(-(-length // page_size) for length in lengths), page_size)
+    tables = [PageTable(page_size) for _ in lengths]
+    for table, length in zip(tables, lengths, strict=True):
+        pool.grow(table, length)
+    return tables, pool.capacity
+
+
+@torch.no_grad()
+def hidden_states(
+    target: Target, texts: Sequence[Prompt], boundaries: Sequence[int]
+) -> list[DecoderOutput]:
+    """One for each text, with a row for each of its tokens."""
+    lengths = [len(text.tokens) for text in texts]
+    tables, slots = fresh_tables(lengths, target.backend.page_size)
+    builder = StepBuilder()
+    for text, table in zip(texts, tables, strict=True):
+        builder.add_chain(table, text.rotary, 0, text.tokens, text.bidirectional)
+    step = builder.build()
+    embeddings = target.decoder.embed(step.tokens)
+    for text, rows in zip(texts, embeddings.split(lengths), strict=True):
+        text.overlay_images(rows, 0)
+    with target.backend.stepping():
+        output = target.decoder(
+            embeddings, step, KVCache(target.spec.cache_shape, slots), boundaries
+        )
+    return list(map(DecoderOutput, output.hidden.split(lengths), output.aux.split(lengths)))

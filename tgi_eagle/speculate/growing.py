@@ -1,0 +1,110 @@
+"""What the drafters with a network share: growing trees from its guesses, a level at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from tgi_eagle.core.noise import gumbel_noise
+from tgi_eagle.core.tree import Tree
+from tgi_eagle.drafts.checkpoint import Draft
+from tgi_eagle.drafts.parts import Guess
+from tgi_eagle.shims.target import Target
+from tgi_eagle.speculate.drafter import Committed, Context, TreeBudget
+from tgi_eagle.speculate.tree_search import FixedSearch, Paths, Search, TreeSearch
+
+# A child is accepted when it is the target's argmax, with or without noise. The draft's favourite
+# is that more often than its own probability says, so scores are sharpened.
+SHARPNESS = 1.8
+
+
+@dataclass
+class Growth:
+    context: Context
+    search: Search
+    guesses: list[Guess]  # one row for each node of `search.expanded` that has run
+
+
+class GrowingDrafter(ABC):
+    slot_bytes = 0
+
+    def __init__(self, draft: Draft, target: Target, most_depth: int, paths: Paths | None) -> None:
+        """With `paths`, every tree has that shape."""
+        self.boundaries = draft.config.boundaries
+        self.most_depth = most_depth
+        self._paths = paths
+        self._token_ids = draft.token_ids
+        self._backend = target.backend
+        self._target_norm = target.head.norm if draft.config.reads_final_state else None
+        self._roots: WeakKeyDictionary[Context, Guess] = WeakKeyDictionary()
+
+    def allocate(self, slots: int) -> None:  # noqa: B027 - most have no cache
+        pass
+
+    def lookahead(self, nodes: int) -> int:
+        return 0
+
+    @abstractmethod
+    def _catch_up(self, committed: Sequence[Committed]) -> Guess:
+        """One row for each item: the guess at what follows its last token."""
+
+    @abstractmethod
+    def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> Guess:
+        """One row for each frontier node, from its parent's state. All are at this depth."""
+
+    def extend(self, committed: Sequence[Committed]) -> None:
+        for item, guess in zip(committed, _rows(self._catch_up(committed)), strict=True):
+            self._roots[item.context] = guess
+
+    def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
+        growths = [Growth(b.context, self._search(b), [self._roots[b.context]]) for b in budgets]
+        growing, depth = growths, 0
+        while growing:
+            if depth:
+                self._run_frontiers(growing, depth)
+            for growth in growing:
+                growth.search.offer([self._children(growth, n) for n in growth.search.frontier])
+            growing, depth = [growth for growth in growing if growth.search.frontier], depth + 1
+        return [growth.search.result() for growth in growths]
+
+    def _read(self, aux: Tensor) -> Tensor:
+        """The target's states as the network expects them."""
+        return aux if self._target_norm is None else self._backend.rms_norm(aux, self._target_norm)
+
+    def _search(self, budget: TreeBudget) -> Search:
+        root, depth = budget.context.tokens[-1], min(budget.depth, self.most_depth)
+        if self._paths is None:
+            return TreeSearch(root, budget.nodes, depth)
+        return FixedSearch(root, self._paths[: budget.nodes], depth)
+
+    def _run_frontiers(self, growths: list[Growth], depth: int) -> None:
+        parents = [
+            growth.guesses[growth.search.expanded.parent(node)].state
+            for growth in growths
+            for node in growth.search.frontier
+        ]
+        guesses = iter(_rows(self._descend(growths, torch.stack(parents), depth)))
+        for growth in growths:
+            growth.guesses += [next(guesses) for _ in growth.search.frontier]
+
+    def _children(self, growth: Growth, node: int) -> list[tuple[int, float]]:
+        scores = growth.guesses[node].logits
+        if noise := growth.context.noise:
+            position = len(growth.context.tokens) + growth.search.expanded.depth(node)
+            scores = (scores - scores.max()) / noise.temperature
+            scores += gumbel_noise(noise.seed, position, self._token_ids)
+        best = (scores * SHARPNESS).log_softmax(0).topk(min(growth.search.width, len(scores)))
+        if best.values[0].isnan():
+            raise ArithmeticError("the draft's logits are not finite")
+        return list(zip(self._token_ids[best.indices].tolist(), best.values.tolist(), strict=True))
+
+
+def frontier_tokens(growths: list[Growth]) -> list[int]:
+    return [g.search.expanded.tokens[node] for g in growths for node in g.search.frontier]
+
+
+def _rows(guess: Guess) -> list[Guess]:
+    return [Guess(*row) for row in zip(guess.state.unbind(), guess.logits.unbind(), strict=True)]

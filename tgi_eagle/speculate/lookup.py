@@ -1,0 +1,103 @@
+"""Prompt lookup: proposes what followed the last time that the newest tokens came up."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from tgi_eagle.core.tree import ROOT, Tree
+from tgi_eagle.speculate.drafter import Committed, Context, TreeBudget
+
+_LONGEST_MATCH = 12  # a longer one is no surer
+_CANDIDATES = 8  # the latest places that are compared
+_PRIOR_TRIALS = 8
+_MEMORY = 400  # trials, after which older ones fade
+
+
+class _Odds:
+    """How often a match of each length has gone on for one more token."""
+
+    def __init__(self) -> None:
+        lengths = range(_LONGEST_MATCH + 1)
+        self._chances = [length / (length + 3.0) for length in lengths]
+        self._trials = [_PRIOR_TRIALS for _ in lengths]
+
+    def chance(self, length: int) -> float:
+        return self._chances[min(length, _LONGEST_MATCH)]
+
+    def note(self, length: int, went_on: bool) -> None:
+        length = min(length, _LONGEST_MATCH)
+        self._trials[length] = min(self._trials[length] + 1, _MEMORY)
+        self._chances[length] += (went_on - self._chances[length]) / self._trials[length]
+
+
+class _Matcher:
+    """Follows the longest earlier match of one sequence's end."""
+
+    def __init__(self, context: Context) -> None:
+        self.source = 0  # the position after the match
+        self.length = 0
+        self._prompt_length = len(context.prompt.tokens)
+        self._ends: dict[tuple[int, ...], list[int]] = defaultdict(
+            list
+        )  # of single tokens and pairs
+        self._seen = 0
+
+    def read(self, tokens: list[int], odds: _Odds) -> None:
+        for end in range(self._seen + 1, len(tokens) + 1):
+            keys = [tuple(tokens[end - size : end]) for size in (2, 1) if size <= end]
+            if end >= self._prompt_length:
+                went_on = self.length > 0 and tokens[self.source] == tokens[end - 1]
+                if self.length:
+                    odds.note(self.length, went_on)
+                if went_on and self.length >= _LONGEST_MATCH:
+                    self.source, self.length = self.source + 1, self.length + 1
+                else:
+                    self._find(tokens, end, keys, [self.source + 1] * went_on)
+            for key in keys:
+                self._ends[key].append(end)
+        self._seen = len(tokens)
+
+    def _find(
+        self, tokens: list[int], end: int, keys: list[tuple[int, ...]], known: list[int]
+    ) -> None:
+        places = next((self._ends[key] for key in keys if key in self._ends), [])
+        self.length = 0
+        for source in [*known, *reversed(places[-_CANDIDATES:])]:
+            length, most = 1, min(source, _LONGEST_MATCH)
+            while length < most and tokens[source - 1 - length] == tokens[end - 1 - length]:
+                length += 1
+            if length > self.length:
+                self.source, self.length = source, length
+
+
+class LookupDrafter:
+    boundaries: tuple[int, ...] = ()
+    slot_bytes = 0
+
+    def __init__(self) -> None:
+        self._odds = _Odds()
+        self._matchers: WeakKeyDictionary[Context, _Matcher] = WeakKeyDictionary()
+
+    def allocate(self, slots: int) -> None:
+        pass
+
+    def lookahead(self, nodes: int) -> int:
+        return 0
+
+    def extend(self, committed: Sequence[Committed]) -> None:
+        pass
+
+    def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
+        return [self._chain(budget) for budget in budgets]
+
+    def _chain(self, budget: TreeBudget) -> Tree:
+        context, tokens = budget.context, budget.context.tokens
+        if (matcher := self._matchers.get(context)) is None:
+            matcher = self._matchers[context] = _Matcher(context)
+        matcher.read(tokens, self._odds)
+        tree, node, chance = Tree(tokens[-1]), ROOT, 1.0
+        period = len(tokens) - matcher.source  # a match that runs into its own copy repeats
+        for ahead in range(min(budget.nodes, budget.depth) if matcher.length else 0):
+            chance *= self._odds.chance(matcher.length + ahead)
+            node = tree.add(node, tokens[matcher.source + ahead % period], chance)
+        return tree

@@ -1,0 +1,49 @@
+"""The drafters that read only the target's newest state: Medusa and the MLP speculator."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tgi_eagle.drafts.checkpoint import Draft
+from tgi_eagle.drafts.config import MedusaConfig, MlpConfig
+from tgi_eagle.drafts.mlp import MlpNetwork
+from tgi_eagle.drafts.parts import Guess, Parts, ResidualHeads
+from tgi_eagle.shims.target import Target
+from tgi_eagle.speculate.drafter import Committed
+from tgi_eagle.speculate.growing import GrowingDrafter, Growth, frontier_tokens
+from tgi_eagle.speculate.tree_search import Paths
+
+
+class MedusaDrafter(GrowingDrafter):
+    def __init__(self, draft: Draft, target: Target, paths: Paths | None = None) -> None:
+        config = draft.config
+        assert isinstance(config, MedusaConfig)
+        super().__init__(draft, target, config.heads, paths)
+        parts = Parts(draft.tensors_with_head(target), target.backend)
+        self._heads = ResidualHeads(parts, config.heads, config.head_layers)
+
+    def _catch_up(self, committed: Sequence[Committed]) -> Guess:
+        return self._descend([], self._read(_newest_states(committed)), 0)
+
+    def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> Guess:
+        return Guess(parents, self._heads(parents, depth))
+
+
+class MlpDrafter(GrowingDrafter):
+    def __init__(self, draft: Draft, target: Target, paths: Paths | None = None) -> None:
+        config = draft.config
+        assert isinstance(config, MlpConfig)
+        super().__init__(draft, target, config.stages, paths)
+        self._network = MlpNetwork(config, draft.tensors, target.backend)
+
+    def _catch_up(self, committed: Sequence[Committed]) -> Guess:
+        tokens = [context.tokens[start + len(aux)] for context, start, aux in committed]
+        return self._network(self._read(_newest_states(committed)), torch.tensor(tokens), 0)
+
+    def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> Guess:
+        return self._network(parents, torch.tensor(frontier_tokens(growths)), depth)
+
+
+def _newest_states(committed: Sequence[Committed]) -> Tensor:
+    return torch.stack([item.aux[-1] for item in committed])

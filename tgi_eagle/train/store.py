@@ -1,0 +1,124 @@
+"""A folder of feature files, with a manifest that says what made them."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.files import write_atomically
+from tgi_eagle.core.group import NEVER, Deadline
+from tgi_eagle.shims.checkpoint import Checkpoint
+from tgi_eagle.shims.target import Target
+from tgi_eagle.train.capture import Capturer, Task
+from tgi_eagle.train.data import Row, Skips, digest, stream_rows
+from tgi_eagle.train.features import FORMAT, FORMAT_VERSION
+from tgi_eagle.train.ranks import Ranks
+from tgi_eagle.train.settings import MOST_ANSWERS_PER_PROMPT, CaptureSettings, Progress
+
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A file of chats that has been read through once."""
+
+    path: Path
+    image_dir: Path | None
+    rows: int
+    answered_rows: int
+    content: str  # a hash of its rows and their pictures
+    skips: Skips
+
+    @classmethod
+    def survey(cls, path: Path, skips: Skips, image_dir: Path | None = None) -> "Dataset":
+        content, rows, answered = hashlib.sha256(), 0, 0
+        for row in stream_rows(path, skips, image_dir):
+            content.update(row.digests()[0].encode())
+            rows, answered = rows + 1, answered + row.has_answer
+        if not rows:
+            raise SetupError(
+                f"{path}: the file has no usable rows{(skips.counts and f': {skips}') or ''}"
+            )
+        return cls(path, image_dir, rows, answered, content.hexdigest(), skips)
+
+    def __iter__(self) -> Iterator[Row]:
+        return stream_rows(self.path, Skips(quiet=True), self.image_dir)
+
+
+def describe_capture(target: Target, data: Dataset, settings: CaptureSettings) -> dict[str, Any]:
+    """The manifest. Equal ones give equal files."""
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "target_model_id": target.model_id,
+        "target_fingerprint": target.fingerprint,
+        "chat_template": digest(target.prompter.template.source),
+        "max_image_edge": target.max_image_edge,
+        "data": data.content,
+        **asdict(settings),
+        "aux_boundaries": list(settings.boundaries(target.spec)),
+    }
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = Checkpoint(folder).read_json(MANIFEST)
+    if (manifest.get("format"), manifest.get("format_version")) != (FORMAT, FORMAT_VERSION):
+        raise SetupError(f"{folder / MANIFEST}: this release reads {FORMAT} {FORMAT_VERSION} only")
+    return manifest
+
+
+def capture_into(
+    folder: Path,
+    target: Target,
+    data: Dataset,
+    settings: CaptureSettings,
+    ranks: Ranks,
+    progress: Progress,
+    deadline: Deadline = NEVER,
+) -> None:
+    """Writes the files that the folder lacks. Each copy of the target takes a share."""
+    manifest = describe_capture(target, data, settings)
+    ranks.share_folder(folder)
+    if conflict := ranks.world.agree(ranks.leads and _claim(folder, manifest)):
+        raise SetupError(f"{folder} {conflict}; choose another folder")
+    kept = 0 if settings.regenerate else data.answered_rows
+    total = kept + (data.rows - kept) * settings.answers_per_prompt
+    done = sum(1 for _ in folder.glob("*.safetensors"))
+
+    def path(number: int) -> Path:
+        return folder / f"{number:010d}.safetensors"
+
+    def tasks() -> Iterator[Task]:
+        for take in range(settings.answers_per_prompt):
+            for index, row in enumerate(data):
+                number = index * MOST_ANSWERS_PER_PROMPT + take
+                if (take and settings.keeps_answer(row)) or path(number).exists():
+                    continue
+                # By subject, so that only one copy of the vision tower meets each picture.
+                if int(subject := row.digests()[1], 16) % ranks.replicas == ranks.replica:
+                    yield Task(number, row, subject, turn=index + take)
+
+    ranks.world.gather(None)  # so that no rank counts another's new files
+    skips = Skips(data.skips.strict, quiet=ranks.shards.rank > 0)
+    for task, features in Capturer(target, settings, skips).capture(tasks(), deadline):
+        if ranks.shards.rank == 0:
+            features.save(path(task.number))
+        done = min(total, done + ranks.replicas)
+        progress("Capturing", done / total, f"{done} of {total} answers")
+    for counts in ranks.world.gather(skips.counts)[:: ranks.shards.size]:
+        data.skips.counts.update(counts)
+
+
+def _claim(folder: Path, manifest: dict[str, Any]) -> str | None:
+    """Returns what stands in the way, if anything does."""
+    if not (folder / MANIFEST).exists():
+        if any(not path.name.startswith(".") for path in folder.iterdir()):
+            return "is not empty"
+        write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2).encode())
+    found = read_manifest(folder)
+    differing = [name for name, value in manifest.items() if found.get(name) != value]
+    differing = [name for name in differing if name != "target_model_id"]
+    return f"holds features made with other {differing[0]}" if differing else None
