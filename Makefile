@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 DEFAULT := models/smolvlm-256m-instruct
 
-.PHONY: run test lint bench draft proto
+.PHONY: run test lint bench draft peers proto
 
 run: $(INSTALLED)
 	@$(BIN)/tgi-eagle generate "Describe this picture in detail." \
@@ -27,6 +27,13 @@ draft: $(INSTALLED)
 	$(BIN)/python $(DEFAULT)/recipe/build_corpus.py --out build/corpus
 	$(BIN)/tgi-eagle train --data build/corpus/train.jsonl --work-dir build/draft-work \
 		--out $(DEFAULT)/draft
+
+# Compares drafts with speculators, SpecForge and ModelOpt, in an environment of its own.
+peers:
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/pip install --quiet --editable . pytest --requirement peers/dependencies.txt
+	build/peers/bin/pip install --quiet --no-deps --requirement peers/trainers.txt
+	TORCHDYNAMO_DISABLE=1 build/peers/bin/pytest peers
 
 # The stubs refuse a runtime older than their generator, so that is pinned to our oldest.
 proto:

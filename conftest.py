@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "integration.support")
+pytest.register_assert_rewrite("tests.support", "integration.support", "peers.support")
 
 
 @pytest.fixture(scope="session")
