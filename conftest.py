@@ -1,6 +1,32 @@
+import os
+import shutil
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support", "integration.support", "peers.support")
+
+HAS_GPU = shutil.which("nvidia-smi") is not None
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("there is no GPU")
+    if item.get_closest_marker("interpreted") and HAS_GPU:
+        pytest.skip("with a GPU, Triton compiles its kernels")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cpu_by_default():
+    """Tests compare bits, so only those that ask for a GPU get one."""
+    with pytest.MonkeyPatch.context() as patch:
+        if HAS_GPU:
+            from tgi_eagle import backends
+
+            choose = backends.device_kind
+            patch.setattr(backends, "device_kind", lambda name: choose(name or "cpu"))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -8,6 +9,7 @@ from integration.support.processes import start_tiny_server
 SETTINGS = (
     *("MODEL_ID", "REVISION", "DTYPE", "SPECULATE", "MAX_", "TGI_EAGLE_", "API_KEY", "CORS_"),
     *("PAYLOAD_LIMIT", "WATERMARK_", "DISABLE_", "VALIDATION_", "GRACEFUL_", "WORLD_SIZE"),
+    *("NUM_SHARD", "LORA_ADAPTERS", "KV_CACHE_DTYPE"),
 )
 
 
@@ -16,6 +18,8 @@ def _plain_environment():
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(SETTINGS)]:
             patch.delenv(name)
+        if shutil.which("nvidia-smi"):  # these tests compare bits
+            patch.setenv("TGI_EAGLE_BACKEND", "cpu")
         yield
 
 

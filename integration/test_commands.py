@@ -1,16 +1,20 @@
 """The commands as a user types them, with tiny models."""
 
+import json
 import os
 import re
 import shutil
 import socket
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
 from integration.support.processes import run_command
 from tests.support.checkpoints import edit_json, picture
 from tests.support.zoo import write_prompts
+from tgi_eagle.cli.benchmark.report import advice
+from tgi_eagle.cli.benchmark.results import Case, Result, Timed
 from tgi_eagle.core.shipped import DEFAULT_MODEL_ID, shipped_draft
 
 
@@ -31,7 +35,17 @@ def test_train_then_generate(zoo, tmp_path):
 
     image.write_bytes(picture(0))
     result = run_command(
-        *("generate", "What?", "--image", image, "--max-new-tokens", 30, "--compare"),
+        *(
+            "generate",
+            "What?",
+            "--image",
+            image,
+            "--max-new-tokens",
+            30,
+            "--compare",
+            "--speculate",
+            4,
+        ),
         env={**os.environ, "MODEL_ID": str(model), "TGI_EAGLE_DRAFT": str(draft)},
     )
     oracle = zoo.oracle("qwen2_5_vl")
@@ -43,26 +57,49 @@ def test_train_then_generate(zoo, tmp_path):
     assert re.search(r"With the draft: .*\nWithout the draft: .*\n.*the same answer", result.stderr)
 
 
-def test_bench_puts_every_contender_in_one_table(zoo, tmp_path):
+def test_bench_writes_a_table_json_and_a_chart(zoo, tmp_path):
     result = run_command(
-        *("bench", "--model-id", zoo.folder("llama"), "--draft", zoo.trained_draft("llama")),
-        *("--data", write_prompts(tmp_path / "prompts.jsonl", "llama", 5), "--limit", 3),
-        *("--max-new-tokens", 16, "--speculate", 2, "--speculate", 5),
+        *(
+            "bench",
+            "--model-id",
+            zoo.folder("qwen2_5_vl"),
+            "--draft",
+            zoo.trained_draft("qwen2_5_vl"),
+        ),
+        *("--data", write_prompts(tmp_path / "prompts.jsonl", "qwen2_5_vl", 5), "--limit", 3),
+        *("--max-new-tokens", 16, "--speculate", "auto,5", "--streams", "1,4", "--context", 200),
+        *("--transformers", "--serving", "--out", tmp_path),
     )
     assert result.returncode == 0, result.stderr
-    assert re.search(r"transformers +plain +speculate 2 +speculate 5", result.stdout)
-    assert re.search(r"Answers equal to plain( +3/3){4}", result.stdout)
-    tokens_a_step = re.search(r"Tokens a step(.*)", result.stdout)[1].split()
-    assert [float(figure) > 1 for figure in tokens_a_step] == [False, False, True, True]
-
-
-def test_bench_can_measure_serving(zoo, tmp_path):
-    result = run_command(
-        *("bench", "--serving", "--model-id", zoo.folder("gemma3"), "--max-new-tokens", 16),
-        *("--data", write_prompts(tmp_path / "prompts.jsonl", "gemma3", 3)),
+    assert re.search(r"speculate 5 .* [\d.]+ \+ [\d.]+ \+ [\d.]+ .* 4/4", result.stdout)
+    assert re.search(r"4 streams, 200 prompt tokens: .*\n.*second question", result.stdout)
+    one, four = (
+        case["results"] for case in json.loads((tmp_path / "bench.json").read_text())["cases"]
     )
-    assert result.returncode == 0, result.stderr
-    assert re.search(r"over HTTP .*% of that\n.* 3/3\n.*\n.*second question", result.stdout)
+    assert list(one) == [*four, "transformers", "engine alone"]
+    assert len({tuple(answer["text"] for answer in each["answers"]) for each in one.values()}) == 1
+    assert (four["plain"]["tokens_per_step"], four["speculate 5"]["tokens_per_step"] > 1) == (
+        1,
+        True,
+    )
+    assert ElementTree.parse(tmp_path / "bench.svg").getroot().tag.endswith("svg")
+
+
+@pytest.mark.parametrize(("seconds", "said"), [(1.0, "Leave it off"), (0.5, "decodes 2.00x")])
+def test_bench_is_willing_to_advise_against_speculation(seconds, said):
+    times = {"plain": 1.0, "speculate 3": seconds}
+    results = [Result(name, [[Timed("", 9, -1, 0, last)]]) for name, last in times.items()]
+    assert said in advice(Case(1, None, results))
+
+
+@pytest.mark.parametrize("shape", ["135m", pytest.param("8b", marks=pytest.mark.gpu)])
+def test_bench_times_passes_on_random_weights(shape):
+    result = run_command(
+        "bench", "--synthetic", shape, "--backend", "cuda" if shape == "8b" else "cpu"
+    )
+    assert re.search(r"Plain pass .*% of the bandwidth\nVerify  7 .*\nDraft ", result.stdout), (
+        result.stderr
+    )
 
 
 def test_a_missing_file_gets_one_line(tmp_path):

@@ -101,10 +101,7 @@ def check(oracle, router, request):
     ("flags", "variables", "name"),
     [
         (["--quantize", "awq"], {}, "--quantize"),
-        (["--kv-cache-dtype", "fp8_e5m2"], {}, "--kv-cache-dtype"),
         (["--otlp-endpoint", "collector"], {}, "--otlp-endpoint"),
-        (["--sharded"], {"WORLD_SIZE": "2"}, "--num-shard"),
-        ([], {"LORA_ADAPTERS": "a"}, "--lora-adapters"),
         ([], {"ROPE_SCALING": "linear", "ROPE_FACTOR": "2"}, "--rope-scaling or --rope-factor"),
         ([], {"WEIGHTS_CACHE_OVERRIDE": "a"}, "--weights-cache-override"),
     ],

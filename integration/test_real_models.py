@@ -93,9 +93,17 @@ def test_the_default_server_says_what_transformers_says(processor, model):
         assert server.metric("tgi_eagle_tower_calls_total") == 1
 
 
+def test_smolvlm_on_three_ranks_says_what_transformers_says(processor, model):
+    inputs = processed(processor, "Describe this in detail.", [CAT], size={"longest_edge": 512})
+    with start_server("--num-shard", 3, "--speculate", 4) as server:
+        reply = chat(server, [CAT.read_bytes(), "Describe this in detail."], max_tokens=32)
+    assert reply.choices[0].message.content == greedy_text(model, processor, inputs, 32)
+    assert reply.speculation["accepted"] > 5
+
+
 def test_bench_gives_transformers_the_same_picture_and_prompt():
-    result = run_command("bench", "--limit", 1, "--max-new-tokens", 24, "--speculate", 4)
-    assert re.search(r"Answers equal to plain( +1/1){3}", result.stdout), result.stderr
+    result = run_command("bench", "--limit", 1, "--max-new-tokens", 24, "--transformers")
+    assert len(re.findall(r" 1/1 ", result.stdout)) == 3, result.stderr
 
 
 def test_a_named_smolvlm_tiles_pictures_as_its_processor_does(processor):

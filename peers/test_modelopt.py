@@ -15,7 +15,9 @@ from tgi_eagle.speculate import create_drafter
 
 @pytest.fixture
 def model(zoo):
-    return transformers.AutoModelForCausalLM.from_pretrained(zoo.folder("llama"), dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        zoo.folder("llama"), dtype=torch.float32
+    )
 
 
 @pytest.mark.parametrize("layers", [1, 2])
@@ -42,7 +44,9 @@ def test_their_eagle3_gives_the_same_logits_here(zoo, model, tmp_path, layers, i
         module._maybe_init_rope()
         for depth in range(STEPS):
             embeddings = model.model.embed_tokens(torch.tensor([case.tokens[1 : root + 1 + depth]]))
-            mask = model._prepare_decoder_attention_mask(None, hidden.shape[:2], 0, "cpu", hidden.dtype)
+            mask = model._prepare_decoder_attention_mask(
+                None, hidden.shape[:2], 0, "cpu", hidden.dtype
+            )
             _, state, logits, _ = model._eagle_forward(hidden, embeddings, mask, None)
             torch.testing.assert_close(served[depth], logits[0, -1], **CLOSE)
             hidden = torch.cat([hidden, state[:, -1:]], dim=1)
@@ -50,7 +54,9 @@ def test_their_eagle3_gives_the_same_logits_here(zoo, model, tmp_path, layers, i
 
 @torch.no_grad()
 def test_their_medusa_gives_the_same_logits_here(zoo, model, tmp_path):
-    model = speculative.convert(model, [("medusa", {"medusa_num_heads": 3, "medusa_num_layers": 2})])
+    model = speculative.convert(
+        model, [("medusa", {"medusa_num_heads": 3, "medusa_num_layers": 2})]
+    )
     randomise(model.medusa_heads)
     model.save_pretrained(tmp_path)
 

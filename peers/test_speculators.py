@@ -45,7 +45,9 @@ def test_their_draft_gives_the_same_logits_here(zoo, tmp_path, kind, layer, flag
     offsets, mask = vocabulary_maps(vocab)
     options = {"norm_before_residual": False, "target_layer_ids": [1, 2, 3], "ttt_steps": 3} | flags
     model = Eagle3DraftModel.from_training_args(
-        transformers.AutoConfig.for_model(kind, **LAYER | {"num_hidden_layers": 1} | layer, vocab_size=vocab),
+        transformers.AutoConfig.for_model(
+            kind, **LAYER | {"num_hidden_layers": 1} | layer, vocab_size=vocab
+        ),
         t2d=mask,
         d2t=offsets,
         draft_vocab_size=len(offsets),

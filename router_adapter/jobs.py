@@ -56,6 +56,7 @@ class Job:
     grammar: Grammar | None = None
     top_n_tokens: int = 0
     prompt_logprobs: bool = False
+    adapter: str | None = None
     speculate: int | None = None  # None: the shard's setting
     received: float = field(default_factory=time.monotonic)
 

@@ -1,8 +1,10 @@
-"""Starts a shard process, connects to it, and stops it."""
+"""Starts a shard's processes, connects to the first, and stops them."""
 
 import asyncio
+import logging
+import os
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,48 +13,71 @@ import grpc
 
 from router_adapter.batcher import Batcher
 from router_adapter.errors import ShardExitedError
-from router_adapter.settings import TokenLimits
+from router_adapter.settings import Program, ShardSource, TokenLimits
 from router_adapter.shard_client import ShardClient
 from tgi_eagle.wire.transport import CHANNEL_OPTIONS, socket_path
 
+logger = logging.getLogger(__name__)
+
+_REMOTE_OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 2000))
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 10
 
 
 class Shard(NamedTuple):
-    process: asyncio.subprocess.Process
+    processes: list[asyncio.subprocess.Process]  # none, if somebody else runs them
     client: ShardClient
 
 
 @asynccontextmanager
 async def start_shard(
-    command: Sequence[str], limits: TokenLimits, step_seconds: float | None = None
+    source: ShardSource, limits: TokenLimits, step_seconds: float | None = None
 ) -> AsyncIterator[Shard]:
-    """Runs `command --uds-path PATH`, which must exit when its standard input closes."""
     async with AsyncExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tgi-eagle-"))
-        uds_path = f"{folder}/shard"
+        processes, address = (
+            ([], source) if isinstance(source, str) else await _start(source, stack)
+        )
+        options = (*CHANNEL_OPTIONS, *_REMOTE_OPTIONS)
+        channel = await stack.enter_async_context(grpc.aio.insecure_channel(address, options))
+        if not processes:
+            logger.info("Waiting for the shard at %s", address)
+            await channel.channel_ready()
+        client = ShardClient(channel, step_seconds)
+        await client.warm_up(limits)
+        yield Shard(processes, client)
+
+
+async def _start(
+    program: Program, stack: AsyncExitStack
+) -> tuple[list[asyncio.subprocess.Process], str]:
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tgi-eagle-"))
+    uds_path, processes = f"{folder}/shard", []
+    # The ranks meet in a file and talk on the loopback interface, so they open nothing to others.
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **os.environ}
+    variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(program.ranks))
+    variables["TGI_EAGLE_RENDEZVOUS"] = f"file://{folder}/rendezvous"
+    for rank in reversed(range(program.ranks)):  # so that the first is stopped first
         # In a session of its own, so that Ctrl-C reaches the router alone and streams can drain.
         process = await asyncio.create_subprocess_exec(
-            *command, "--uds-path", uds_path, stdin=asyncio.subprocess.PIPE, start_new_session=True
+            *(*program.command, "--uds-path", uds_path),
+            stdin=asyncio.subprocess.PIPE,
+            env=variables | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+            start_new_session=True,
         )
         stack.push_async_callback(_stop, process)
-        while not Path(socket_path(uds_path)).exists():
-            if process.returncode is not None:
-                raise ShardExitedError(process.returncode)
-            await asyncio.sleep(_POLL_SECONDS)
-
-        channel = grpc.aio.insecure_channel(f"unix:{socket_path(uds_path)}", CHANNEL_OPTIONS)
-        client = ShardClient(await stack.enter_async_context(channel), step_seconds)
-        await client.warm_up(limits)
-        yield Shard(process, client)
+        processes.append(process)
+    while not Path(socket_path(uds_path)).exists():
+        if ended := [each.returncode for each in processes if each.returncode is not None]:
+            raise ShardExitedError(ended[0])
+        await asyncio.sleep(_POLL_SECONDS)
+    return processes, f"unix:{socket_path(uds_path)}"
 
 
 @asynccontextmanager
-async def launch(command: Sequence[str]) -> AsyncIterator[Batcher]:
+async def launch(program: Program) -> AsyncIterator[Batcher]:
     """A batcher with a shard of its own, for a command that ends if the shard does."""
     batcher = Batcher()
-    async with start_shard(command, TokenLimits()) as shard:
+    async with start_shard(program, TokenLimits()) as shard:
         with batcher.attached(shard.client):
             yield batcher
 

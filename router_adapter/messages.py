@@ -82,6 +82,7 @@ def _request(job: Job) -> v3.Request:
         truncate=job.truncate or 0,
         top_n_tokens=job.top_n_tokens,
         prefill_logprobs=job.prompt_logprobs,
+        adapter_id=job.adapter,
         parameters=v3.NextTokenChooserParameters(
             do_sample=job.do_sample,
             seed=secrets.randbits(64) if job.seed is None else job.seed,

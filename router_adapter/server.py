@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import uvicorn
@@ -11,7 +11,7 @@ import uvicorn
 from router_adapter.app import create_app
 from router_adapter.batcher import Batcher
 from router_adapter.service import Service
-from router_adapter.settings import Settings, TokenLimits
+from router_adapter.settings import Settings, ShardSource, TokenLimits
 from router_adapter.supervisor import Supervisor
 
 
@@ -32,15 +32,15 @@ class HttpServer(uvicorn.Server):
 
 
 async def serve(
-    command: Sequence[str],
+    source: ShardSource,
     limits: TokenLimits,
     settings: Settings,
     listener: socket.socket,
-    on_ready: Callable[[], None],
+    on_ready: Callable[[str], None],
 ) -> None:
     """Returns after SIGINT or SIGTERM, once running requests have finished."""
     batcher = Batcher(settings.validation_workers)
-    supervisor = Supervisor(batcher, command, limits, settings.max_step_seconds)
+    supervisor = Supervisor(batcher, source, limits, settings.max_step_seconds)
     supervising = asyncio.create_task(supervisor.run())
     started = asyncio.create_task(supervisor.started.wait())
     _on_signals(started.cancel)
@@ -51,7 +51,7 @@ async def serve(
             _on_signals(lambda: _wind_down(server))
             supervising.add_done_callback(lambda _: _wind_down(server))
             listener.listen(server.config.backlog)
-            on_ready()
+            on_ready(batcher.shard.model.model_id)
             await server.serve([listener])
     finally:
         supervising.cancel()

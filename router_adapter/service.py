@@ -52,6 +52,9 @@ class Service:
         self._check(job.choices, "max_best_of", "choices")
         self._check(len(job.stop), "max_stop_sequences", "stop sequences")
         self._check(job.top_n_tokens, "max_top_n_tokens", "top tokens")
+        if job.adapter is not None and job.adapter not in self.model.adapters:
+            known = ", ".join(self.model.adapters) or "none"
+            raise InvalidRequestError(f"there is no adapter {job.adapter[:200]!r}; loaded: {known}")
         if job.grammar and self.settings.disable_grammar_support:
             raise InvalidRequestError("grammars and tools are off (--disable-grammar-support)")
         images = len(image_urls(job))

@@ -6,6 +6,17 @@ from ipaddress import IPv4Network, IPv6Network
 
 
 @dataclass(frozen=True)
+class Program:
+    """A shard to start. It takes `--uds-path PATH`, and exits when its standard input closes."""
+
+    command: Sequence[str]
+    ranks: int = 1
+
+
+ShardSource = Program | str  # or the HOST:PORT of one that is running
+
+
+@dataclass(frozen=True)
 class TokenLimits:
     """Agreed with the shard at warm-up. None leaves the choice to the shard."""
 

@@ -66,7 +66,7 @@ class ShardClient:
         )
         with _as_router_errors(InvalidRequestError):
             self.limits = await self._v3.Warmup(
-                request, wait_for_ready=True, timeout=_WARM_UP_SECONDS
+                request, wait_for_ready=True, timeout=max(_WARM_UP_SECONDS, self._step_seconds or 0)
             )
         self.model = await self.status()
 

@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 from router_adapter.batcher import Batcher
 from router_adapter.errors import RouterError, ShardExitedError
 from router_adapter.launcher import Shard, start_shard
-from router_adapter.settings import TokenLimits
+from router_adapter.settings import ShardSource, TokenLimits
 
 logger = logging.getLogger(__name__)
 
@@ -20,11 +19,11 @@ _FAILED_STARTS_TO_GIVE_UP = 3
 
 class Supervisor:
     def __init__(
-        self, batcher: Batcher, command: Sequence[str], limits: TokenLimits, step_seconds: float
+        self, batcher: Batcher, source: ShardSource, limits: TokenLimits, step_seconds: float
     ) -> None:
         self.started = asyncio.Event()  # set when the first shard is ready
         self._batcher = batcher
-        self._command = command
+        self._source = source
         self._limits = limits
         self._step_seconds = step_seconds
 
@@ -33,7 +32,7 @@ class Supervisor:
         failed_starts = 0
         while True:
             try:
-                async with start_shard(self._command, self._limits, self._step_seconds) as shard:
+                async with start_shard(self._source, self._limits, self._step_seconds) as shard:
                     failed_starts = 0
                     await self._serve_from(shard)
             except RouterError as error:
@@ -48,14 +47,15 @@ class Supervisor:
             if self.started.is_set():
                 logger.info("A new shard is ready")
             self.started.set()
-            watches = [asyncio.create_task(self._ping(shard)), asyncio.create_task(_exit(shard))]
+            watches = [*map(asyncio.create_task, [self._ping(shard), *map(_exit, shard.processes)])]
             try:
                 await asyncio.wait([driving, *watches], return_when=asyncio.FIRST_COMPLETED)
             finally:
                 causes = [task.exception() for task in (driving, *watches) if not task.cancel()]
         logger.error("Restarting, because %s", causes[-1])
-        with suppress(ProcessLookupError):
-            shard.process.kill()  # a frozen one would ignore anything gentler
+        for process in shard.processes:
+            with suppress(ProcessLookupError):
+                process.kill()  # a frozen one would ignore anything gentler
 
     async def _ping(self, shard: Shard) -> None:
         while True:
@@ -63,5 +63,5 @@ class Supervisor:
             await shard.client.health(min(_PING_SECONDS, self._step_seconds))
 
 
-async def _exit(shard: Shard) -> None:
-    raise ShardExitedError(await shard.process.wait())
+async def _exit(process: asyncio.subprocess.Process) -> None:
+    raise ShardExitedError(await process.wait())

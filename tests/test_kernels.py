@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from tests.support.steps import SLOTS, random_step
 from tgi_eagle.backends import create_backend
 from tgi_eagle.backends.base import AttentionSpec, Norm, Projection
 from tgi_eagle.backends.cpu import CpuBackend, library
@@ -81,22 +82,6 @@ def test_several_callers_may_share_the_threads(backend):
         assert all(callers.map(lambda _: torch.equal(layer(rows), expected), range(2000)))
 
 
-def random_step(rng, page_size, prefix_start):
-    """Three sequences on shuffled pages, each with a chain, maybe an image span, and a tree."""
-    pages = rng.sample(range(300 // page_size), 300 // page_size)
-    builder = StepBuilder(prefix_start)
-    for owner in range(3):
-        table = PageTable(page_size, pages[owner::3])
-        start, length = rng.randrange(prefix_start, 40), rng.randrange(1, 20)
-        spans = [range(start + 1, start + length - 1)] if rng.random() < 0.5 else []
-        builder.add_chain(table, linear_layout, start, [0] * length, spans)
-        tree = Tree(0)
-        for node in range(rng.randrange(12)):
-            tree.add(rng.randrange(len(tree)), node)
-        builder.add_nodes(table, linear_layout, start + length - 1, tree, first=1)
-    return builder.build()
-
-
 @pytest.mark.parametrize("seed", range(40))
 def test_attention_on_random_trees_windows_spans_and_pages(backend, seed):
     rng = random.Random(seed)
@@ -109,11 +94,11 @@ def test_attention_on_random_trees_windows_spans_and_pages(backend, seed):
     query_rows = torch.tensor(sorted(rng.sample(range(rows), 3))) if seed % 3 == 0 else None
     qkv = torch.randn(rows, (heads + 2 * kv_heads) * head_dim)
     rotation = Rotary(plain_frequencies(100.0, head_dim))(step.rotary_positions)
-    entries = torch.randn(2, 2, kv_heads, 300, head_dim)
+    entries = torch.randn(2, 2, kv_heads, SLOTS + 1, head_dim)
 
     results = []
     for candidate in (backend, REFERENCE):
-        cache = KVCache(CacheShape(2, kv_heads, head_dim), 300)
+        cache = KVCache(CacheShape(2, kv_heads, head_dim), SLOTS)
         cache.entries.copy_(entries)
         attended = candidate.attention(step, cache, query_rows)(qkv.clone(), 1, spec, rotation)
         results.append((attended, cache.entries))

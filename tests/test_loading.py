@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.checkpoints import edit_json, save_checkpoint
 from tests.support.driving import random_draft
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.options import DEFAULT_SPECULATE, ModelOptions
+from tgi_eagle.core.options import AUTO_SPECULATE, ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft, save_draft
 from tgi_eagle.engine.loading import load_engine
 
@@ -92,7 +92,9 @@ def test_a_config_that_we_cannot_serve(zoo, tmp_path, changes, pattern):
 @pytest.mark.parametrize(
     ("options", "pattern"),
     [
-        ({"dtype": "float16"}, "--dtype float16"),
+        ({"dtype": "float16", "backend": "cpu"}, "--dtype float16"),
+        ({"kv_cache_dtype": "fp8_e5m2", "backend": "cpu"}, "not for the cpu backend"),
+        ({"kv_cache_dtype": "int4"}, "--kv-cache-dtype must be"),
         ({"backend": "tpu"}, "unknown backend 'tpu'"),
         ({"revision": "main"}, "--revision"),
         ({"max_image_edge": 64}, "takes text only"),
@@ -155,7 +157,7 @@ def test_a_saved_draft_opens_whole_and_stores_offsets(zoo, draft):
     assert load_file(draft / "model.safetensors")["d2t"][:3].tolist() == [1, 2, 3]  # ids 1, 3, 5
 
 
-@pytest.mark.parametrize(("speculate", "nodes"), [(None, DEFAULT_SPECULATE), (9, 9), (0, 0)])
+@pytest.mark.parametrize(("speculate", "nodes"), [(None, AUTO_SPECULATE), (9, 9), (0, 0)])
 def test_speculate_sets_the_tree_size(model, draft, speculate, nodes):
     engine = load_engine(ModelOptions(str(model), draft=str(draft), speculate=speculate))
     assert (engine.limits.speculate, engine.head.drafter is not None) == (nodes, nodes > 0)

@@ -9,10 +9,10 @@ from PIL import Image
 
 from tests.support.checkpoints import TOKEN, VISION_FAMILIES, encoded, picture
 from tests.support.driving import make_request
-from tgi_eagle.backends import create_backend
 from tgi_eagle.core.errors import RequestError
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.engine.loading import open_target
 from tgi_eagle.shims.images import FORMATS, decode_image
-from tgi_eagle.shims.target import load_target
 
 TYPED = "<image> <|vision_start|><|image_pad|><|vision_end|> <start_of_image><image_soft_token>"
 
@@ -59,7 +59,7 @@ def test_truncation_drops_whole_images_and_never_part_of_one(zoo):
 @pytest.mark.parametrize(("family", "edge", "rows"), [("idefics3", 32, 4), ("qwen2_5_vl", 56, 4)])
 def test_max_image_edge(zoo, family, edge, rows):
     parts = [picture(0, (200, 200))]
-    limited = load_target(str(zoo.folder(family)), create_backend(), max_image_edge=edge)
+    limited = open_target(ModelOptions(str(zoo.folder(family)), backend="cpu", max_image_edge=edge))
     assert len(limited.prompter.encode(parts, False).images[0].positions) == rows
     assert len(zoo.target(family).prompter.encode(parts, False).images[0].positions) > rows
 
@@ -136,7 +136,7 @@ def test_an_outsized_prompt_is_refused_before_it_is_processed(zoo, parts, messag
 
 
 def test_a_token_that_only_the_tokenizer_knows_is_refused(zoo):
-    target = load_target(str(zoo.folder("llama")), create_backend())
+    target = open_target(ModelOptions(str(zoo.folder("llama")), backend="cpu"))
     target.tokenizer.add_tokens(["<added>"])
     with pytest.raises(RequestError, match="no embedding for the token <added>"):
         make_request(target, ["what is <added>?"])

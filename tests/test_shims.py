@@ -9,8 +9,8 @@ from safetensors import safe_open
 from tests.support.checkpoints import VISION_FAMILIES, WINDOW, chat_parts, save_checkpoint
 from tests.support.driving import answer, make_engine, make_request, token_ids
 from tests.support.oracle import Oracle
-from tgi_eagle.backends import create_backend
-from tgi_eagle.shims.target import load_target
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.engine.loading import open_target
 from tgi_eagle.train.capture import StateRecorder
 
 CASES = [
@@ -24,7 +24,9 @@ CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 def assert_matches_transformers(target, oracle, parts, **limits):
     recorder = StateRecorder(tuple(range(len(target.spec.layers) + 1)))
     request = make_request(target, parts, 3 * WINDOW)
-    sequence = answer(make_engine(target, recorder, **limits), request)
+    engine = make_engine(target, recorder, **limits)
+    sequence = answer(engine, request)
+    engine.head.catch_up([sequence.context])
     prompt, generated = request.prompt, token_ids(sequence)
     assert prompt.tokens == oracle.inputs(parts)["input_ids"][0].tolist()
 
@@ -77,7 +79,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
 )
 def test_checkpoint_variants_match_transformers(tmp_path, family, options):
     save_checkpoint(tmp_path, family, **options)
-    target = load_target(str(tmp_path), create_backend("cpu"))
+    target = open_target(ModelOptions(str(tmp_path), backend="cpu"))
     parts = chat_parts(1 if family in VISION_FAMILIES else 0)
     assert_matches_transformers(target, Oracle(tmp_path, family), parts)
 
@@ -105,12 +107,12 @@ def test_qwen_config_as_published_flat_and_with_rope_scaling(tmp_path):
     path.write_text(
         json.dumps(text | config | {"rope_theta": rope["rope_theta"], "rope_scaling": scaling})
     )
-    target = load_target(str(tmp_path), create_backend("cpu"))
+    target = open_target(ModelOptions(str(tmp_path), backend="cpu"))
     assert_matches_transformers(target, Oracle(tmp_path, "qwen2_5_vl"), chat_parts(2))
 
 
 def test_dtype_bfloat16_rounds_the_weights_as_transformers_does(tmp_path):
     save_checkpoint(tmp_path / "exact", "llama", dtype=torch.float32)
     save_checkpoint(tmp_path / "rounded", "llama", dtype=torch.bfloat16)
-    target = load_target(str(tmp_path / "exact"), create_backend("cpu"), dtype="bfloat16")
+    target = open_target(ModelOptions(str(tmp_path / "exact"), backend="cpu", dtype="bfloat16"))
     assert_matches_transformers(target, Oracle(tmp_path / "rounded", "llama"), chat_parts(0))

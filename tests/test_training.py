@@ -11,19 +11,19 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import chat_parts, picture
 from tests.support.zoo import TINY_CAPTURE, TINY_TRAINING, openai_messages, write_prompts
-from tgi_eagle.backends import create_backend
+from tgi_eagle.core.deadline import Deadline
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.group import Deadline
+from tgi_eagle.core.group import ALONE
+from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.export import export_draft
-from tgi_eagle.shims.target import load_target
+from tgi_eagle.engine.loading import open_target
 from tgi_eagle.train import loop, run
 from tgi_eagle.train.corpus import Corpus, FeatureFiles
 from tgi_eagle.train.data import Skips
 from tgi_eagle.train.judge import Judge
 from tgi_eagle.train.losses import acceptance
 from tgi_eagle.train.muon import Muon
-from tgi_eagle.train.ranks import Ranks
 from tgi_eagle.train.settings import DraftShape, no_progress
 from tgi_eagle.train.store import Dataset, capture_into, describe_capture
 
@@ -43,7 +43,7 @@ def prompts(tmp_path, family="llama", count=50):
 
 
 def captured(target, data, folder, settings=SHORT):
-    capture_into(folder, target, data, settings, Ranks(), no_progress)
+    capture_into(folder, target, data, settings, ALONE, no_progress)
     return FeatureFiles.find(folder, target)
 
 
@@ -97,7 +97,7 @@ def test_given_answers_are_learnt_from_in_every_turn_unless_regenerated(zoo, lla
         "{% for m in messages %}{{ m.role }}:{{ m.content }}<eos>{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
-    target, data = load_target(str(model), create_backend()), dataset(tmp_path, [chat])
+    target, data = open_target(ModelOptions(str(model), backend="cpu")), dataset(tmp_path, [chat])
     features = captured(target, data, tmp_path / "given")[0]
     assert (
         llama.tokenizer.decode(features.tokens[features.answer_positions])

@@ -114,7 +114,7 @@ class Model:
                 tensor([text.rotary(position) for position in range(len(text.tokens))]).T,
                 taps,
                 aux.view(len(aux), len(taps), target.spec.hidden_size),
-                target.head(hidden),
+                target.decoder.logits(hidden),
             )
             for text, (hidden, aux) in zip(texts, states, strict=True)
         ]

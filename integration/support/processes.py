@@ -106,10 +106,14 @@ class Server:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
     @property
-    def shard_process(self):
+    def rank_processes(self):
         children = psutil.Process(self.process.pid).children()
-        (shard,) = [child for child in children if "--uds-path" in child.cmdline()]
-        return shard
+        ranks = [child for child in children if "--uds-path" in child.cmdline()]
+        return sorted(ranks, key=lambda rank: rank.environ()["RANK"])
+
+    @property
+    def shard_process(self):
+        return self.rank_processes[0]
 
     @property
     def shard(self):
@@ -148,4 +152,5 @@ def start_server(*flags):
 
 def start_tiny_server(zoo, family, *flags):
     model, draft = zoo.folder(family), zoo.trained_draft(family)
-    return start_server("--model-id", model, "--draft", draft, *flags)
+    size = () if "--speculate" in flags else ("--speculate", 4)  # `auto` goes by the clock
+    return start_server("--model-id", model, "--draft", draft, *size, *flags)

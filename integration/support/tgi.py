@@ -54,6 +54,6 @@ def start_program(command, **variables):
 def start_launcher(model, draft, *flags, **variables):
     with tempfile.TemporaryDirectory() as folder:
         command = ["text-generation-launcher", "--model-id", model, *flags]
-        command += ["--shard-uds-path", f"{folder}/shard"]
+        command += ["--shard-uds-path", f"{folder}/shard", "--speculate", 4]
         with start_program(command, TGI_EAGLE_DRAFT=draft, **variables) as server:
             yield server

@@ -28,7 +28,7 @@ class StreamOptions(bodies.Body):
 
 
 class OpenAIBody(bodies.Body):
-    model: str = ""  # as in TGI, any name means the one model
+    model: str = ""
     user: str = ""  # a label for the caller's own records
     n: bodies.Count = 1
     max_tokens: bodies.Count | None = None
@@ -78,12 +78,14 @@ class Reply(ABC):
     def __init__(self, service: Service, body: OpenAIBody, jobs: list[Job]) -> None:
         self._service = service
         self._options = body
-        self._jobs = jobs
+        # As in TGI, any name means the one model. Beside adapters, a typo must not.
+        is_base = not service.model.adapters or body.model in ("", "tgi", service.model.model_id)
+        self._jobs = jobs if is_base else [replace(job, adapter=body.model) for job in jobs]
         self._endings: dict[int, Ending] = {}
         self._header = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": service.model.model_id,
+            "model": service.model.model_id if is_base else body.model,
             "system_fingerprint": _FINGERPRINT,
         }
 

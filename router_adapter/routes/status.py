@@ -46,10 +46,11 @@ def routes(service: Service) -> APIRouter:
             "speculate": model.speculate,
         }
 
-    @router.get("/v1/models", summary="The one model, in OpenAI's form")
+    @router.get("/v1/models", summary="The model and its adapters, in OpenAI's form")
     async def models() -> Json:
-        entry = {"id": model.model_id, "object": "model", "created": started}
-        return {"object": "list", "data": [{**entry, "owned_by": "tgi-eagle"}]}
+        entry = {"object": "model", "created": started, "owned_by": "tgi-eagle"}
+        names = [model.model_id, *model.adapters]
+        return {"object": "list", "data": [{"id": name, **entry} for name in names]}
 
     @router.get("/metrics", summary="The router's and the shard's Prometheus metrics")
     async def metrics() -> Response:

@@ -39,6 +39,7 @@ class Parameters(bodies.Body):
     grammar: OutputFormat | None = None
     best_of: bodies.Count = 1
     speculate: bodies.CountOrZero | None = None
+    adapter_id: str | None = None
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: bodies.CountOrZero = 0
@@ -160,6 +161,7 @@ def _job(service: Service, body: GenerateBody) -> Job:
         grammar=given.grammar.grammar() if given.grammar else None,
         top_n_tokens=given.top_n_tokens,
         prompt_logprobs=given.decoder_input_details,
+        adapter=given.adapter_id,
         speculate=given.speculate,
     )
 

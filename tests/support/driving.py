@@ -36,7 +36,7 @@ def admit(engine, request):
     sequence.logits, emit = [], sequence.emit
 
     def recording_emit(logits):
-        sequence.logits.append(logits.clone())
+        sequence.logits.append(logits.clone() if isinstance(logits, torch.Tensor) else None)
         return emit(logits)
 
     sequence.emit = recording_emit

@@ -6,8 +6,8 @@ import shutil
 
 from tests.support.checkpoints import VISION_FAMILIES, chat_parts, edit_json, save_checkpoint
 from tests.support.oracle import Oracle
-from tgi_eagle.backends import create_backend
-from tgi_eagle.shims.target import load_target
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.engine.loading import open_target
 from tgi_eagle.train.data import Skips
 from tgi_eagle.train.run import Run
 from tgi_eagle.train.settings import CaptureSettings, DraftShape, TrainSettings
@@ -64,7 +64,7 @@ class Zoo:
 
     def target(self, family, backend="cpu"):
         if (family, backend) not in self._targets:
-            target = load_target(str(self.folder(family)), create_backend(backend))
+            target = open_target(ModelOptions(str(self.folder(family)), backend=backend))
             self._targets[family, backend] = target
         return self._targets[family, backend]
 

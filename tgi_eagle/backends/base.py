@@ -1,9 +1,13 @@
-"""What a backend provides: a handful of fused operations on float32 rows."""
+"""What a backend provides: a handful of fused operations on rows."""
 
-from contextlib import AbstractContextManager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -25,6 +29,16 @@ class Projection(NamedTuple):
 
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None  # [outputs]
+
+    @classmethod
+    def stacked(cls, parts: Sequence["Projection"]) -> "Projection":
+        """One layer whose outputs are those of `parts`, one after another."""
+        if len(parts) == 1:
+            return parts[0]
+        biases = [bias for _, bias in parts if bias is not None]
+        return cls(
+            torch.cat([weight for weight, _ in parts]), torch.cat(biases) if biases else None
+        )
 
 
 class Rotation(NamedTuple):
@@ -61,24 +75,57 @@ class Attention(Protocol):
         """
 
 
-class Backend(Protocol):
-    name: str
-    page_size: int
-    threads: int
-    device: torch.device
-    dtype: torch.dtype  # of the rows
+# A network's work on one step: from the step, a cache and some tensors, to some tensors.
+Pass = Callable[..., tuple[Tensor, ...]]
 
+
+class Backend(ABC):
+    name: str
+    threads: int
+    page_size = 16
+    device = torch.device("cpu")
+    dtype = torch.float32  # of the rows
+    is_exact = False  # whether a row's bits are the same whatever rows are beside it
+    runs_ahead = False  # whether calls return before their work is done, so reading back is dear
+
+    @abstractmethod
     def linear(self, projection: Projection) -> Linear:
         """Prepares a linear layer."""
 
+    @abstractmethod
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
         """Prepares the layer `activation(gate(x)) * up(x)`."""
 
+    @abstractmethod
     def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         """`residual + norm(rows)`."""
 
+    @abstractmethod
     def attention(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attention:
         """Prepares one step's attention for all layers. By default every row is a query."""
 
+    def run(self, work: Pass, step: Step, cache: KVCache, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """A backend may record `work`, so it must do the same for inputs of the same shapes."""
+        return work(step, cache, *inputs)
+
     def stepping(self) -> AbstractContextManager[None]:
         """Held for the length of a step, while the backend's own threads want the cores."""
+        return nullcontext()
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    def indices(self, numbers: Sequence[int]) -> Tensor:
+        return self.upload(torch.from_numpy(np.array(numbers, np.int64)))
+
+    def wait(self) -> None:  # noqa: B027
+        """Returns when all that it was asked to do is done."""
+
+    def free_memory(self) -> int:
+        """The bytes that a cache may take."""
+        available: int = psutil.virtual_memory().available
+        return available // 2
+
+    def peak_scratch(self) -> int:
+        """The most bytes that were taken and given back since the last call, where that matters."""
+        return 0

@@ -1,7 +1,6 @@
 """The backend in plain PyTorch: the oracle for the others, and differentiable for the trainer."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -12,6 +11,7 @@ from tgi_eagle.backends.base import (
     Activation,
     Attention,
     AttentionSpec,
+    Backend,
     Linear,
     Norm,
     Projection,
@@ -20,16 +20,14 @@ from tgi_eagle.backends.base import (
 from tgi_eagle.core.cache import KVCache
 from tgi_eagle.core.step import Step
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 
 
-class ReferenceBackend:
+class ReferenceBackend(Backend):
     name = "reference"
-    page_size = 16
-    dtype = torch.float32
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
@@ -39,7 +37,7 @@ class ReferenceBackend:
         return _with_norm_and_residual(_affine(projection))
 
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
-        gate_of, up_of, activate = _affine(gate), _affine(up), _ACTIVATIONS[activation]
+        gate_of, up_of, activate = _affine(gate), _affine(up), ACTIVATIONS[activation]
         return _with_norm_and_residual(lambda rows: activate(gate_of(rows)) * up_of(rows))
 
     def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -49,9 +47,6 @@ class ReferenceBackend:
         if query_rows is None:
             query_rows = torch.arange(len(step.tokens))
         return partial(_attend, step, cache, query_rows)
-
-    def stepping(self) -> AbstractContextManager[None]:
-        return nullcontext()
 
 
 def split_heads(
@@ -85,8 +80,7 @@ def _attend(
     rotation: Rotation,
 ) -> Tensor:
     queries, keys, values = split_heads(qkv, spec, rotation)
-    entries = cache.entries[layer]  # [2, kv_heads, slots, head_dim]
-    entries[:, :, step.slots] = torch.stack([keys, values]).transpose(1, 2)
+    cache.write(layer, step.slots, keys, values)
 
     attended = queries.new_empty(len(query_rows), spec.heads, spec.head_dim)
     owners = step.owners[query_rows]
@@ -100,8 +94,7 @@ def _attend(
         used = mask.any(dim=0).nonzero().flatten()
         attended[owners == owner] = functional.scaled_dot_product_attention(
             queries[rows].transpose(0, 1),
-            entries[0][:, used],
-            entries[1][:, used],
+            *cache.read(layer, used, queries.dtype),
             attn_mask=mask[:, used],
             scale=spec.scale,
             enable_gqa=True,
@@ -112,6 +105,7 @@ def _attend(
 def _normed(rows: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return rows
+    rows = rows.float()
     return rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 

@@ -1,148 +1,172 @@
-"""`tgi-eagle bench`: what the draft gains on a file of requests, one stream at a time."""
+"""`tgi-eagle bench`: what speculation gains on a file of requests."""
 
 import asyncio
-import multiprocessing
-from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from rich.console import Console
-from typer import Option
+from typer import BadParameter, Option
 
-from router_adapter.batcher import Batcher
-from router_adapter.errors import RouterError
-from router_adapter.jobs import ChatMessage, Job
-from router_adapter.launcher import launch
 from tgi_eagle.cli import flags
-from tgi_eagle.cli.bench_baseline import transformers_answer
-from tgi_eagle.cli.bench_report import Contender, results_table
-from tgi_eagle.cli.bench_serving import measure_serving
+from tgi_eagle.cli.benchmark import report
+from tgi_eagle.cli.benchmark.results import Case, Question
+from tgi_eagle.cli.capture import DATA_HELP
 from tgi_eagle.cli.process import configure_logging
-from tgi_eagle.cli.shard import shard_command
-from tgi_eagle.cli.timing import TimedAnswer, timed_answer
-from tgi_eagle.core.errors import SetupError, one_line
-from tgi_eagle.core.memory import peak_memory_bytes
-from tgi_eagle.core.options import DEFAULT_SPECULATE, MAX_SPECULATE, ModelOptions
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.options import NO_DRAFT, USUAL_SPECULATE, ModelOptions
 from tgi_eagle.core.shipped import HELD_OUT_REQUESTS
-from tgi_eagle.train.data import Row, read_rows
+from tgi_eagle.train.data import read_rows
 
-_DEFAULT_SIZES = (DEFAULT_SPECULATE, 7)
-_WARM_UP_TOKENS = 8
-
-
-@flags.model_options(flags.TARGET, flags.DRAFT)
-def bench(
-    options: ModelOptions,
-    data: Annotated[
-        Path,
-        Option(help="A JSONL file of `messages` rows.", show_default="16 held-out pictures"),
-    ] = HELD_OUT_REQUESTS,
-    limit: Annotated[int | None, Option(min=1, help="Use only the first rows.")] = None,
-    max_new_tokens: Annotated[int, Option(min=2)] = 128,
-    speculate: Annotated[
-        list[int] | None,
-        Option(
-            envvar="SPECULATE",
-            min=1,
-            max=MAX_SPECULATE,
-            help="Draft nodes a step; may repeat.",
-            show_default=" and ".join(map(str, _DEFAULT_SIZES)),
-        ),
-    ] = None,
-    transformers: Annotated[bool, Option(help="Time transformers' generate as well.")] = True,
-    serving: Annotated[
-        bool, Option("--serving", help="Instead, time HTTP and a second question about a picture.")
-    ] = False,
-) -> None:
-    """Time greedy answers with the draft, without it, and from transformers, side by side."""
-    configure_logging(verbose=False)
-    rows = read_rows(data, limit)
-    if serving:
-        if speculate and len(speculate) > 1:
-            raise SetupError("--serving takes one --speculate")
-        options = replace(options, speculate=speculate[0] if speculate else None)
-        print(asyncio.run(measure_serving(options, [_job(row, max_new_tokens) for row in rows])))
-        return
-    sizes = sorted(set(speculate or _DEFAULT_SIZES))
-    options = replace(options, speculate=max(sizes))
-    plain = Contender("plain", 0)
-    outside = Contender("transformers", None) if transformers else None
-    ours = [plain, *(Contender(f"speculate {size}", size) for size in sizes)]
-    contenders = [outside, *ours] if outside else ours
-    setting = asyncio.run(_measure(options, rows, max_new_tokens, contenders))
-
-    tokens = sum(len(answer.tokens) for answer in plain.answers)
-    print(f"{setting}; {len(rows)} requests, {tokens / len(rows):.0f} tokens an answer\n")
-    Console(highlight=False).print(results_table(contenders, plain, outside))
-
-
-def _job(row: Row, max_new_tokens: int, speculate: int | None = None) -> Job:
-    messages = [ChatMessage(m.role, m.parts) for m in row.read_question()]
-    return Job(messages=messages, max_new_tokens=max_new_tokens, speculate=speculate)
-
-
-async def _measure(
-    options: ModelOptions, rows: list[Row], max_new_tokens: int, contenders: list[Contender]
-) -> str:
-    """Fills the contenders in, and describes the setting."""
-    progress = Console(stderr=True)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
-        async with (
-            launch(shard_command(options)) as drafting,
-            launch(shard_command(options.without_draft())) as plain,
-        ):
-            runner = _Runner(options, drafting, plain, outside)
-            for contender in reversed(contenders):
-                await runner.answer(contender, rows[0], min(_WARM_UP_TOKENS, max_new_tokens))
-            for number, row in enumerate(rows):
-                if progress.is_terminal:
-                    progress.print(f"Request {number + 1} of {len(rows)}", style="dim")
-                # Turns rotate, so that a machine's drift falls on everyone alike.
-                turn = number % len(contenders)
-                for contender in contenders[turn:] + contenders[:turn]:
-                    contender.answers.append(await runner.answer(contender, row, max_new_tokens))
-            for contender in contenders:
-                contender.peak_memory_bytes = await runner.peak_memory_bytes(contender)
-            status = drafting.shard.model
-    return f"{status.model_id} on the {status.backend} backend, {status.threads} threads"
+_LLAMA_CPP_KINDS = ("f16", "bf16", "q8_0")
 
 
 @dataclass(frozen=True)
-class _Runner:
-    """Sends each contender's requests to its process."""
+class Plan:
+    data: Path = HELD_OUT_REQUESTS
+    limit: int | None = None
+    max_new_tokens: int = 128
+    temperature: float = 0.0
+    streams: tuple[int, ...] = (1,)
+    context: tuple[int, ...] = ()
+    rounds: int = 1
+    cached: bool = False
+    transformers: bool = False
+    llama_cpp: str = ""
+    serving: bool = False
+    out: Path | None = None
 
-    options: ModelOptions
-    drafting: Batcher
-    plain: Batcher
-    outside: Executor
+    @property
+    def rivals(self) -> list[str]:
+        kinds = [f"llama.cpp {kind}" for kind in self.llama_cpp.split(",") if kind]
+        return ["transformers"] * self.transformers + kinds + ["engine alone"] * self.serving
 
-    async def answer(self, contender: Contender, row: Row, max_new_tokens: int) -> TimedAnswer:
-        job = _job(row, max_new_tokens, contender.speculate)
-        try:
-            if batcher := self._batcher(contender):
-                await batcher.shard.clear()  # or a later contender would find the prompt cached
-                return await timed_answer(batcher, job)
-            return await self._ask_transformers(job)
-        except RouterError as error:
-            raise SetupError(f"{row.location}: {error}") from error
 
-    async def peak_memory_bytes(self, contender: Contender) -> int:
-        if batcher := self._batcher(contender):
-            return (await batcher.shard.status()).peak_memory_bytes
-        return await asyncio.wrap_future(self.outside.submit(peak_memory_bytes))
+def _counts(meaning: str) -> Any:
+    return Annotated[
+        Any, Option(help=meaning, parser=flags.numbers, metavar="N,N,...", show_default=False)
+    ]
 
-    async def _ask_transformers(self, job: Job) -> TimedAnswer:
-        try:
-            return await asyncio.wrap_future(
-                self.outside.submit(transformers_answer, self.options, job)
-            )
-        except Exception as error:  # its process may even have been killed for its memory
+
+def _switch(name: str, meaning: str) -> Any:
+    return Annotated[bool, Option(name, help=meaning)]
+
+
+_PLAN: flags.Flags = {
+    "data": Annotated[Path, Option(help=DATA_HELP, show_default="16 held-out pictures")],
+    "limit": Annotated[int | None, Option(min=1, help="Use only the first rows.")],
+    "max_new_tokens": Annotated[int, Option(min=2)],
+    "temperature": Annotated[float, Option(min=0, callback=flags.finite, help="0 is greedy.")],
+    "streams": _counts("Requests at once; each number is a case. One by default."),
+    "context": _counts("Pad the prompts to this many tokens; each number is a case."),
+    "rounds": Annotated[int, Option(min=1, help="Passes over the requests.")],
+    "cached": _switch("--cached", "Have each prompt in the caches, to time decoding alone."),
+    "transformers": _switch("--transformers", "Time transformers' generate as well."),
+    "llama_cpp": Annotated[
+        str, Option(help="And llama.cpp, at f16, bf16 or q8_0, with commas between.")
+    ],
+    "serving": _switch("--serving", "And the engine without HTTP, and second questions."),
+    "out": Annotated[Path | None, Option(help="A folder for bench.json and bench.svg.")],
+}
+
+
+def _sizes(text: str) -> list[int | None]:
+    sizes = list(dict.fromkeys(map(flags.tree_size, text.split(","))))
+    if 0 in sizes:
+        raise BadParameter("plain decoding is always timed.")
+    return sizes
+
+
+@flags.model_options(flags.TARGET, flags.RANKS, flags.DRAFT, flags.GPU)
+@flags.gathered("plan", Plan, _PLAN)
+def bench(
+    options: ModelOptions,
+    plan: Plan,
+    speculate: Annotated[
+        Any,
+        Option(
+            envvar="SPECULATE", parser=_sizes, metavar="N|auto,...", help="Each is a contender."
+        ),
+    ] = "auto",
+    synthetic: Annotated[
+        Literal["8b", "135m"] | None, Option(help="Instead, time single passes on random weights.")
+    ] = None,
+) -> None:
+    """Replay requests over HTTP, with speculation and without, in turns."""
+    configure_logging(verbose=False)
+    if synthetic:
+        from tgi_eagle.cli.benchmark.synthetic import time_passes
+
+        if plan != Plan() or options.draft or options.num_shard > 1:
             raise SetupError(
-                f"transformers failed, and --no-transformers leaves it out: {one_line(error)}"
-            ) from error
+                "--synthetic takes only --speculate, --backend, --dtype and the GPU's flags"
+            )
+        print("\n\n".join(time_passes(synthetic, n or USUAL_SPECULATE, options) for n in speculate))
+        return
+    _check(plan, options)
+    questions = [
+        Question(row.location, row.read_question(), plan.max_new_tokens, plan.temperature, seed)
+        for seed, row in enumerate(read_rows(plan.data, plan.limit))
+    ]
+    if plan.out:
+        plan.out.mkdir(parents=True, exist_ok=True)
+    asyncio.run(_run(options, plan, speculate, _by_context(questions, plan, options)))
 
-    def _batcher(self, contender: Contender) -> Batcher | None:
-        if contender.speculate is None:
-            return None
-        return self.drafting if contender.speculate else self.plain
+
+def _check(plan: Plan, options: ModelOptions) -> None:
+    if options.draft == NO_DRAFT:
+        raise SetupError("--draft none leaves nothing to compare")
+    if not all(1 <= streams <= 1024 for streams in plan.streams):
+        raise SetupError("--streams must be from 1 to 1024")
+    if plan.rivals and (plan.temperature or plan.cached or 1 not in plan.streams):
+        raise SetupError(f"{plan.rivals[0]} is timed on one greedy stream only, without --cached")
+    if plan.llama_cpp and not set(plan.llama_cpp.split(",")) <= set(_LLAMA_CPP_KINDS):
+        raise SetupError(f"--llama-cpp takes {', '.join(_LLAMA_CPP_KINDS)}")
+    if plan.llama_cpp and not (find_spec("llama_cpp") and find_spec("gguf")):
+        raise SetupError("--llama-cpp needs `pip install 'tgi-eagle[bench]'`")
+
+
+def _by_context(
+    questions: list[Question], plan: Plan, options: ModelOptions
+) -> dict[int | None, list[Question]]:
+    if not plan.context:
+        return {None: questions}
+    from tgi_eagle.cli.benchmark.padding import padded
+    from tgi_eagle.engine.loading import open_target, resolved
+
+    target = open_target(replace(resolved(options), num_shard=1))
+    return {n: [padded(each, n, target) for each in questions] for n in sorted(plan.context)}
+
+
+async def _run(
+    options: ModelOptions,
+    plan: Plan,
+    sizes: list[int | None],
+    by_context: dict[int | None, list[Question]],
+) -> None:
+    from tgi_eagle.cli.benchmark.contest import Contest
+
+    console, cases = Console(highlight=False, markup=False, width=max(120, Console().width)), []
+    async with AsyncExitStack() as stack:
+        contest = await Contest.open(stack, options, sizes, plan.rivals)
+        model = contest.served[0].shard.model
+        setting = {"model_id": model.model_id, "backend": model.backend, "threads": model.threads}
+        print(f"{model.model_id} on the {model.backend} backend, {model.threads} threads\n")
+        for context, questions in by_context.items():
+            for streams in plan.streams:
+                cases.append(case := Case(streams, context))
+                await contest.run(case, questions, plan.rounds, plan.cached)
+                console.print(report.table(case))
+        print(*map(report.advice, cases), sep="\n")
+        if plan.serving:
+            print(await contest.second_questions(next(iter(by_context.values()))))
+    if plan.out:
+        asked = {
+            "max_new_tokens": plan.max_new_tokens,
+            "temperature": plan.temperature,
+            "cached": plan.cached,
+        }
+        report.write_json(plan.out / "bench.json", setting | asked, cases)
+        report.write_chart(plan.out / "bench.svg", model.model_id, cases)

@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import BadParameter, Option
+from typer import Option
 
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.cli.progress import showing_progress
+from tgi_eagle.cli.ranks import leading_target
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.train.data import Skips
+from tgi_eagle.train.records import read_records
 from tgi_eagle.train.settings import MOST_ANSWERS_PER_PROMPT, CaptureSettings
 
 DATA_HELP = "JSONL or JSON, with rows of `messages` or `conversations`."
@@ -18,12 +20,6 @@ DATA_HELP = "JSONL or JSON, with rows of `messages` or `conversations`."
 
 def _data_flag(meaning: str, *names: str, **options: Any) -> Any:
     return Option(*names, help=meaning, rich_help_panel="Data", **options)
-
-
-def _boundaries(text: str) -> tuple[int, ...]:
-    if not all(part.strip().isdecimal() for part in text.split(",")):
-        raise BadParameter("expected numbers with commas between them, such as 2,15,27.")
-    return tuple(map(int, text.split(",")))
 
 
 ImageDir = Annotated[
@@ -44,7 +40,7 @@ CAPTURE: flags.Flags = {
         Any,
         _data_flag(
             "The states that the draft reads.",
-            parser=_boundaries,
+            parser=flags.numbers,
             metavar="B,B,B",
             show_default="2, N/2, N-3",
         ),
@@ -52,7 +48,7 @@ CAPTURE: flags.Flags = {
 }
 
 
-@flags.model_options(flags.TARGET)
+@flags.model_options(flags.TARGET, flags.RANKS)
 @flags.gathered("settings", CaptureSettings, CAPTURE)
 def capture(
     options: ModelOptions,
@@ -64,18 +60,18 @@ def capture(
 ) -> None:
     """Store a target's hidden states, for `train --features`."""
     configure_logging(verbose=False)
-    from tgi_eagle.engine.loading import open_target
-    from tgi_eagle.train.ranks import join_ranks
+    next(read_records(data), None)  # so that a mistyped name costs no model load
     from tgi_eagle.train.store import Dataset, capture_into
 
-    with join_ranks() as ranks, showing_progress(quiet=not ranks.leads) as progress:
-        dataset = Dataset.survey(data, Skips(strict, quiet=not ranks.leads), image_dir)
-        target = open_target(options)
-        capture_into(out, target, dataset, settings, ranks, progress)
+    with leading_target(options) as (target, replicas):
+        quiet = replicas.rank > 0
+        dataset = Dataset.survey(data, Skips(strict, quiet), image_dir)
+        with showing_progress(quiet) as progress:
+            capture_into(out, target, dataset, settings, replicas, progress)
     sizes = [path.stat().st_size for path in out.glob("*.safetensors")]
     if not sizes:
         raise SetupError(f"nothing was captured; rows were skipped: {dataset.skips}")
-    if ranks.leads:
+    if not quiet:
         print(f"{out} holds {len(sizes)} answers, in {sum(sizes) / 1e6:,.1f} MB.")
         report_skips(dataset.skips)
 

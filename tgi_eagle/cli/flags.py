@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from tgi_eagle.core.options import DEFAULT_SPECULATE, MAX_SPECULATE, ModelOptions
+from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
 from tgi_eagle.core.shipped import DEFAULT_MAX_IMAGE_EDGE, DEFAULT_MODEL_ID, with_default_model
 
 Command = Callable[..., None]
@@ -20,6 +20,20 @@ def finite(value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
         raise BadParameter(f"{value} is not a finite number.")
     return value
+
+
+def tree_size(text: str) -> int | None:
+    if text != "auto" and not (text.isdecimal() and int(text) <= MAX_SPECULATE):
+        raise BadParameter(f"{text} is neither auto nor a number from 0 to {MAX_SPECULATE}.")
+    return None if text == "auto" else int(text)
+
+
+def numbers(text: str | tuple[int, ...]) -> tuple[int, ...]:
+    if isinstance(text, tuple):  # a default
+        return text
+    if not all(part.strip().isdecimal() for part in text.split(",")):
+        raise BadParameter("expected numbers with commas between them, such as 2,15,27.")
+    return tuple(map(int, text.split(",")))
 
 
 def _flag(panel: str, kind: Any, variable: str, meaning: str, **options: Any) -> Any:
@@ -35,15 +49,15 @@ TARGET: Flags = {
         "Model",
         str | None,
         "DTYPE",
-        "bfloat16 or float32: how the decoder's weights are held. Sums are always float32.",
-        show_default="the checkpoint's",
+        "On a GPU, bfloat16 or float16. On a CPU, bfloat16 or float32, for the weights alone.",
+        show_default="bfloat16 on a GPU, else the checkpoint's",
     ),
     "backend": _flag(
         "Model",
         str | None,
         "TGI_EAGLE_BACKEND",
-        "cpu or reference.",
-        show_default="cpu, if compiled",
+        "cuda, cpu or reference.",
+        show_default="the first that works",
     ),
     "max_image_edge": _flag(
         "Model",
@@ -61,7 +75,7 @@ DRAFT: Flags = {
         str | None,
         "TGI_EAGLE_DRAFT",
         "A draft's folder or Hub id, lookup or none.",
-        show_default="the shipped draft, if the model has one",
+        show_default="the shipped draft if there is one, else lookup",
     ),
     "draft_override": _flag(
         "Draft",
@@ -74,16 +88,44 @@ DRAFT: Flags = {
 TREE: Flags = {
     "speculate": _flag(
         "Draft",
-        int | None,
+        Any,
         "SPECULATE",
-        "Draft nodes a step.",
-        min=0,
-        max=MAX_SPECULATE,
-        show_default=f"{DEFAULT_SPECULATE} with a draft",
+        "Draft nodes a step, or auto for as many as pay.",
+        parser=tree_size,
+        metavar="N|auto",
+        show_default="auto",
     ),
     "tree": _flag("Draft", str | None, "TGI_EAGLE_TREE", "A fixed tree, as JSON paths of ranks."),
 }
+RANKS: Flags = {
+    "num_shard": _flag(
+        "Model", int, "NUM_SHARD", "GPUs or processes to split it over.", min=1, max=1024
+    ),
+}
+GPU: Flags = {
+    "kv_cache_dtype": _flag("GPU", str | None, "KV_CACHE_DTYPE", "fp8_e4m3fn or fp8_e5m2."),
+    "cuda_graphs": _flag(
+        "GPU",
+        Any,
+        "CUDA_GRAPHS",
+        "The batch sizes to record; 0 for none.",
+        parser=numbers,
+        metavar="N,N,...",
+    ),
+}
 SERVING: Flags = {
+    "lora_adapters": _flag(
+        "Model", str | None, "LORA_ADAPTERS", "ID, ID@REVISION or NAME=ID, with commas between."
+    ),
+    "cuda_memory_fraction": _flag(
+        "GPU",
+        float,
+        "CUDA_MEMORY_FRACTION",
+        "The share of its memory to use.",
+        min=0.01,
+        max=1,
+        callback=finite,
+    ),
     "max_batch_total_tokens": _flag(
         "Shard",
         int | None,

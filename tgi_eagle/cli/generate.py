@@ -15,7 +15,7 @@ from router_adapter.jobs import ChatMessage, Job, Update
 from router_adapter.launcher import launch
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.process import configure_logging
-from tgi_eagle.cli.shard import shard_command
+from tgi_eagle.cli.shard import shard_program
 from tgi_eagle.cli.timing import TimedAnswer, timed_answer
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import read_file
@@ -25,7 +25,7 @@ _DRAFTED = Style(color="green")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-@flags.model_options(flags.TARGET, flags.DRAFT, flags.TREE)
+@flags.model_options(flags.TARGET, flags.RANKS, flags.DRAFT, flags.TREE, flags.GPU)
 def generate(
     options: ModelOptions,
     prompt: Annotated[str, Argument(help="What to ask.")],
@@ -55,7 +55,7 @@ async def _generate(options: ModelOptions, job: Job, compare: bool) -> None:
     notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     if notes.is_terminal:
         notes.print(f"Loading {options.model_id} (downloaded on first use)...", style="dim")
-    async with launch(shard_command(options)) as batcher:
+    async with launch(shard_program(options)) as batcher:
         status = batcher.shard.model
         if compare and not status.speculate:
             raise SetupError("--compare needs a draft, and none is at work")
@@ -69,7 +69,7 @@ async def _generate(options: ModelOptions, job: Job, compare: bool) -> None:
             )
         notes.print(_speed("With" if status.speculate else "Without", answer))
     if compare:
-        async with launch(shard_command(options.without_draft())) as batcher:
+        async with launch(shard_program(options.without_draft())) as batcher:
             plain = await timed_answer(batcher, job)
         notes.print(_speed("Without", plain))
         notes.print(_verdict(answer, plain), style="bold")

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from router_adapter.errors import RouterError, ShardExitedError
-from tgi_eagle.core.errors import RequestError, SetupError, one_line
+from tgi_eagle.core.errors import RankLostError, RequestError, SetupError, one_line
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     try:
         yield
-    except (SetupError, RequestError, RouterError, OSError) as error:
+    except (SetupError, RequestError, RankLostError, RouterError, OSError) as error:
         if not (isinstance(error, ShardExitedError) and error.explained):
             print(f"error: {one_line(error)}", file=sys.stderr)
         sys.exit(1)

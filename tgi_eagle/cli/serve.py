@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from dataclasses import replace
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated, Any
 
@@ -11,9 +12,10 @@ from typer import Option
 from router_adapter.settings import Settings, TokenLimits
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.process import configure_logging
-from tgi_eagle.cli.shard import shard_command
+from tgi_eagle.cli.shard import shard_program
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.core.shipped import with_default_model
 
 logger = logging.getLogger(__name__)
 
@@ -26,12 +28,19 @@ def _access(variable: str, meaning: str, **options: Any) -> Any:
     return Option(envvar=variable, help=meaning, rich_help_panel="Access", **options)
 
 
-@flags.model_options(flags.TARGET, flags.DRAFT, flags.TREE, flags.SERVING)
+@flags.model_options(flags.TARGET, flags.RANKS, flags.DRAFT, flags.TREE, flags.GPU, flags.SERVING)
 def serve(
     options: ModelOptions,
     # Not from TGI's HOSTNAME: shells and containers set that to the machine's own name.
     hostname: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(envvar="PORT", min=0, max=65535, help="0 picks one.")] = 3000,
+    shard_address: Annotated[
+        str | None,
+        Option(
+            envvar="TGI_EAGLE_SHARD_ADDRESS",
+            help="HOST:PORT of a running shard, instead of starting one.",
+        ),
+    ] = None,
     graceful_termination_timeout: Annotated[
         int, _limit("GRACEFUL_TERMINATION_TIMEOUT", "Seconds to drain for, after a signal.")
     ] = Settings.graceful_termination_timeout,
@@ -90,6 +99,14 @@ def serve(
     configure_logging(verbose=True)
     if api_key is not None and not api_key.strip():
         raise SetupError("--api-key is empty")
+    if shard_address:
+        usual = with_default_model(ModelOptions(max_step_seconds=options.max_step_seconds))
+        if given := [
+            name for name, value in vars(options).items() if value != getattr(usual, name)
+        ]:
+            raise SetupError(
+                f"with --shard-address, give --{given[0].replace('_', '-')} to the shard"
+            )
     limits = TokenLimits(max_input_tokens, max_total_tokens, max_batch_prefill_tokens)
     settings = Settings(
         max_concurrent_requests=max_concurrent_requests,
@@ -112,11 +129,11 @@ def serve(
             f"http://{f'[{hostname}]' if ':' in hostname else hostname}:{listener.getsockname()[1]}"
         )
 
-        def announce() -> None:
-            logger.info("Serving %s at %s; try it at %s/playground", options.model_id, url, url)
+        def announce(model_id: str) -> None:
+            logger.info("Serving %s at %s; try it at %s/playground", model_id, url, url)
 
-        command = shard_command(options, verbose=True)
-        asyncio.run(server.serve(command, limits, settings, listener, announce))
+        shard = shard_address or shard_program(replace(options, fills_memory=True), verbose=True)
+        asyncio.run(server.serve(shard, limits, settings, listener, announce))
 
 
 def bind(hostname: str, port: int) -> socket.socket:

@@ -10,15 +10,18 @@ import threading
 from contextlib import suppress
 from dataclasses import asdict
 
+from router_adapter.settings import Program
 from tgi_eagle.cli.process import configure_logging, one_line_errors
+from tgi_eagle.cli.ranks import leading
 from tgi_eagle.core.options import ModelOptions
 
 logger = logging.getLogger(__name__)
 
 
-def shard_command(options: ModelOptions, verbose: bool = False) -> list[str]:
+def shard_program(options: ModelOptions, verbose: bool = False) -> Program:
     entry = "from tgi_eagle.cli.shard import main; main()"
-    return [sys.executable, "-P", "-c", entry, json.dumps(asdict(options)), *["-v"] * verbose]
+    command = [sys.executable, "-P", "-c", entry, json.dumps(asdict(options)), *["-v"] * verbose]
+    return Program(command, options.num_shard)
 
 
 def main() -> None:
@@ -35,21 +38,29 @@ def main() -> None:
 
 
 def run_shard(
-    options: ModelOptions, uds_path: str, metrics_address: tuple[str, int] | None = None
+    options: ModelOptions,
+    uds_path: str,
+    metrics_address: tuple[str, int] | None = None,
+    tcp_address: str | None = None,
 ) -> None:
     """Loads the model, and serves it until SIGTERM or SIGINT."""
-    from tgi_eagle.engine.loading import load_engine
+    from tgi_eagle.engine.loading import load_engine, resolved
     from tgi_eagle.shard.metrics import serve_metrics
-    from tgi_eagle.shard.server import serving
+    from tgi_eagle.shard.server import marked_ready, serving
 
-    engine = load_engine(options)
-    if metrics_address is not None:
-        port = serve_metrics(engine, *metrics_address)
-        logger.info("Metrics are on %s port %d", metrics_address[0], port)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), serving(engine, uds_path, options):
-        logger.info("Ready, with a cache of %d tokens", engine.pool.capacity)
-        threading.Event().wait()
+    options = resolved(options)
+    with leading(options, lambda rank: marked_ready(uds_path, rank)) as ranks:
+        engine = load_engine(options, ranks.shards)
+        if metrics_address is not None:
+            port = serve_metrics(engine, *metrics_address)
+            logger.info("Metrics are on %s port %d", metrics_address[0], port)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with (
+            suppress(KeyboardInterrupt),
+            serving(engine, uds_path, options, tcp_address) as breakdown,
+        ):
+            logger.info("Ready, with a cache of %d tokens", engine.pool.capacity)
+            raise breakdown.result()
 
 
 def _end_with_parent() -> None:

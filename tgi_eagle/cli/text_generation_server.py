@@ -18,7 +18,6 @@ logger = logging.getLogger(__name__)
 
 # The launcher hands these of its flags over as variables.
 _REFUSED_VARIABLES = {
-    "LORA_ADAPTERS": "--lora-adapters",
     "ROPE_SCALING": "--rope-scaling",
     "ROPE_FACTOR": "--rope-factor",
     "WEIGHTS_CACHE_OVERRIDE": "--weights-cache-override",
@@ -34,7 +33,7 @@ TrustRemoteCode = Annotated[
 ]
 Refused = Annotated[str | None, Option(help="Not supported.")]
 
-_MODEL_FLAGS = {**flags.TARGET, **flags.DRAFT, **flags.TREE, **flags.SERVING}
+_MODEL_FLAGS = {**flags.TARGET, **flags.DRAFT, **flags.TREE, **flags.GPU, **flags.SERVING}
 del _MODEL_FLAGS["model_id"]  # an argument here
 
 app = typer.Typer(
@@ -69,25 +68,25 @@ def serve(
     otlp_service_name: Annotated[str | None, Option(help="Only names traces.")] = None,
     otlp_endpoint: Refused = None,
     quantize: Refused = None,
-    kv_cache_dtype: Refused = None,
-    sharded: Annotated[bool, Option("--sharded", help="Not supported.")] = False,
+    sharded: Annotated[bool, Option("--sharded", help="Be rank RANK of WORLD_SIZE.")] = False,
+    tcp_address: Annotated[
+        str | None, Option(envvar="TGI_EAGLE_TCP_ADDRESS", help="Also listen on this HOST:PORT.")
+    ] = None,
 ) -> None:
     """Serve generate.v3 on a Unix socket."""
     _prepare(logger_level, json_output)
-    _refuse(
-        {
-            "--sharded (--num-shard above 1)": sharded or os.getenv("WORLD_SIZE", "1") != "1",
-            "--quantize": quantize,
-            "--kv-cache-dtype": kv_cache_dtype,
-            "--otlp-endpoint": otlp_endpoint,
-        }
-    )
+    _refuse({"--quantize": quantize, "--otlp-endpoint": otlp_endpoint})
+    from tgi_eagle.core.ranks import world_size
+
+    if world_size() > 1 and not sharded:
+        raise SetupError(f"WORLD_SIZE is {world_size()}, so this needs --sharded")
     if disable_custom_kernels:
         if options.backend not in (None, "reference"):
             raise SetupError(f"--disable-custom-kernels rules out the {options.backend} backend")
         options = replace(options, backend="reference")
-    options = replace(options, model_id=model_id)
-    run_shard(options, uds_path, None if metrics_port is None else (metrics_hostname, metrics_port))
+    options = replace(options, model_id=model_id, num_shard=world_size(), fills_memory=True)
+    metrics_address = None if metrics_port is None else (metrics_hostname, metrics_port)
+    run_shard(options, uds_path, metrics_address, tcp_address)
 
 
 @app.command()
@@ -96,7 +95,7 @@ def download_weights(
     revision: Annotated[str | None, Option(envvar="REVISION")] = None,
     extension: Annotated[Literal[".safetensors"], Option()] = ".safetensors",
     merge_lora: Annotated[
-        bool, Option("--merge-lora", help="Concerns only adapters, which are refused.")
+        bool, Option("--merge-lora", help="An adapter is then refused: none is merged.")
     ] = False,
     logger_level: LoggerLevel = "INFO",
     json_output: JsonOutput = False,
@@ -105,10 +104,12 @@ def download_weights(
     """Fetch a model's files, if it is one that can be served."""
     _prepare(logger_level, json_output)
     from tgi_eagle.engine.loading import resolved
+    from tgi_eagle.shims.adapters import locate_adapter
     from tgi_eagle.shims.stored import open_model
 
-    options = resolved(ModelOptions(model_id, revision))
-    open_model(options.model_id, options.revision)
+    if merge_lora or not locate_adapter(model_id, revision).has("adapter_config.json"):
+        options = resolved(ModelOptions(model_id, revision))
+        open_model(options.model_id, options.revision)
     logger.info("The files of %s are in place", model_id)
 
 

@@ -1,5 +1,6 @@
 """`tgi-eagle train`: a draft for a target, from chats or from captured features."""
 
+import os
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from tgi_eagle.cli import flags
 from tgi_eagle.cli.capture import CAPTURE, DATA_HELP, ImageDir, Strict, report_skips
 from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.cli.progress import showing_progress
+from tgi_eagle.cli.ranks import leading_target
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
 from tgi_eagle.train.data import Skips
@@ -77,7 +79,7 @@ _KEEP_STATES: flags.Flags = {
 }
 
 
-@flags.model_options(flags.TARGET, {"draft_override": flags.DRAFT["draft_override"]})
+@flags.model_options(flags.TARGET, flags.RANKS, {"draft_override": flags.DRAFT["draft_override"]})
 @flags.gathered("settings", TrainSettings, _LEARNING)
 @flags.gathered("shape", DraftShape, _SHAPE)
 @flags.gathered("capture", CaptureSettings, {**CAPTURE, **_KEEP_STATES})
@@ -120,10 +122,9 @@ def train(
     if shape.drafter != "eagle3":
         _refuse(["aux_boundaries"] * bool(capture.aux_boundaries), f"--drafter {shape.drafter}")
 
-    from tgi_eagle.core.group import NEVER, Deadline
+    from tgi_eagle.core.deadline import NEVER, Deadline
     from tgi_eagle.drafts.checkpoint import holds_other_model, locate_draft
-    from tgi_eagle.engine.loading import open_draft, open_target
-    from tgi_eagle.train.ranks import join_ranks
+    from tgi_eagle.engine.loading import open_draft
     from tgi_eagle.train.run import Run
     from tgi_eagle.train.start import check_shape
     from tgi_eagle.train.store import Dataset
@@ -136,20 +137,22 @@ def train(
     deadline = (
         NEVER if max_minutes is None else Deadline(started + 60 * max_minutes - _EXIT_SECONDS)
     )
-    with join_ranks() as ranks, showing_progress(quiet=not ranks.leads) as progress:
-        skips = Skips(strict, quiet=not ranks.leads)
-        dataset = data and Dataset.survey(data, skips, image_dir)
-        if ranks.leads:
+    quiet = os.getenv("RANK", "0") != "0"
+    skips = Skips(strict, quiet)
+    dataset = data and Dataset.survey(data, skips, image_dir)
+    with leading_target(options) as (target, replicas), showing_progress(quiet) as progress:
+        if not quiet:
             out.mkdir(parents=True, exist_ok=True)
-        target = open_target(options)
         start = open_draft(replace(options, draft=init and str(init_folder)), target) or shape
-        run = Run(target, start, settings, out, work_dir or out / "work", deadline, progress, ranks)
+        run = Run(
+            target, start, settings, out, work_dir or out / "work", deadline, progress, replicas
+        )
         if dataset:
             report = run.from_data(dataset, capture)
         else:
             assert features is not None
             report = run.from_features(features)
-    if ranks.leads:
+    if not quiet:
         _print_report(report, out, settings)
         report_skips(skips)
 

@@ -13,7 +13,7 @@ from tgi_eagle.core.shipped import HELD_OUT_REQUESTS
 from tgi_eagle.train.data import read_rows
 
 
-@flags.model_options(flags.TARGET, flags.DRAFT, flags.TREE)
+@flags.model_options(flags.TARGET, flags.DRAFT, flags.TREE, flags.GPU)
 def verify(
     options: ModelOptions,
     data: Annotated[

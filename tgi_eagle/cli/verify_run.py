@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from tgi_eagle.core.errors import RequestError, SetupError, one_line
-from tgi_eagle.core.options import DEFAULT_SPECULATE, ModelOptions
+from tgi_eagle.core.options import USUAL_SPECULATE, ModelOptions
 from tgi_eagle.drafts.config import EagleConfig
 from tgi_eagle.drafts.overrides import parse_overrides, spell_override
 from tgi_eagle.engine.diagnosis import boundaries_in_doubt, rank_readings
@@ -101,7 +101,7 @@ class Verifier:
             raise SetupError("--readings applies to EAGLE drafts only")
         boundaries = boundaries_in_doubt(draft.config)
         recordings = [Recording.make(self.target, *pair, boundaries) for pair in self._answers]
-        nodes = self._options.speculate or DEFAULT_SPECULATE
+        nodes = self._options.speculate or USUAL_SPECULATE
         try:
             best, tried = rank_readings(self.target, draft, recordings, nodes)
         except ArithmeticError as error:

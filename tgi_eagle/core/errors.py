@@ -13,6 +13,10 @@ class TemplateError(RequestError):
     """The model's chat template rejects a request."""
 
 
+class RankLostError(Exception):
+    """The processes that hold a model between them can no longer work together."""
+
+
 def one_line(error: BaseException) -> str:
     """The message of a library's exception, fit to be quoted in one of ours."""
     return " ".join(str(error).split()) or type(error).__name__

@@ -1,13 +1,24 @@
 """Processes that work in step, over torch.distributed."""
 
-import math
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, distributed
 
+from tgi_eagle.core.errors import RankLostError, one_line
+
 Value = TypeVar("Value")
+
+
+@contextmanager
+def _naming_a_loss() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankLostError(f"another rank died or fell silent: {one_line(error)[:300]}") from error
 
 
 @dataclass(frozen=True)
@@ -16,48 +27,47 @@ class Group:
 
     rank: int = 0
     size: int = 1
-    handle: Any = None  # torch's process group
+    tensors: Any = None  # torch's process group for tensors on the device
+    values: Any = None  # and for Python's, on which a member may wait for as long as it likes
 
     def add_up(self, tensor: Tensor) -> Tensor:
         """Replaces each member's tensor with the sum of them all."""
         if self.size > 1:
-            distributed.all_reduce(tensor, group=self.handle)
+            with _naming_a_loss():
+                distributed.all_reduce(tensor, group=self.tensors)
+        return tensor
+
+    def collect(self, tensor: Tensor) -> list[Tensor]:
+        """Each member's tensor, by rank. All have one shape."""
+        if self.size == 1:
+            return [tensor]
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        with _naming_a_loss():
+            distributed.all_gather(parts, tensor, group=self.tensors)
+        return parts
+
+    def spread(self, tensor: Tensor) -> Tensor:
+        """Fills each member's tensor with the first member's."""
+        if self.size > 1:
+            with _naming_a_loss():
+                distributed.broadcast(tensor, group=self.tensors, group_src=0)
         return tensor
 
     def agree(self, value: Value) -> Value:
         """The first member's value."""
         values = [value]
         if self.size > 1:
-            distributed.broadcast_object_list(values, group=self.handle, group_src=0)
+            with _naming_a_loss():
+                distributed.broadcast_object_list(values, group=self.values, group_src=0)
         return values[0]
 
     def gather(self, value: Value) -> list[Value]:
         """Each member's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, value, group=self.handle)
+            with _naming_a_loss():
+                distributed.all_gather_object(values, value, group=self.values)
         return values
 
 
 ALONE = Group()
-
-
-@dataclass(frozen=True)
-class Deadline:
-    at: float = math.inf  # on the clock of `time.monotonic`
-
-    @property
-    def seconds_left(self) -> float:
-        return self.at - time.monotonic()
-
-    def share(self, of_the_rest: float) -> "Deadline":
-        """An earlier one, which comes after this much of the time that is left."""
-        if self.at == math.inf:
-            return self
-        return Deadline(self.at - (1 - of_the_rest) * self.seconds_left)
-
-    def has_passed(self, group: Group = ALONE) -> bool:
-        return self.at < math.inf and group.agree(self.seconds_left <= 0)
-
-
-NEVER = Deadline()

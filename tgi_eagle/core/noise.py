@@ -4,31 +4,53 @@ The argmax of logits plus this noise is a sample from their softmax. Since there
 state, the sample does not depend on the batch, the tree or the draft.
 """
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
-_BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
+_BELOW_ONE = 1 - 2.0**-24
 
 
-def _split_mix(keys: NDArray[np.uint64], counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def signed(number: int) -> int:
+    """The low 64 bits, as the int64 that PyTorch computes with."""
+    return (number + 2**63) % 2**64 - 2**63
+
+
+_GOLDEN_GAMMA = signed(0x9E3779B97F4A7C15)
+_ROUNDS = ((30, signed(0xBF58476D1CE4E5B9)), (27, signed(0x94D049BB133111EB)), (31, 1))
+
+
+def _split_mix(keys: Tensor | int, counters: Tensor) -> Tensor:
     """The outputs numbered `counters` of the SplitMix64 streams that start at `keys`."""
-    bits = (counters + np.uint64(1)) * _GOLDEN_GAMMA + keys
-    bits ^= bits >> np.uint64(30)
-    bits *= np.uint64(0xBF58476D1CE4E5B9)
-    bits ^= bits >> np.uint64(27)
-    bits *= np.uint64(0x94D049BB133111EB)
-    bits ^= bits >> np.uint64(31)
+    bits = (counters + 1).mul_(_GOLDEN_GAMMA) + keys
+    for shift, factor in _ROUNDS:
+        bits ^= (bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)
+        if factor != 1:
+            bits *= factor
     return bits
+
+
+def _split_mix_one(key: int, counter: int) -> int:
+    bits = ((counter + 1) * _GOLDEN_GAMMA + key) % 2**64
+    for shift, factor in _ROUNDS:
+        bits = (bits ^ bits >> shift) * factor % 2**64
+    return signed(bits)
+
+
+def seed_key(seed: int) -> int:
+    return _split_mix_one(seed, 0)
+
+
+def _gumbel(position_keys: Tensor | int, token_ids: Tensor) -> Tensor:
+    bits = _split_mix(position_keys, token_ids).bitwise_right_shift_(1).bitwise_and_(2**63 - 1)
+    # The winners come from uniforms near zero, where float32 is at its most precise.
+    uniform = bits.bitwise_or_(1).float().mul_(2.0**-63).clamp_(max=_BELOW_ONE)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
 def gumbel_noise(seed: int, position: int, token_ids: Tensor) -> Tensor:
     """Noise `[tokens]` for the candidates `token_ids` `[tokens]` at one logical position."""
-    seed_key = _split_mix(np.array([seed], np.uint64), np.zeros(1, np.uint64))
-    position_key = _split_mix(seed_key, np.array([position], np.uint64))
-    bits = _split_mix(position_key, token_ids.numpy().view(np.uint64))
-    # The winners come from uniforms near zero, where float32 is at its most precise.
-    uniform = ((bits >> np.uint64(1)) | np.uint64(1)).view(np.int64).astype(np.float32) * 2.0**-63
-    return torch.from_numpy(np.minimum(uniform, _BELOW_ONE)).neg_().log1p_().neg_().log_().neg_()
+    return _gumbel(_split_mix_one(seed_key(seed), position), token_ids)
+
+
+def gumbel_noise_by_row(seed_keys: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
+    """The same, `[rows, tokens]`, for each row's `seed_key` and position, on their device."""
+    return _gumbel(_split_mix(seed_keys, positions)[:, None], token_ids)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-DEFAULT_SPECULATE = 4  # with the root, the most rows that the CPU kernels verify in one tile
+USUAL_SPECULATE = 7  # the tree size at which drafts are compared
+AUTO_SPECULATE = 31  # the most nodes a sequence under `auto`
 MAX_SPECULATE = 63
 NO_DRAFT = "none"
 LOOKUP = "lookup"
@@ -28,10 +29,16 @@ class ModelOptions:
     draft: str | None = (
         None  # a folder, a Hub id, LOOKUP or NO_DRAFT; None: the shipped one, if any
     )
-    speculate: int | None = None
+    speculate: int | None = None  # draft nodes a step; None: as many as pay
     tree: str | None = None  # a fixed one, as JSON
     draft_override: Sequence[str] = ()
+    num_shard: int = 1
+    lora_adapters: str | None = None  # in TGI's spelling
+    kv_cache_dtype: str | None = None
+    cuda_graphs: Sequence[int] = (1, 2, 4, 8, 16, 32)  # batch sizes
+    cuda_memory_fraction: float = 1.0
     max_batch_total_tokens: int | None = None
+    fills_memory: bool = False  # on a GPU, the cache takes all that is free, as a server's should
     max_batch_size: int | None = None
     prefix_caching: bool = True
     image_cache_mib: int = DEFAULT_IMAGE_CACHE_MIB
@@ -40,6 +47,7 @@ class ModelOptions:
     max_step_seconds: int = 600  # beyond this, the shard counts as stuck
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "cuda_graphs", tuple(self.cuda_graphs))
         object.__setattr__(self, "draft_override", tuple(self.draft_override or ()))
 
     def without_draft(self) -> Self:

@@ -16,6 +16,15 @@ RotaryPosition = tuple[int, int, int]
 RotaryLayout = Callable[[int], RotaryPosition]
 
 
+class Chain(NamedTuple):
+    """Consecutive rows that each see just what precedes them."""
+
+    owner: int
+    first_row: int
+    rows: int
+    start: int  # the first one's logical position
+
+
 @dataclass(frozen=True)
 class Step:
     """Tokens, positions, cache slots, and what each row may see. All tensors are int64.
@@ -34,8 +43,14 @@ class Step:
     prefix_ends: Tensor  # [rows]
     branch_slots: Tensor  # [rows, deepest branch], padded
     page_table: Tensor  # [sequences, most pages], padded
+    adapters: Tensor  # [sequences], 0 for none
     page_size: int
     prefix_start: int
+    chains: tuple[Chain, ...]  # what the tensors say too, for those who cannot wait to read them
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 class _Row(NamedTuple):
@@ -55,6 +70,8 @@ class StepBuilder:
         self._rotary_positions: list[RotaryPosition] = []
         self._branches: list[list[int]] = []
         self._tables: list[PageTable] = []
+        self._adapters: list[int] = []
+        self._chains: list[Chain] = []
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -66,10 +83,13 @@ class StepBuilder:
         start: int,
         tokens: list[int],
         bidirectional: Iterable[range] = (),
+        adapter: int = 0,
     ) -> None:
         """Adds consecutive tokens. Rows in a `bidirectional` span see the whole of it."""
-        owner = self._owner(table)
+        owner = self._owner(table, adapter)
         span_ends = {position: span.stop for span in bidirectional for position in span}
+        if not span_ends:
+            self._chains.append(Chain(owner, len(self), len(tokens), start))
         for position, token in enumerate(tokens, start):
             prefix_end = span_ends.get(position, position + 1)
             self._rows.append(_Row(token, position, table.slot(position), owner, prefix_end))
@@ -88,24 +108,27 @@ class StepBuilder:
             self._rotary_positions.append(rotary(position))
             self._branches.append([table.slot(root_position + i) for i in tree.paths[node]])
 
-    def build(self) -> Step:
-        tokens, logical_positions, slots, owners, prefix_ends = _columns(self._rows)
+    def build(self, upload: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Step:
+        tokens, logical_positions, slots, owners, prefix_ends = upload(_columns(self._rows))
         return Step(
             tokens=tokens,
-            rotary_positions=_columns(self._rotary_positions),
+            rotary_positions=upload(_columns(self._rotary_positions)),
             logical_positions=logical_positions,
             slots=slots,
             owners=owners,
             prefix_ends=prefix_ends,
-            branch_slots=_padded(self._branches),
-            page_table=_padded([table.pages for table in self._tables]),
+            branch_slots=upload(_padded(self._branches)),
+            page_table=upload(_padded([table.pages for table in self._tables])),
+            adapters=upload(torch.from_numpy(np.array(self._adapters, np.int64))),
             page_size=self._tables[0].page_size,
             prefix_start=self._prefix_start,
+            chains=tuple(self._chains),
         )
 
-    def _owner(self, table: PageTable) -> int:
+    def _owner(self, table: PageTable, adapter: int = 0) -> int:
         if not self._tables or self._tables[-1] is not table:
             self._tables.append(table)
+            self._adapters.append(adapter)
         return len(self._tables) - 1
 
 

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 from transformers import LlamaConfig
 
-from tgi_eagle.backends.base import AttentionSpec, Backend
+from tgi_eagle.backends.base import AttentionSpec, Backend, Projection
 from tgi_eagle.drafts.config import EMBEDDINGS, EagleConfig
 from tgi_eagle.drafts.parts import Guess, Parts, ResidualHeads
 from tgi_eagle.layers.decoder import Decoder
 from tgi_eagle.layers.rotary import Rotary
-from tgi_eagle.layers.weights import stacked
 from tgi_eagle.shims.llama import read_rotary
 
 # From a layer's number and its queries, keys and values to what its query rows attend to.
@@ -43,7 +42,9 @@ class _Layer:
         )
         self.input_norm = parts.norm(f"{name}.input_layernorm")
         self.qkv = backend.linear(
-            stacked([parts.projection(f"{name}.self_attn.{part}_proj") for part in "qkv"])
+            Projection.stacked(
+                [parts.projection(f"{name}.self_attn.{part}_proj") for part in "qkv"]
+            )
         )
         self._output = parts.linear(f"{name}.self_attn.o_proj")
         self._mlp_norm = parts.norm(f"{name}.post_attention_layernorm")

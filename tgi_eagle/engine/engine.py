@@ -1,24 +1,22 @@
 """The step loop: draft, verify, accept, commit."""
 
 import logging
+import time
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tgi_eagle.core.cache import KVCache
 from tgi_eagle.core.errors import one_line
 from tgi_eagle.core.pages import PagePool
-from tgi_eagle.core.step import StepBuilder
-from tgi_eagle.core.tree import Tree
+from tgi_eagle.engine.batch import Rows, describe
+from tgi_eagle.engine.device_sampling import Outcomes, settle
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.request import Request
 from tgi_eagle.engine.scheduler import Scheduler, Work
 from tgi_eagle.engine.sequence import Sequence
 from tgi_eagle.engine.statistics import Statistics
 from tgi_eagle.engine.text import Vocabulary
-from tgi_eagle.layers.decoder import DecoderOutput
 from tgi_eagle.shims.prompt import PlacedImage
 from tgi_eagle.shims.target import Target
 from tgi_eagle.speculate.acceptance import accept
@@ -30,34 +28,28 @@ logger = logging.getLogger(__name__)
 _SCORED_ROWS = 64  # of a prompt at a time, since each has a whole vocabulary of logits
 
 
-@dataclass(frozen=True)
-class _Rows:
-    """One sequence's rows in a step: a chain and, if that reaches its last token, a tree."""
-
-    sequence: Sequence
-    first: int
-    chain: int
-    tree: Tree | None  # its root is the chain's last row
-
-    @property
-    def tree_rows(self) -> range:
-        root = self.first + self.chain - 1
-        return range(root, root + (0 if self.tree is None else len(self.tree)))
-
-
 class Engine:
     def __init__(self, target: Target, drafter: Drafter | None, limits: Limits) -> None:
-        page_size = target.backend.page_size
         self.target = target
-        self.limits = limits
         self.statistics = Statistics()
         self.head = SpeculativeHead(target, drafter)
-        self.pool = PagePool(-(-limits.cache_tokens // page_size), page_size)
-        self._cache = KVCache(target.spec.cache_shape, self.pool.capacity)
-        if drafter is not None:
-            drafter.allocate(self.pool.capacity)
-        self._scheduler = Scheduler(self.pool, self.head.lookahead, self.statistics)
+        self.slot_bytes = target.decoder.slot_bytes + (drafter.slot_bytes if drafter else 0)
         self._vocabulary = Vocabulary(target.tokenizer)
+        self._last_step_ended = 0.0
+        self.resize(limits)
+
+    def resize(self, limits: Limits) -> None:
+        """Starts over with an empty cache. No sequence may be under way."""
+        page_size = self.target.backend.page_size
+        self.limits = limits
+        self.pool = PagePool(-(-limits.cache_tokens // page_size), page_size)
+        self._scheduler = Scheduler(self.pool, self.head.lookahead, self.statistics)
+        for slots in (0, self.pool.capacity):  # the old memory must be free before the new is taken
+            self._cache = self.target.decoder.create_cache(slots)
+            if self.head.drafter is not None:
+                self.head.drafter.allocate(slots)
+            if not slots and self.target.backend.runs_ahead:
+                self.target.decoder.memory()  # which has each rank give back what it has dropped
 
     def admit(self, request: Request) -> Sequence:
         """Checks a request against the limits. It holds no pages until it is stepped."""
@@ -83,12 +75,7 @@ class Engine:
         live = [sequence for sequence in sequences if not sequence.finish_reason]
         if work := self._with_images_encoded(self._scheduler.schedule(live, self.limits)):
             with self.target.backend.stepping():
-                batch = self._draft(work)
-                output, logits = self._verify(batch)
-                for rows in batch:
-                    self._score_prompt(rows, output.hidden)
-                kept = [self._accept(*pair) for pair in zip(batch, logits, strict=True)]
-                self._commit(batch, kept, output.aux)
+                self._run(work)
         for sequence in live:
             if sequence.finish_reason:
                 self.release(sequence)
@@ -124,59 +111,89 @@ class Engine:
             logger.exception("An image could not be encoded")
             sequence.fail(f"an image could not be encoded: {one_line(error)}")
 
-    def _draft(self, work: list[Work]) -> list[_Rows]:
+    def _run(self, work: list[Work]) -> None:
+        started, is_decoding = time.perf_counter(), all(item.sequence.decoding for item in work)
+        batch = self._draft(work)
+        drafted = time.perf_counter()
+        if (verified := self._verify(batch)) is None:
+            self._run_in_halves(work)
+            return
+        outcomes, aux = verified
+        checked = time.perf_counter()
+        accepted = [self._accept(*pair) for pair in zip(batch, outcomes, strict=True)]
+        self._commit(batch, accepted, aux)
+
+        ended, totals = time.perf_counter(), self.statistics
+        # The router's turn between two steps is part of what a step costs, unless it was idle.
+        pause, self._last_step_ended = started - self._last_step_ended, ended
+        seconds = ended - started + (pause if pause < ended - started else 0)
+        self.head.review(
+            (rows.tree for rows in batch if rows.tree), seconds if is_decoding else None
+        )
+        if is_decoding:
+            totals.decoding_steps += 1
+            totals.decoding_seconds += seconds
+            totals.drafting_seconds += drafted - started
+            totals.verifying_seconds += checked - drafted
+
+    def _run_in_halves(self, work: list[Work]) -> None:
+        """After running out of memory, so that only a request that is too much alone fails."""
+        if len(work) == 1:
+            work[0].sequence.fail("the request needs more GPU memory than is free")
+            return
+        self._run(work[: len(work) // 2])
+        self._run(work[len(work) // 2 :])
+
+    def _draft(self, work: list[Work]) -> list[Rows]:
         budgets = [
             TreeBudget(sequence.context, nodes, depth=sequence.remaining - 1)
             for sequence, tokens, nodes in work
             if tokens == sequence.uncached
         ]
-        trees = dict(zip((b.context for b in budgets), self.head.propose(budgets), strict=True))
+        proposed = self.head.propose(budgets, sum(item.tokens for item in work))
+        trees = dict(zip((budget.context for budget in budgets), proposed, strict=True))
         batch, first = [], 0
         for sequence, tokens, _ in work:
             tree = trees.get(sequence.context)
-            batch.append(_Rows(sequence, first, tokens, tree))
+            batch.append(Rows(sequence, first, tokens, tree))
             first += tokens + (0 if tree is None else len(tree) - 1)
         return batch
 
-    def _verify(self, batch: list[_Rows]) -> tuple[DecoderOutput, tuple[Tensor, ...]]:
-        """Runs the target. Returns the logits `[nodes, vocab_size]` of each sequence's tree."""
-        builder = StepBuilder()
-        for rows in batch:
-            context, start = rows.sequence.context, rows.sequence.cached
-            table, prompt, end = context.table, context.prompt, start + rows.chain
-            spans = [
-                span for span in prompt.bidirectional if span.start < end and start < span.stop
-            ]
-            builder.add_chain(table, prompt.rotary, start, context.tokens[start:end], spans)
-            if rows.tree is not None:
-                builder.add_nodes(table, prompt.rotary, end - 1, rows.tree, first=1)
-        step = builder.build()
+    def _verify(self, batch: list[Rows]) -> tuple[Collection[Outcomes], Tensor] | None:
+        """Runs the target, for each tree's outcomes and all aux states. None: out of memory."""
+        decoder, backend = self.target.decoder, self.target.backend
+        try:
+            step, embeddings = describe(batch, decoder)
+            hidden, aux = decoder(embeddings, step, self._cache, self.head.boundaries)
+            for rows in batch:
+                self._score_prompt(rows, hidden)
+            wanted = [row for rows in batch for row in rows.tree_rows]
+            if len(wanted) < len(hidden):
+                hidden = hidden.index_select(0, backend.indices(wanted))
+            logits = self.head.logits(hidden)
+            if backend.runs_ahead:
+                return settle(batch, step, logits, backend), aux
+            return logits.split([len(rows.tree_rows) for rows in batch]), aux
+        except torch.OutOfMemoryError:
+            logger.warning("A step of %d requests ran out of memory", len(batch))
+            return None
 
-        decoder = self.target.decoder
-        embeddings = decoder.embed(step.tokens)
-        for rows in batch:
-            chain = embeddings[rows.first : rows.first + rows.chain]
-            rows.sequence.context.prompt.overlay_images(chain, rows.sequence.cached)
-        output = decoder(embeddings, step, self._cache, self.head.boundaries)
-        logits = self.head.logits(output.hidden[[i for rows in batch for i in rows.tree_rows]])
-        return output, logits.split([len(rows.tree_rows) for rows in batch])
-
-    def _score_prompt(self, rows: _Rows, hidden: Tensor) -> None:
+    def _score_prompt(self, rows: Rows, hidden: Tensor) -> None:
         sequence, wanted = rows.sequence, rows.sequence.unscored_prompt
         offset, stop = rows.first - sequence.cached, min(wanted.stop, sequence.cached + rows.chain)
         for start in range(wanted.start, stop, _SCORED_ROWS):
             end = min(start + _SCORED_ROWS, stop)
-            logits = self.head.logits(hidden[offset + start : offset + end])
+            logits = self.head.logits(hidden[offset + start : offset + end]).cpu()
             pairs = zip(logits, sequence.context.tokens[start + 1 : end + 1], strict=True)
             sequence.prompt_logprobs += [float(row.log_softmax(0)[token]) for row, token in pairs]
 
-    def _accept(self, rows: _Rows, logits: Tensor) -> list[int]:
+    def _accept(self, rows: Rows, outcomes: Outcomes) -> list[int]:
         """Emits tokens. Returns the accepted nodes below the root."""
         if rows.tree is None:
             return []
         sequence = rows.sequence
         after_prompt = bool(sequence.answer)
-        _, *accepted = accept(rows.tree, lambda node: sequence.emit(logits[node]))
+        _, *accepted = accept(rows.tree, lambda node: sequence.emit(outcomes[node]))
         if after_prompt:
             sequence.stats.steps += 1
             sequence.stats.drafted += len(rows.tree) - 1
@@ -186,8 +203,9 @@ class Engine:
             trees.add(rows.tree, len(accepted))
         return accepted
 
-    def _commit(self, batch: list[_Rows], accepted: list[list[int]], aux: Tensor) -> None:
-        committed: dict[Sequence, Committed] = {}
+    def _commit(self, batch: list[Rows], accepted: list[list[int]], aux: Tensor) -> None:
+        sources, destinations, kept = [], [], []
+        starts: dict[Sequence, int] = {}
         for rows, nodes in zip(batch, accepted, strict=True):
             sequence, start = rows.sequence, rows.sequence.cached
             # A prompt is worth keeping even if its answer has ended with the first token.
@@ -195,16 +213,21 @@ class Engine:
             if sequence.finish_reason and not for_reuse:
                 continue
             root, slot = start + rows.chain - 1, sequence.context.table.slot
-            self._cache.move(
-                [slot(root + node) for node in nodes],
-                [slot(root + depth) for depth in range(1, len(nodes) + 1)],
-            )
+            for depth, node in enumerate(nodes, 1):
+                if node != depth:
+                    sources.append(slot(root + node))
+                    destinations.append(slot(root + depth))
+            starts[sequence] = start
             sequence.cached += rows.chain + len(nodes)
             self._scheduler.trim(sequence)
             chain = range(rows.first, rows.first + rows.chain)
-            kept = [*chain, *(chain[-1] + node for node in nodes)]
-            committed[sequence] = Committed(sequence.context, start, aux[kept])
-        self.head.extend(list(committed.values()))
+            kept += [*chain, *(chain[-1] + node for node in nodes)]
+        self.target.decoder.move(self._cache, sources, destinations)
+        if self.head.drafter is not None and starts:
+            aux = aux.index_select(0, self.target.backend.indices(kept))
+            states = aux.split([sequence.cached - start for sequence, start in starts.items()])
+            pairs = zip(starts.items(), states, strict=True)
+            self.head.extend([Committed(s.context, start, own) for (s, start), own in pairs])
         if self.limits.prefix_caching:
-            for sequence in committed:
+            for sequence in starts:
                 self._scheduler.prefixes.publish(sequence)

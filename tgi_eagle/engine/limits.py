@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import psutil
-
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine.request import Request
 
@@ -18,6 +16,7 @@ class Limits:
     max_prefill_tokens: int = 256  # prompt tokens a step, which running answers wait for
     max_batch_size: int | None = None
     prefix_caching: bool = True
+    fills_memory: bool = False  # the cache takes what the largest step leaves, so follows its size
 
     @property
     def longest(self) -> int:
@@ -37,7 +36,6 @@ class Limits:
             )
 
 
-def default_cache_tokens(context_length: int, slot_bytes: int) -> int:
-    """Room for one whole context or a good batch, in at most half of the free memory."""
-    affordable: int = psutil.virtual_memory().available // 2 // slot_bytes
-    return min(max(context_length, _USUAL_CACHE_TOKENS), affordable)
+def default_cache_tokens(context_length: int, slot_bytes: int, free_bytes: int) -> int:
+    """Room for one whole context or a good batch, if there is the memory."""
+    return max(1, min(max(context_length, _USUAL_CACHE_TOKENS), free_bytes // slot_bytes))

@@ -5,27 +5,32 @@ from dataclasses import replace
 
 from tgi_eagle.backends import create_backend
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.options import DEFAULT_SPECULATE, LOOKUP, NO_DRAFT, ModelOptions
+from tgi_eagle.core.group import ALONE, Group
+from tgi_eagle.core.options import AUTO_SPECULATE, LOOKUP, NO_DRAFT, ModelOptions
 from tgi_eagle.core.shipped import shipped_draft
 from tgi_eagle.drafts.checkpoint import Draft, load_draft, locate_draft
 from tgi_eagle.drafts.dialects import medusa, mlp
 from tgi_eagle.drafts.overrides import parse_overrides
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits, default_cache_tokens
+from tgi_eagle.engine.warm_up import fill_memory, time_steps
 from tgi_eagle.shims.checkpoint import Checkpoint
 from tgi_eagle.shims.stored import StoredModel
 from tgi_eagle.shims.target import Target, load_target
 from tgi_eagle.speculate import create_drafter
 from tgi_eagle.speculate.drafter import Drafter
 from tgi_eagle.speculate.lookup import LookupDrafter
+from tgi_eagle.speculate.planner import TreePlanner
 from tgi_eagle.speculate.tree_search import parse_paths
 
 logger = logging.getLogger(__name__)
 
+_GPU_PREFILL_TOKENS = 4096
 
-def load_engine(options: ModelOptions) -> Engine:
+
+def load_engine(options: ModelOptions, group: Group = ALONE) -> Engine:
     options = resolved(options)  # first, so that a mistyped draft costs no download of the target
-    target = open_target(options)
+    target = open_target(options, group)
     return build_engine(options, target, open_draft(options, target))
 
 
@@ -42,9 +47,7 @@ def resolved(options: ModelOptions) -> ModelOptions:
         draft = str(locate_draft(draft))
     options = _with_base_model(replace(options, draft=draft))
     if not options.draft:
-        folder = shipped_draft(options.model_id)
-        fallback = LOOKUP if options.speculate else NO_DRAFT  # as in TGI
-        options = replace(options, draft=str(folder or fallback))
+        options = replace(options, draft=str(shipped_draft(options.model_id) or LOOKUP))
 
     if options.draft == NO_DRAFT and options.speculate:
         raise SetupError("--speculate and --tree need a draft, but --draft is none")
@@ -53,15 +56,8 @@ def resolved(options: ModelOptions) -> ModelOptions:
     return options
 
 
-def open_target(options: ModelOptions) -> Target:
-    return load_target(
-        options.model_id,
-        create_backend(options.backend),
-        revision=options.revision,
-        dtype=options.dtype,
-        max_image_edge=options.max_image_edge,
-        image_cache_mib=options.image_cache_mib,
-    )
+def open_target(options: ModelOptions, group: Group = ALONE) -> Target:
+    return load_target(options, create_backend(options.backend, options), group)
 
 
 def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
@@ -88,38 +84,50 @@ def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
 
 
 def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> Engine:
-    drafter = None if options.speculate == 0 else _drafter(options, target, draft)
-    speculate, slot_bytes = 0, target.spec.cache_shape.slot_bytes
-    if drafter is None:
-        logger.info("No draft: decoding is plain")
-    else:
-        speculate = options.speculate or DEFAULT_SPECULATE
-        slot_bytes += drafter.slot_bytes
-        logger.info("Speculating with %d nodes a step%s", speculate, "" if draft else ", by lookup")
-
-    context_length = target.spec.max_positions
-    cache_tokens = options.max_batch_total_tokens or default_cache_tokens(
-        context_length, slot_bytes
+    is_off = options.speculate == 0 or options.draft == NO_DRAFT
+    drafter = None if is_off else _drafter(options, target, draft)
+    backend, context = target.backend, target.spec.max_positions
+    slot_bytes = target.decoder.slot_bytes + (drafter.slot_bytes if drafter else 0)
+    free_bytes, _ = target.decoder.memory()
+    tokens = options.max_batch_total_tokens or default_cache_tokens(
+        context, slot_bytes, free_bytes // (2 if backend.runs_ahead else 1)
     )
     limits = Limits(
-        cache_tokens,
-        max_total_tokens=min(context_length, cache_tokens),
-        speculate=speculate,
+        tokens,
+        max_total_tokens=min(context, tokens),
+        speculate=0 if is_off else options.speculate or AUTO_SPECULATE,
+        max_prefill_tokens=_GPU_PREFILL_TOKENS if backend.runs_ahead else Limits.max_prefill_tokens,
         max_batch_size=options.max_batch_size,
         prefix_caching=options.prefix_caching,
+        fills_memory=options.fills_memory
+        and backend.runs_ahead
+        and not options.max_batch_total_tokens,
     )
     try:
-        return Engine(target, drafter, limits)
+        engine = Engine(target, drafter, limits)
     except (RuntimeError, MemoryError) as error:
         raise SetupError(
-            f"a cache of {cache_tokens} tokens ({cache_tokens * slot_bytes / 1e9:.1f} GB) does not "
+            f"a cache of {tokens} tokens ({tokens * slot_bytes / 1e9:.1f} GB) does not "
             "fit in memory; lower --max-batch-total-tokens"
         ) from error
+
+    if is_off:
+        logger.info("No draft: decoding is plain")
+    elif options.speculate is None:
+        engine.head.planner = TreePlanner(time_steps(target), spare_nodes=not backend.runs_ahead)
+        logger.info("Speculating as far as it pays, by %slookup", "the draft and " if draft else "")
+    else:
+        logger.info(
+            "Speculating with %d nodes a step%s", limits.speculate, "" if draft else ", by lookup"
+        )
+    if limits.fills_memory:
+        fill_memory(engine, limits.max_prefill_tokens)
+    return engine
 
 
 def _drafter(options: ModelOptions, target: Target, draft: Draft | None) -> Drafter | None:
     if draft is None:
-        return LookupDrafter() if options.draft == LOOKUP else None
+        return LookupDrafter() if options.speculate else None  # the planner has its own
     paths = None if options.tree is None else parse_paths(options.tree)
     drafter = create_drafter(draft, target, paths)
     if paths and len(paths[-1]) > drafter.most_depth:

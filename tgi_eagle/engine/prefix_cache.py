@@ -8,7 +8,7 @@ from tgi_eagle.engine.sequence import Sequence
 
 
 class PrefixCache:
-    """A page's key covers every token and image up to its end, which is all that it depends on."""
+    """A page's key covers all that it depends on: the adapter, and the tokens and images so far."""
 
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
@@ -40,7 +40,7 @@ class PrefixCache:
     def _keys(self, sequence: Sequence, at_least: int) -> list[bytes]:
         keys, context, size = sequence.page_keys, sequence.context, self._pool.page_size
         for start in range(len(keys) * size, at_least * size, size):
-            key = hashlib.sha256(keys[-1] if keys else b"")
+            key = hashlib.sha256(keys[-1] if keys else sequence.request.adapter.to_bytes(4))
             key.update(array("q", context.tokens[start : start + size]))
             for placed in context.prompt.images_between(start, start + size):
                 key.update(placed.image.digest)

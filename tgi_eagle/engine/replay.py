@@ -16,6 +16,7 @@ from tgi_eagle.engine.statistics import TreeCounts
 from tgi_eagle.shims.prompt import Prompt
 from tgi_eagle.shims.target import Target
 from tgi_eagle.speculate.acceptance import accept
+from tgi_eagle.speculate.device_trees import DeviceTree
 from tgi_eagle.speculate.drafter import Committed, Context, Drafter, TreeBudget
 
 
@@ -79,5 +80,7 @@ def replay(
             drafter.extend([each.commit(drafter.boundaries) for each in playing])
             budgets = [TreeBudget(each.context, nodes, depth=nodes) for each in playing]
             for each, tree in zip(playing, drafter.propose(budgets), strict=True):
+                if isinstance(tree, DeviceTree):
+                    tree.resolve(tree.nodes.tolist(), tree.scores.tolist())
                 counts.add(tree, each.follow(tree))
     return counts

@@ -52,6 +52,16 @@ class SamplingOptions:
         shaping = (self.temperature, self.top_k, self.top_p, self.typical_p)
         return self.do_sample or shaping != (1, 0, 1, 1)
 
+    @property
+    def reads_history(self) -> bool:
+        """Whether a choice depends on the tokens before it, beyond their logits."""
+        penalties = (
+            self.frequency_penalty,
+            self.answer_count_penalty,
+            self.answer_presence_penalty,
+        )
+        return bool(self.watermark) or self.repetition_penalty != 1 or any(penalties)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -61,9 +71,10 @@ class Request:
     stop_sequences: tuple[str, ...] = ()
     ignore_eos: bool = False
     top_n_tokens: int = 0
-    speculate: int | None = None  # draft nodes a step; None: the engine's setting
+    speculate: int | None = None  # the most draft nodes a step; None: the engine's setting
     grammar: Constraint | None = None
     prompt_logprobs: bool = False
+    adapter: int = 0  # its number among the target's; 0: none
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:

@@ -12,6 +12,8 @@ from tgi_eagle.core.noise import gumbel_noise
 from tgi_eagle.engine.grammar import Constraint
 from tgi_eagle.engine.request import SamplingOptions, Watermark
 
+NO_TOKEN = -1  # what is chosen from logits that are not finite
+
 _WATERMARK_KEY = 15485863  # as in TGI and transformers, whose detectors then find the mark
 _NUCLEUS_GUESS = 256  # most nuclei are smaller, which spares sorting the whole vocabulary
 
@@ -38,8 +40,20 @@ class Sampler:
         self._counts = Counter(prompt_tokens)
         self._answer_counts: Counter[int] = Counter()
 
-    def choose(self, logits: Tensor) -> Choice:
-        """Picks the next token from `[vocab_size]`, and adds it to the history."""
+    def choose(self, logits: Tensor | Choice) -> Choice:
+        """Picks the next token from `[vocab_size]`, unless that is done, and remembers it."""
+        choice = logits if isinstance(logits, Choice) else self._pick(logits)
+        if (token := choice.token) == NO_TOKEN:
+            raise RequestError("the logits are not finite; the model or a penalty overflowed")
+        if self._grammar is not None:
+            self._grammar.advance(token)
+        self._previous = token
+        self._length += 1
+        self._counts[token] += 1
+        self._answer_counts[token] += 1
+        return choice
+
+    def _pick(self, logits: Tensor) -> Choice:
         options = self._options
         if options.watermark is not None:
             logits = _watermarked(logits, self._previous, options.watermark)
@@ -48,7 +62,7 @@ class Sampler:
             scores = self._grammar.masked(scores)
         token = int(scores.numpy().argmax())  # the first NaN, if there is one
         if not math.isfinite(scores[token]):
-            raise RequestError("the logits are not finite; the model or a penalty overflowed")
+            return Choice(NO_TOKEN, math.nan, [])
 
         token_ids = None  # of `scores`, once that has been narrowed
         if options.samples:
@@ -60,12 +74,6 @@ class Sampler:
             index = token
 
         logprobs = scores.log_softmax(0)
-        if self._grammar is not None:
-            self._grammar.advance(token)
-        self._previous = token
-        self._length += 1
-        self._counts[token] += 1
-        self._answer_counts[token] += 1
         return Choice(token, float(logprobs[index]), self._top(logprobs, token_ids))
 
     def _penalised(self, logits: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.engine.request import FinishReason, Request, SpeculationStats, Token
-from tgi_eagle.engine.sampling import Sampler
+from tgi_eagle.engine.sampling import Choice, Sampler
 from tgi_eagle.engine.text import TextStream, Vocabulary
 from tgi_eagle.speculate.drafter import Context, Noise
 
@@ -70,7 +70,7 @@ class Sequence:
     def fail(self, message: str) -> None:
         self.finish_reason, self.error = FinishReason.ERROR, message
 
-    def emit(self, logits: Tensor) -> int | None:
+    def emit(self, logits: Tensor | Choice) -> int | None:
         """Chooses the next token from `[vocab_size]`. Returns it, or None if the answer ends."""
         try:
             token, logprob, top = self._sampler.choose(logits)

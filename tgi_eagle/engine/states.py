@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 
-from tgi_eagle.core.cache import KVCache
 from tgi_eagle.core.pages import PagePool, PageTable
 from tgi_eagle.core.step import StepBuilder
 from tgi_eagle.layers.decoder import DecoderOutput
@@ -31,12 +30,10 @@ def hidden_states(
     builder = StepBuilder()
     for text, table in zip(texts, tables, strict=True):
         builder.add_chain(table, text.rotary, 0, text.tokens, text.bidirectional)
-    step = builder.build()
+    step = builder.build(target.backend.upload)
     embeddings = target.decoder.embed(step.tokens)
     for text, rows in zip(texts, embeddings.split(lengths), strict=True):
         text.overlay_images(rows, 0)
     with target.backend.stepping():
-        output = target.decoder(
-            embeddings, step, KVCache(target.spec.cache_shape, slots), boundaries
-        )
+        output = target.decoder(embeddings, step, target.decoder.create_cache(slots), boundaries)
     return list(map(DecoderOutput, output.hidden.split(lengths), output.aux.split(lengths)))

@@ -39,3 +39,11 @@ class Statistics:
     tower_calls: int = 0
     preemptions: int = 0
     failed_requests: int = 0
+    # Of the steps that ran no prompt.
+    decoding_steps: int = 0
+    decoding_seconds: float = 0.0
+    drafting_seconds: float = 0.0
+    verifying_seconds: float = 0.0
+
+    def reset(self) -> None:
+        vars(self).update(vars(Statistics()))

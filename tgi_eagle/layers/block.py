@@ -1,73 +1,135 @@
-"""One decoder layer."""
+"""One decoder layer, or this rank's slice of it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
 from torch import Tensor
 
-from tgi_eagle.backends.base import Attention, AttentionSpec, Backend, Linear, Norm, Rotation
+from tgi_eagle.backends.base import (
+    Attention,
+    AttentionSpec,
+    Backend,
+    Linear,
+    Norm,
+    Projection,
+    Rotation,
+)
+from tgi_eagle.core.group import Group
+from tgi_eagle.layers.lora import Adapter, Dense, Piece
+from tgi_eagle.layers.slices import Slices, channels
 from tgi_eagle.layers.spec import DecoderSpec
-from tgi_eagle.layers.weights import Weights, stacked
+from tgi_eagle.layers.weights import Weights
+
+_ALL = slice(None)
 
 
-def load_norm(weights: Weights, name: str, width: int, spec: DecoderSpec) -> Norm:
-    return Norm(weights.get(f"{name}.weight", width).float() + spec.norm_offset, spec.norm_eps)
+@dataclass(frozen=True)
+class Materials:
+    """What a rank builds its slice of the decoder from."""
+
+    spec: DecoderSpec
+    weights: Weights
+    backend: Backend
+    group: Group
+    adapters: Sequence[Adapter] = ()
+
+    @property
+    def slices(self) -> Slices:
+        return Slices.of(self.spec, self.group.rank, self.group.size)
+
+    def norm(self, name: str, width: int) -> Norm:
+        weight = self.weights.get(f"{name}.weight", width).float() + self.spec.norm_offset
+        return Norm(weight.to(self.backend.device), self.spec.norm_eps)
+
+    def some_outputs(self, name: str, outputs: int, own: slice, bias: bool) -> Piece:
+        weight = self.weights.get(f"{name}.weight", outputs, self.spec.hidden_size, part=(own,))
+        offsets = self.weights.get(f"{name}.bias", outputs, part=(own,)) if bias else None
+        return Piece(name, (own, _ALL), Projection(weight, offsets))
+
+    def some_inputs(self, name: str, inputs: int, own: slice, bias: bool) -> Piece:
+        """The ranks' results are added up, so only the first has the bias."""
+        outputs = self.spec.hidden_size
+        weight = self.weights.get(f"{name}.weight", outputs, inputs, part=(_ALL, own))
+        offsets = (
+            self.weights.get(f"{name}.bias", outputs) if bias and not self.group.rank else None
+        )
+        return Piece(name, (_ALL, own), Projection(weight, offsets))
+
+    def dense(self, *pieces: Piece, gated: bool = False) -> Dense:
+        def prepare(parts: list[Projection]) -> Linear:
+            if gated:
+                return self.backend.gated_linear(parts[0], parts[1], self.spec.activation)
+            return self.backend.linear(Projection.stacked(parts))
+
+        return Dense(pieces, self.adapters, self.backend, prepare)
 
 
 class Block:
-    def __init__(self, spec: DecoderSpec, index: int, weights: Weights, backend: Backend) -> None:
-        prefix = f"model.layers.{index}"
-        hidden, inner = spec.hidden_size, spec.intermediate_size
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    def __init__(self, materials: Materials, index: int) -> None:
+        spec, own, name = materials.spec, materials.slices, f"model.layers.{index}"
 
-        def norm(name: str, width: int = hidden) -> Norm:
-            return load_norm(weights, f"{prefix}.{name}", width, spec)
+        def norm(part: str, width: int = spec.hidden_size) -> Norm:
+            return materials.norm(f"{name}.{part}", width)
 
         self.rotary = spec.layers[index].rotary
         self._index = index
-        self._backend = backend
-        self._attention_spec = AttentionSpec(
-            spec.heads,
-            spec.kv_heads,
+        self._backend, self._group = materials.backend, materials.group
+        self.attention_spec = AttentionSpec(
+            len(own.heads),
+            len(own.kv_heads),
             spec.head_dim,
             spec.attention_scale,
             window=spec.layers[index].window,
             query_norm=norm("self_attn.q_norm", spec.head_dim) if spec.query_key_norms else None,
             key_norm=norm("self_attn.k_norm", spec.head_dim) if spec.query_key_norms else None,
         )
-        qkv = [
-            weights.projection(f"{prefix}.self_attn.{name}_proj", outputs, hidden, spec.qkv_bias)
-            for name, outputs in (("q", queries), ("k", keys), ("v", keys))
-        ]
-        self._qkv = backend.linear(stacked(qkv))
-        self._output = backend.linear(
-            weights.projection(f"{prefix}.self_attn.o_proj", hidden, queries, spec.output_bias)
+        queries = (spec.heads * spec.head_dim, channels(own.heads, spec.head_dim))
+        keys = (spec.kv_heads * spec.head_dim, channels(own.kv_heads, spec.head_dim))
+        inner = (spec.intermediate_size, channels(own.inner))
+        dense, outputs, inputs = materials.dense, materials.some_outputs, materials.some_inputs
+        self.qkv = dense(
+            *(
+                outputs(f"{name}.self_attn.{part}_proj", *size, spec.qkv_bias)
+                for part, size in (("q", queries), ("k", keys), ("v", keys))
+            )
         )
-        self._gate_up = backend.gated_linear(
-            weights.projection(f"{prefix}.mlp.gate_proj", inner, hidden, spec.mlp_bias),
-            weights.projection(f"{prefix}.mlp.up_proj", inner, hidden, spec.mlp_bias),
-            spec.activation,
+        self.output = dense(inputs(f"{name}.self_attn.o_proj", *queries, spec.output_bias))
+        self.gate_up = dense(
+            *(outputs(f"{name}.mlp.{part}_proj", *inner, spec.mlp_bias) for part in ("gate", "up")),
+            gated=True,
         )
-        self._down = backend.linear(
-            weights.projection(f"{prefix}.mlp.down_proj", hidden, inner, spec.mlp_bias)
-        )
+        self.down = dense(inputs(f"{name}.mlp.down_proj", *inner, spec.mlp_bias))
 
-        self._attention_norm = norm("input_layernorm")
-        self._attention_output_norm: Norm | None = None
-        self._mlp_output_norm: Norm | None = None
+        self.attention_norm = norm("input_layernorm")
+        self.attention_output_norm: Norm | None = None
+        self.mlp_output_norm: Norm | None = None
         if spec.sublayer_output_norms:
-            self._attention_output_norm = norm("post_attention_layernorm")
-            self._mlp_norm = norm("pre_feedforward_layernorm")
-            self._mlp_output_norm = norm("post_feedforward_layernorm")
+            self.attention_output_norm = norm("post_attention_layernorm")
+            self.mlp_norm = norm("pre_feedforward_layernorm")
+            self.mlp_output_norm = norm("post_feedforward_layernorm")
         else:
-            self._mlp_norm = norm("post_attention_layernorm")
+            self.mlp_norm = norm("post_attention_layernorm")
 
-    def __call__(self, hidden: Tensor, attention: Attention, rotation: Rotation) -> Tensor:
+    def __call__(
+        self, hidden: Tensor, attention: Attention, rotation: Rotation, adapters: Tensor | None
+    ) -> Tensor:
         """Advances the residual stream `[rows, hidden_size]`, leaving its input untouched."""
-        qkv = self._qkv(hidden, self._attention_norm)
-        attended = attention(qkv, self._index, self._attention_spec, rotation)
-        hidden = self._add(hidden, self._output, attended, self._attention_output_norm)
-        gated = self._gate_up(hidden, self._mlp_norm)
-        return self._add(hidden, self._down, gated, self._mlp_output_norm)
+        qkv = self.qkv(hidden, adapters, self.attention_norm)
+        attended = attention(qkv, self._index, self.attention_spec, rotation)
+        hidden = self._add(hidden, self.output, attended, adapters, self.attention_output_norm)
+        gated = self.gate_up(hidden, adapters, self.mlp_norm)
+        return self._add(hidden, self.down, gated, adapters, self.mlp_output_norm)
 
-    def _add(self, hidden: Tensor, layer: Linear, rows: Tensor, output_norm: Norm | None) -> Tensor:
-        if output_norm is None:
-            return layer(rows, None, hidden)
-        return self._backend.rms_norm(layer(rows), output_norm, hidden)
+    def _add(
+        self, hidden: Tensor, layer: Dense, rows: Tensor, adapters: Tensor | None, norm: Norm | None
+    ) -> Tensor:
+        if norm is None and self._group.size == 1:
+            return layer(rows, adapters, None, hidden)
+        result = layer(rows, adapters)
+        if self._backend.is_exact:  # an all-reduce adds in an order that depends on the row
+            result = reduce(torch.add, self._group.collect(result))
+        else:
+            result = self._group.add_up(result)
+        return hidden + result if norm is None else self._backend.rms_norm(result, norm, hidden)

@@ -1,24 +1,23 @@
-"""The target's decoder stack and output head."""
+"""The target's decoder, as the engine sees it, however many ranks hold it.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+Only the first rank schedules, drafts and samples. It tells the others each call to make on their
+slices, so they cannot disagree with it about a token or a tree.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tgi_eagle.backends.base import Backend, Projection
 from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.errors import RankLostError, one_line
 from tgi_eagle.core.step import Step
-from tgi_eagle.layers.block import Block, load_norm
-from tgi_eagle.layers.spec import DecoderSpec
+from tgi_eagle.layers.stack import EMBEDDINGS, Stack
 from tgi_eagle.layers.weights import Weights
-
-EMBEDDINGS = "model.embed_tokens.weight"
-
-
-def head_name(spec: DecoderSpec, weights: Weights) -> str:
-    """As in transformers, a stored head outranks the config's claim that it is tied."""
-    return EMBEDDINGS if spec.tied_head and "lm_head.weight" not in weights else "lm_head.weight"
 
 
 class DecoderOutput(NamedTuple):
@@ -27,51 +26,138 @@ class DecoderOutput(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, spec: DecoderSpec, weights: Weights, backend: Backend) -> None:
-        self.spec = spec
-        self.backend = backend
-        self._embeddings = weights.get(EMBEDDINGS, spec.vocab_size, spec.hidden_size)
-        self._blocks = [Block(spec, index, weights, backend) for index in range(len(spec.layers))]
-        self._rotaries = {block.rotary for block in self._blocks}
+    def __init__(self, stack: Stack, weights: Weights) -> None:
+        spec, backend = stack.spec, stack.backend
+        self.spec, self.backend, self.group = spec, backend, stack.group
+        self.final_norm, self.slot_bytes = stack.final_norm, stack.slot_bytes
+        self._stack = stack
+        table = weights.get(EMBEDDINGS, spec.vocab_size, spec.hidden_size)
+        self._embeddings = table.to(
+            backend.device, backend.dtype if backend.dtype.itemsize == 2 else None
+        )
+        # Rounded as transformers rounds it.
+        self._scale = float(torch.tensor(spec.embedding_scale or 1.0, dtype=backend.dtype))
+        self._cache_ids: weakref.WeakKeyDictionary[KVCache, int] = weakref.WeakKeyDictionary()
+        self._new_ids = count()
 
     def embed(self, tokens: Tensor, scaled: bool = True) -> Tensor:
         """`[rows]` to `[rows, hidden_size]`."""
-        embeddings = self._embeddings.index_select(0, tokens).float()
-        scale = self.spec.embedding_scale
-        return embeddings * scale if scale and scaled else embeddings
+        embeddings = self._embeddings.index_select(0, tokens).to(self.backend.dtype)
+        return embeddings * self._scale if scaled and self._scale != 1 else embeddings
+
+    def create_cache(self, slots: int) -> KVCache:
+        cache = self._stack.create_cache(slots)
+        self._cache_ids[cache] = cache_id = next(self._new_ids)
+        with self._together("create_cache", (cache_id, slots)):
+            return cache
 
     def __call__(
         self, embeddings: Tensor, step: Step, cache: KVCache, boundaries: Sequence[int] = ()
     ) -> DecoderOutput:
         """Runs one step. Boundary b is the residual stream that enters layer b."""
-        attention = self.backend.attention(step, cache)
-        rotations = {rotary: rotary(step.rotary_positions) for rotary in self._rotaries}
-        hidden = embeddings
-        tapped = {0: hidden}
-        for boundary, block in enumerate(self._blocks, 1):
-            hidden = block(hidden, attention, rotations[block.rotary])
-            if boundary in boundaries:
-                tapped[boundary] = hidden
-        aux = torch.cat([tapped[b] for b in boundaries], dim=1) if boundaries else hidden[:, :0]
-        return DecoderOutput(hidden, aux)
+        tensors = step.tensors
+        outline = {name: value for name, value in vars(step).items() if name not in tensors}
+        values = (self._cache_ids[cache], outline, list(tensors), boundaries)
+        with self._together("run", values, embeddings, *tensors.values()):
+            return DecoderOutput(*self._stack.run(embeddings, step, cache, boundaries))
 
-
-class OutputHead:
-    """The final norm and the projection to the vocabulary."""
-
-    def __init__(self, spec: DecoderSpec, weights: Weights, backend: Backend) -> None:
-        self.norm = load_norm(weights, "model.norm", spec.hidden_size, spec)
-        self._spec = spec
-        weight = weights.get(head_name(spec, weights), spec.vocab_size, spec.hidden_size)
-        self._project = backend.linear(Projection(weight))
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        """`[rows, hidden_size]` to logits `[rows, vocab_size]`."""
-        return self.capped(self._project(hidden, self.norm))
+    def logits(self, hidden: Tensor) -> Tensor:
+        """`[rows, hidden_size]` to float32 `[rows, vocab_size]`."""
+        with self._together("logits", (), hidden):
+            return self.capped(self._stack.logits(hidden).float())
 
     def capped(self, logits: Tensor) -> Tensor:
         """Applies the model's soft cap, if it has one, in place."""
-        if (cap := self._spec.logit_softcap) is not None:
-            for row in logits:  # PyTorch may round an element differently at another offset
-                row.div_(cap).tanh_().mul_(cap)
+        if (cap := self.spec.logit_softcap) is not None:
+            # PyTorch may round an element differently at another offset.
+            for rows in logits if self.backend.is_exact else [logits]:
+                rows.div_(cap).tanh_().mul_(cap)
         return logits
+
+    def move(self, cache: KVCache, sources: list[int], destinations: list[int]) -> None:
+        if sources:
+            with self._together("move", (self._cache_ids[cache], sources, destinations)):
+                cache.move(self.backend.indices(sources), self.backend.indices(destinations))
+
+    def memory(self) -> tuple[int, int]:
+        """The least free bytes of any rank, and the most scratch of any since the last call."""
+        with self._together("memory", ()):
+            free, scratch = zip(*_memory(self._stack), strict=True)
+            return min(free), max(scratch)
+
+    def roll_call(self) -> None:
+        """Fails if a rank is gone."""
+        with self._together("roll_call", ()):
+            _roll_call(self._stack)
+
+    def dismiss(self) -> None:
+        """Lets the other ranks end."""
+        with self._together("dismiss", ()):
+            pass
+
+    @contextmanager
+    def _together(self, call: str, values: tuple[Any, ...], *tensors: Tensor) -> Iterator[None]:
+        if self.group.size == 1:
+            yield
+            return
+        layouts = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        self.group.agree((call, values, layouts, list(self._cache_ids.values())))
+        try:
+            for tensor in tensors:
+                if tensor.numel():
+                    self.group.spread(tensor.contiguous())
+            yield
+        except RankLostError:
+            raise
+        except Exception as error:  # the others are waiting for a sum that will never come
+            raise RankLostError(f"the ranks are out of step: {one_line(error)}") from error
+
+
+@torch.inference_mode()
+def follow(stack: Stack) -> None:
+    """What every rank but the first does, until it is dismissed."""
+    backend, group = stack.backend, stack.group
+    caches: dict[int, KVCache] = {}
+    while True:
+        order: Any = group.agree(None)
+        call, values, layouts, live_ids = order
+        caches = {cache_id: cache for cache_id, cache in caches.items() if cache_id in live_ids}
+        tensors = [
+            torch.empty(shape, dtype=dtype, device=backend.device) for shape, dtype in layouts
+        ]
+        for tensor in tensors:
+            if tensor.numel():
+                group.spread(tensor)
+        if call == "dismiss":
+            return
+        with backend.stepping():
+            _obey(stack, caches, call, values, tensors)
+
+
+def _obey(
+    stack: Stack, caches: dict[int, KVCache], call: str, values: Any, tensors: list[Tensor]
+) -> None:
+    match call, values:
+        case "create_cache", (cache_id, slots):
+            caches[cache_id] = stack.create_cache(slots)
+        case "run", (cache_id, outline, names, boundaries):
+            step = Step(**outline, **dict(zip(names, tensors[1:], strict=True)))
+            stack.run(tensors[0], step, caches[cache_id], boundaries)
+        case "logits", _:
+            stack.logits(tensors[0])
+        case "move", (cache_id, sources, destinations):
+            caches[cache_id].move(*map(stack.backend.indices, (sources, destinations)))
+        case "memory", _:
+            _memory(stack)
+        case _:
+            _roll_call(stack)
+
+
+def _memory(stack: Stack) -> list[tuple[int, int]]:
+    scratch = stack.backend.peak_scratch()
+    return stack.group.gather((stack.backend.free_memory(), scratch))
+
+
+def _roll_call(stack: Stack) -> None:
+    stack.group.add_up(torch.zeros(1, device=stack.backend.device))
+    stack.backend.wait()

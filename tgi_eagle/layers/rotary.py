@@ -37,8 +37,14 @@ class Rotary:
                 self._axes[axis : 3 * sections[axis] : 3] = axis
         self._table = torch.empty(2, 0, len(frequencies))  # [cos or sin, positions, head_dim / 2]
 
-    def __call__(self, positions: Tensor) -> Rotation:
-        """The angles for `positions` `[3, rows]`."""
+    def __call__(self, positions: Tensor, is_exact: bool = False) -> Rotation:
+        """The angles for `positions` `[3, rows]`. Exact ones come from a table, on the CPU."""
+        if not is_exact:
+            if self._frequencies.device != positions.device:
+                self._frequencies = self._frequencies.to(positions.device)
+                self._axes = self._axes.to(positions.device)
+            angles = positions.T[:, self._axes] * self._frequencies
+            return Rotation(angles.cos() * self._scale, angles.sin() * self._scale)
         self._cover(int(positions.max()))
         by_frequency = positions[self._axes].T.expand(2, -1, -1)
         return Rotation(*self._table.gather(1, by_frequency))

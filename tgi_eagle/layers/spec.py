@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from tgi_eagle.backends.base import Activation
-from tgi_eagle.core.cache import CacheShape
 from tgi_eagle.layers.rotary import Rotary
 
 
@@ -35,7 +34,3 @@ class DecoderSpec:
     sublayer_output_norms: bool = False
     embedding_scale: float | None = None
     logit_softcap: float | None = None
-
-    @property
-    def cache_shape(self) -> CacheShape:
-        return CacheShape(len(self.layers), self.kv_heads, self.head_dim)

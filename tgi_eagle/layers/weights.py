@@ -4,10 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from tgi_eagle.backends.base import Projection
 from tgi_eagle.core.errors import SetupError
 
 Part = tuple[slice, ...]  # of a tensor; empty for all of it
@@ -41,15 +39,3 @@ class Weights:
                 f"but the config calls for {list(shape)}"
             )
         return stored.read(part)
-
-    def projection(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
-        weight = self.get(f"{name}.weight", outputs, inputs)
-        return Projection(weight, self.get(f"{name}.bias", outputs) if bias else None)
-
-
-def stacked(projections: list[Projection]) -> Projection:
-    """One layer whose outputs are those of `projections`, one after another."""
-    biases = [bias for _, bias in projections if bias is not None]
-    return Projection(
-        torch.cat([weight for weight, _ in projections]), torch.cat(biases) if biases else None
-    )

@@ -4,16 +4,17 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import grpc
-import torch
 
-from tgi_eagle.core.errors import RequestError, one_line
+from tgi_eagle.core.errors import RankLostError, RequestError, SetupError, one_line
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.request import Request
+from tgi_eagle.engine.warm_up import fill_memory
 from tgi_eagle.shard.batches import BatchError, Batches
 from tgi_eagle.shard.reader import RequestReader
 from tgi_eagle.wire import eagle_pb2 as eagle
@@ -21,6 +22,8 @@ from tgi_eagle.wire import generate_pb2 as v3
 from tgi_eagle.wire.transport import OPTIONS_KEY, REPORTS_KEY
 
 logger = logging.getLogger(__name__)
+
+_CLOSE_SECONDS = 5
 
 Result = TypeVar("Result")
 Context = grpc.ServicerContext
@@ -40,17 +43,28 @@ class GenerateService:
         self._default_prefill_tokens = engine.limits.max_prefill_tokens
         self._engine_thread = ThreadPoolExecutor(1, "engine")
         self._busy_since = math.inf
+        self.breakdown = Future[RankLostError]()  # once it has a result, the shard must end
+
+    def close(self) -> None:
+        if not self.breakdown.done():
+            with suppress(RankLostError, TimeoutError):
+                self._engine_thread.submit(self._engine.target.decoder.dismiss).result(
+                    _CLOSE_SECONDS
+                )
 
     def Health(self, request: v3.HealthRequest, context: Context) -> v3.HealthResponse:
         if time.monotonic() - self._busy_since > self._max_step_seconds:
             context.abort(grpc.StatusCode.UNAVAILABLE, "a step is stuck")
+        decoder = self._engine.target.decoder
+        if decoder.group.size > 1 and self._busy_since == math.inf:
+            self._submit(decoder.roll_call)  # or an idle shard would never miss a rank
         return v3.HealthResponse()
 
     def Info(self, request: v3.InfoRequest, context: Context) -> v3.InfoResponse:
         return v3.InfoResponse(
             requires_padding=False,
-            dtype=str(torch.float32),
-            device_type="cpu",
+            dtype=str(self._engine.target.backend.dtype),
+            device_type=self._engine.target.backend.device.type,
             speculate=self._engine.limits.speculate,
             support_chunking=True,
             use_prefix_caching=False,  # the router's keys ignore images
@@ -61,6 +75,7 @@ class GenerateService:
     def ServiceDiscovery(
         self, request: v3.ServiceDiscoveryRequest, context: Context
     ) -> v3.ServiceDiscoveryResponse:
+        """Only the first rank takes calls, and it leads the others."""
         return v3.ServiceDiscoveryResponse(urls=[self._url])
 
     def ClearCache(self, request: v3.ClearCacheRequest, context: Context) -> v3.ClearCacheResponse:
@@ -76,7 +91,9 @@ class GenerateService:
         return v3.FilterBatchResponse(batch=batch)
 
     def Warmup(self, request: v3.WarmupRequest, context: Context) -> v3.WarmupResponse:
-        """The router's batch is there to measure GPU memory, so on a CPU it is not run."""
+        """The router's batch is not run: it has too small a picture to measure memory with."""
+        budget = request.max_prefill_tokens or self._default_prefill_tokens
+        self._in_turn(context, lambda: self._start_over(budget))
         widest = self._engine.limits
         total = request.max_total_tokens or widest.max_total_tokens
         prompt = request.max_input_tokens or total - 1
@@ -90,13 +107,7 @@ class GenerateService:
             )
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
 
-        def apply() -> None:
-            self.batches.clear()
-            budget = request.max_prefill_tokens or self._default_prefill_tokens
-            self._engine.limits = replace(widest, max_prefill_tokens=budget)
-            self._reader.max_input_tokens, self._reader.max_total_tokens = prompt, total
-
-        self._in_turn(context, apply)
+        self._reader.max_input_tokens, self._reader.max_total_tokens = prompt, total
         # TGI's router rounds to pages, adds the draft nodes and keeps a page back. With less than
         # this, it would leave a request of the greatest length in its queue for ever.
         # It also refuses to start with a prefill budget above the capacity.
@@ -130,6 +141,13 @@ class GenerateService:
         if not running:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "Decode needs at least one batch")
         return v3.DecodeResponse(**self._step(context, started, running[0], running, {}))
+
+    def _start_over(self, prefill_tokens: int) -> None:
+        engine = self._engine
+        self.batches.clear()
+        if engine.limits.fills_memory and prefill_tokens != engine.limits.max_prefill_tokens:
+            fill_memory(engine, prefill_tokens)
+        engine.limits = replace(engine.limits, max_prefill_tokens=prefill_tokens)
 
     def _read(self, message: v3.Request, options: eagle.Options) -> Request | RequestError:
         try:
@@ -167,18 +185,28 @@ class GenerateService:
             "total_ns": total_ns,
         }
 
-    def _in_turn(self, context: Context, work: Callable[[], Result]) -> Result:
+    def _submit(self, work: Callable[[], Result]) -> Future[Result]:
         def watched() -> Result:
+            if self.breakdown.done():
+                raise self.breakdown.result()
             self._busy_since = time.monotonic()
             try:
                 return work()
+            except RankLostError as error:
+                self.breakdown.set_result(error)
+                raise
             finally:
                 self._busy_since = math.inf
 
+        return self._engine_thread.submit(watched)
+
+    def _in_turn(self, context: Context, work: Callable[[], Result]) -> Result:
         try:
-            return self._engine_thread.submit(watched).result()
-        except BatchError as error:
+            return self._submit(work).result()
+        except (BatchError, SetupError) as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except RankLostError as error:
+            context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         except Exception as error:
             logger.exception("A step failed")
             context.abort(grpc.StatusCode.INTERNAL, one_line(error))

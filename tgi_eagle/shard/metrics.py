@@ -48,6 +48,10 @@ class _EngineCollector(Collector):
             ("reused_prompt_tokens", "Those found in the cache", totals.reused_prompt_tokens),
             ("tower_calls", "Images or tiles encoded", totals.tower_calls),
             ("preemptions", "Times that a request lost its pages", totals.preemptions),
+            ("decoding_steps", "Steps that ran no prompt", totals.decoding_steps),
+            ("decoding_seconds", "Their time, with the router's", totals.decoding_seconds),
+            ("drafting_seconds", "The part that went to drafting", totals.drafting_seconds),
+            ("verifying_seconds", "The part that went to the target", totals.verifying_seconds),
         ):
             yield CounterMetricFamily(f"tgi_eagle_{name}", meaning, count)
         images = engine.target.prompter.image_cache

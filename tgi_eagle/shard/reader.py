@@ -25,6 +25,7 @@ class RequestReader:
         self._prompter = engine.target.prompter
         self._grammars = GrammarCompiler(engine.target)
         self._watermark = watermark
+        self._adapters = {name: number for number, name in enumerate(engine.target.adapters, 1)}
 
     def read(self, message: v3.Request, options: eagle.Options) -> Request:
         chooser, stopping = message.parameters, message.stopping_parameters
@@ -41,8 +42,6 @@ class RequestReader:
             answer_presence_penalty=options.answer_presence_penalty,
             watermark=self._watermark if chooser.watermark else None,
         )
-        # `adapter_id` is not read: TGI sends a chat's `model` there, and means the base model by
-        # any name that is not a loaded adapter's.
         return Request(
             self.prompt(message),
             max_new_tokens=stopping.max_new_tokens,
@@ -53,6 +52,8 @@ class RequestReader:
             speculate=options.speculate if options.HasField("speculate") else None,
             grammar=self._grammar(chooser, options),
             prompt_logprobs=message.prefill_logprobs,
+            # TGI sends a chat's `model` here, and means the base model by any other name.
+            adapter=self._adapters.get(message.adapter_id, 0),
         )
 
     def prompt(self, message: v3.Request) -> Prompt:

@@ -1,14 +1,15 @@
-"""Serves an engine on a Unix socket."""
+"""Serves an engine on a Unix socket, and on TCP if asked."""
 
+import logging
 import socket
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
 
-from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.errors import RankLostError, SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.request import Watermark
@@ -18,21 +19,33 @@ from tgi_eagle.shard.reader import RequestReader
 from tgi_eagle.wire import eagle_pb2_grpc, generate_pb2_grpc
 from tgi_eagle.wire.transport import CHANNEL_OPTIONS, socket_path
 
+logger = logging.getLogger(__name__)
+
 _CALL_THREADS = 32  # well above the most checks that our router runs at once
 _GRACE_SECONDS = 5
 
 
 @contextmanager
-def serving(engine: Engine, uds_path: str, options: ModelOptions) -> Iterator[None]:
-    """The socket's file appears when the shard is ready, which is the sign that launchers await."""
+def serving(
+    engine: Engine, uds_path: str, options: ModelOptions, tcp_address: str | None = None
+) -> Iterator[Future[RankLostError]]:
+    """Yields what tells of a breakdown. The socket's file is the sign that launchers await."""
     path = Path(socket_path(uds_path))
     _refuse_live_socket(path)
     reader = RequestReader(engine, Watermark(options.watermark_gamma, options.watermark_delta))
     generate = GenerateService(engine, reader, f"unix://{path}", options.max_step_seconds)
     extras = EagleService(engine, reader, generate.batches)
-    server = grpc.server(ThreadPoolExecutor(_CALL_THREADS, "call"), options=CHANNEL_OPTIONS)
+    server = grpc.server(
+        ThreadPoolExecutor(_CALL_THREADS, "call"),
+        options=(*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)),
+    )
     generate_pb2_grpc.add_TextGenerationServiceServicer_to_server(generate, server)
     eagle_pb2_grpc.add_EagleServiceServicer_to_server(extras, server)
+    try:
+        if tcp_address is not None:
+            logger.info("Listening on TCP port %d", server.add_insecure_port(tcp_address))
+    except RuntimeError as error:
+        raise SetupError(f"cannot listen on {tcp_address}; it must be a free HOST:PORT") from error
     try:
         server.add_insecure_port(f"unix:{path}")
     except RuntimeError as error:
@@ -41,10 +54,25 @@ def serving(engine: Engine, uds_path: str, options: ModelOptions) -> Iterator[No
         ) from error
     server.start()
     try:
-        yield
+        yield generate.breakdown
     finally:
         server.stop(_GRACE_SECONDS).wait()
         path.unlink(missing_ok=True)
+        generate.close()
+
+
+@contextmanager
+def marked_ready(uds_path: str, rank: int) -> Iterator[None]:
+    """A later rank takes no calls, but TGI's launcher waits for its socket all the same."""
+    path = Path(socket_path(uds_path, rank))
+    _refuse_live_socket(path)
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(path))
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def _refuse_live_socket(path: Path) -> None:

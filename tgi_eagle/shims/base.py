@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
+from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.step import RotaryLayout
 from tgi_eagle.layers.spec import DecoderSpec
@@ -27,6 +28,7 @@ class VisionParts:
     config: Any  # transformers' config for the whole model
     tokenizer: Any
     weights: Weights
+    backend: Backend
     max_image_edge: int | None
 
     def image_processor(self, kind: Any) -> Any:
@@ -37,14 +39,16 @@ class VisionParts:
             raise SetupError(f"{self.checkpoint.folder}: {one_line(error)}") from error
 
     def module(self, prefix: str, build: Callable[[], Module]) -> Module:
-        """One of transformers' modules, in float32, filled from the tensors under `prefix`."""
+        """One of transformers' modules, on the device, filled from the tensors under `prefix`."""
         with no_init_weights():
             module = build().float().eval().requires_grad_(False)
         for name, tensor in module.state_dict().items():
             # Some releases of transformers nest SigLIP one level deeper.
             stored = f"{prefix}.{name.removeprefix('vision_model.')}"
             tensor.copy_(self.weights.get(stored, *tensor.shape))
-        return module
+        for weight in module.parameters():  # buffers, such as rotary frequencies, stay float32
+            weight.data = weight.data.to(self.backend.dtype)
+        return module.to(self.backend.device)
 
 
 class Vision(ABC):
@@ -59,6 +63,10 @@ class Vision(ABC):
         if self.placeholder is None:
             raise ValueError(f"the tokenizer has no token for image_token_id {self.placeholder_id}")
         self._max_image_edge = parts.max_image_edge
+        self._backend = parts.backend
+
+    def _on_device(self, pixels: Tensor) -> Tensor:
+        return self._backend.upload(pixels).to(self._backend.dtype)
 
     @abstractmethod
     def prepare(self, picture: Image.Image) -> PromptImage:

@@ -63,6 +63,9 @@ class Baseline:
         tokens: list[int] = output[0, inputs["input_ids"].shape[1] :].tolist()
         return tokens
 
+    def text(self, tokens: list[int]) -> str:
+        return str(self._processor.decode(tokens, skip_special_tokens=True))
+
     def shortfalls(self, inputs: Any, answer: list[int]) -> list[float]:
         """Leads `generate` along an answer. For each token, how far its logit is below the best."""
         shortfalls: list[float] = []

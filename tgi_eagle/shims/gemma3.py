@@ -62,7 +62,7 @@ class Gemma3Vision(Vision):
         return PromptImage(self._text, [pixels], self._encode)
 
     def _encode(self, pixels: Tensor) -> Tensor:
-        patches = self._tower(pixel_values=pixels).last_hidden_state
+        patches = self._tower(pixel_values=self._on_device(pixels)).last_hidden_state
         return torch.flatten(self._projector(patches), 0, 1)
 
 

@@ -55,7 +55,7 @@ class Idefics3Vision(Vision):
         return PromptImage(text, tiles, self._encode)
 
     def _encode(self, tile: Tensor) -> Tensor:
-        patches = self._tower(pixel_values=tile[None]).last_hidden_state
+        patches = self._tower(pixel_values=self._on_device(tile[None])).last_hidden_state
         return torch.flatten(self._connector(patches), 0, 1)
 
 

@@ -12,7 +12,7 @@ class ImageCache:
     """Holds pixels until they are encoded, and features from then on. Safe across threads."""
 
     def __init__(self, capacity_bytes: int) -> None:
-        self._capacity_bytes = capacity_bytes
+        self.capacity_bytes = capacity_bytes
         self._images: OrderedDict[bytes, PromptImage] = OrderedDict()  # the newest last
         self._lock = threading.Lock()
 
@@ -28,7 +28,7 @@ class ImageCache:
         if image is None:
             image = prepare()
             image.digest = digest
-        return self._remember(image) if self._capacity_bytes else image
+        return self._remember(image) if self.capacity_bytes else image
 
     def clear(self) -> None:
         with self._lock:
@@ -38,7 +38,7 @@ class ImageCache:
         with self._lock:
             image = self._images.setdefault(image.digest, image)
             self._images.move_to_end(image.digest)
-            excess = sum(each.size_bytes for each in self._images.values()) - self._capacity_bytes
+            excess = sum(each.size_bytes for each in self._images.values()) - self.capacity_bytes
             # The newest stays even if it is too large: its features will be far smaller.
             while excess > 0 and len(self._images) > 1:
                 excess -= self._images.popitem(last=False)[1].size_bytes

@@ -51,7 +51,8 @@ class Qwen25Vision(Vision):
         height, width = (patch_grid[0, 1:] // self._processor.merge_size).tolist()
 
         def encode(patches: Tensor) -> Tensor:
-            features: Tensor = self._tower(patches, grid_thw=patch_grid).pooler_output
+            grid = self._backend.upload(patch_grid)
+            features: Tensor = self._tower(self._on_device(patches), grid_thw=grid).pooler_output
             return features
 
         text = self._start + self.placeholder * (height * width) + self._end

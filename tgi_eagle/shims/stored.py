@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from tgi_eagle.core.errors import SetupError, one_line
-from tgi_eagle.layers.decoder import EMBEDDINGS, head_name
 from tgi_eagle.layers.spec import DecoderSpec
+from tgi_eagle.layers.stack import EMBEDDINGS, head_name
 from tgi_eagle.layers.weights import Weights
 from tgi_eagle.shims import SHIMS
 from tgi_eagle.shims.base import Shim
@@ -60,17 +60,23 @@ def open_model(
 
 def _describe(checkpoint: Checkpoint) -> tuple[Shim, Any, DecoderSpec]:
     if checkpoint.has("adapter_config.json") and not checkpoint.has("config.json"):
-        raise SetupError(f"{checkpoint.folder} holds a LoRA adapter, and those are not supported")
+        raise SetupError(f"{checkpoint.folder} holds a LoRA adapter; give it as --lora-adapters")
     path, settings = checkpoint.require("config.json"), checkpoint.read_json("config.json")
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in SHIMS:
         raise SetupError(
             f"{path}: model_type {model_type!r} is not supported; these are: {', '.join(SHIMS)}"
         )
-    if settings.get("quantization_config"):
+    if _has_quantised_weights(settings.get("quantization_config")):
         raise SetupError(f"{path}: quantization_config: quantised weights are not supported")
     try:
         config = AutoConfig.from_pretrained(checkpoint.folder)
         return SHIMS[model_type], config, SHIMS[model_type].describe_decoder(config)
     except Exception as error:  # transformers' validators have no common base class
         raise SetupError(f"{path}: {one_line(error)}") from error
+
+
+def _has_quantised_weights(scheme: Any) -> bool:
+    """A checkpoint may also have been calibrated for an 8-bit cache alone."""
+    is_for_cache = isinstance(scheme, dict) and scheme.get("kv_cache_scheme")
+    return bool(scheme.get("config_groups") if is_for_cache else scheme)

@@ -7,71 +7,97 @@ import torch
 from transformers import AutoTokenizer
 
 from tgi_eagle.backends.base import Backend
+from tgi_eagle.core.cache import FP8_DTYPES
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.group import ALONE, Group
-from tgi_eagle.core.options import DEFAULT_IMAGE_CACHE_MIB
-from tgi_eagle.layers.decoder import Decoder, OutputHead
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.layers.block import Materials
+from tgi_eagle.layers.decoder import Decoder
+from tgi_eagle.layers.stack import Stack
+from tgi_eagle.shims.adapters import load_adapter, locate_adapters
 from tgi_eagle.shims.base import VisionParts
 from tgi_eagle.shims.checkpoint import Checkpoint
 from tgi_eagle.shims.image_cache import ImageCache
 from tgi_eagle.shims.prompter import Prompter
 from tgi_eagle.shims.stored import StoredModel, open_model
 
-_DTYPES = {None: None, "bfloat16": torch.bfloat16, "float32": torch.float32}
+_DTYPES = {
+    None: None,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+}
 
 
 @dataclass(frozen=True)
 class Target(StoredModel):
     decoder: Decoder
-    head: OutputHead
     prompter: Prompter
     tokenizer: Any
     eos_token_ids: frozenset[int]
     max_image_edge: int | None
-    group: Group = ALONE  # the processes that each hold a slice of it
+    adapters: tuple[str, ...]  # their names; the first is number 1
 
     @property
     def backend(self) -> Backend:
         return self.decoder.backend
 
 
-def load_target(
-    model_id: str,
-    backend: Backend,
-    *,
-    revision: str | None = None,
-    dtype: str | None = None,
-    max_image_edge: int | None = None,
-    image_cache_mib: int = DEFAULT_IMAGE_CACHE_MIB,
-) -> Target:
-    """`dtype` is the precision that weights are rounded to; by default, the checkpoint's."""
-    if dtype not in _DTYPES:
-        raise SetupError(f"--dtype {dtype} is not supported; choose bfloat16 or float32")
-    model = open_model(model_id, revision, _DTYPES[dtype])
-    checkpoint, config, spec, weights = model.checkpoint, model.config, model.spec, model.weights
-    if model.shim.vision is None and max_image_edge is not None:
-        raise SetupError(f"--max-image-edge does not apply to {model_id}, which takes text only")
+def load_stack(
+    options: ModelOptions, backend: Backend, group: Group = ALONE
+) -> tuple[StoredModel, Stack, tuple[str, ...]]:
+    """What every rank loads: its slice of the decoder, and the adapters, whose names come last."""
+    if options.dtype not in _DTYPES or (options.dtype == "float16" and not backend.runs_ahead):
+        raise SetupError(f"--dtype {options.dtype} is not for a CPU; choose bfloat16 or float32")
+    if options.kv_cache_dtype not in (None, *FP8_DTYPES):
+        raise SetupError(f"--kv-cache-dtype must be {' or '.join(FP8_DTYPES)}")
+    if options.kv_cache_dtype and backend.is_exact:
+        raise SetupError(f"--kv-cache-dtype is not for the {backend.name} backend")
+    located = locate_adapters(options.lora_adapters)
+    model = open_model(options.model_id, options.revision, _DTYPES[options.dtype])
+    adapters = [load_adapter(name, checkpoint, model) for name, checkpoint in located.items()]
+    materials = Materials(model.spec, model.weights, backend, group, adapters)
+    try:
+        return model, Stack(materials, FP8_DTYPES.get(options.kv_cache_dtype or "")), tuple(located)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"{options.model_id} does not fit on the GPU; raise --num-shard"
+        ) from error
+
+
+def load_target(options: ModelOptions, backend: Backend, group: Group = ALONE) -> Target:
+    """What the first rank loads. It alone has the embeddings, vision tower and tokenizer."""
+    model, stack, adapters = load_stack(options, backend, group)
+    checkpoint, config, edge = model.checkpoint, model.config, options.max_image_edge
+    if model.shim.vision is None and edge is not None:
+        raise SetupError(
+            f"--max-image-edge does not apply to {model.model_id}, which takes text only"
+        )
     tokenizer = _load_tokenizer(checkpoint)
 
     vision = None
     if model.shim.vision is not None:
-        parts = VisionParts(checkpoint, config, tokenizer, weights, max_image_edge)
         try:
-            vision = model.shim.vision(parts)
+            vision = model.shim.vision(
+                VisionParts(checkpoint, config, tokenizer, model.weights, backend, edge)
+            )
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise SetupError(
                 f"{checkpoint.require('config.json')}: the vision settings cannot be used: "
                 f"{one_line(error)}"
             ) from error
-    template, image_cache = _chat_template(checkpoint, tokenizer), ImageCache(image_cache_mib << 20)
+    template, images = (
+        _chat_template(checkpoint, tokenizer),
+        ImageCache(options.image_cache_mib << 20),
+    )
     return Target(
         **vars(model),
-        decoder=Decoder(spec, weights, backend),
-        head=OutputHead(spec, weights, backend),
-        prompter=Prompter(spec, tokenizer, template, vision, image_cache),
+        decoder=Decoder(stack, model.weights),
+        prompter=Prompter(model.spec, tokenizer, template, vision, images),
         tokenizer=tokenizer,
         eos_token_ids=_eos_token_ids(checkpoint, config, tokenizer),
-        max_image_edge=max_image_edge,
+        max_image_edge=edge,
+        adapters=adapters,
     )
 
 

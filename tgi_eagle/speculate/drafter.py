@@ -41,6 +41,7 @@ class TreeBudget(NamedTuple):
     context: Context
     nodes: int  # below the root
     depth: int
+    floor: float | None = None  # the least chance at which a node is worth going on from
 
 
 class Drafter(Protocol):

@@ -4,7 +4,7 @@ Draft entry i depends on token i + 1, so it is stored at logical position i + 1:
 on no later token, and a tree's nodes sit where the target's do. Position 0 stays empty.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,12 +12,14 @@ from torch import Tensor
 from tgi_eagle.core.cache import KVCache
 from tgi_eagle.core.options import MAX_SPECULATE
 from tgi_eagle.core.step import Step, StepBuilder
+from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.drafts.config import EagleConfig
-from tgi_eagle.drafts.eagle import EagleNetwork, draft_rotary
+from tgi_eagle.drafts.eagle import Attend, EagleNetwork, draft_rotary
 from tgi_eagle.drafts.parts import Guess
 from tgi_eagle.shims.target import Target
-from tgi_eagle.speculate.drafter import Committed
+from tgi_eagle.speculate.device_trees import grow_on_device
+from tgi_eagle.speculate.drafter import Committed, Context, TreeBudget
 from tgi_eagle.speculate.growing import GrowingDrafter, Growth
 from tgi_eagle.speculate.tree_search import Paths, most_expanded
 
@@ -28,28 +30,48 @@ class EagleDrafter(GrowingDrafter):
         assert isinstance(config, EagleConfig)
         self._passes = config.passes_before_heads if config.parallel_heads else MAX_SPECULATE
         super().__init__(draft, target, self._passes + config.parallel_heads, paths)
-        self.slot_bytes = config.cache_shape.slot_bytes
+        self.slot_bytes = config.cache_shape.slot_elements * target.backend.dtype.itemsize
         self._config = config
         tensors = draft.tensors_with_head(target)
         self._network = EagleNetwork(config, tensors, target.decoder, target.backend)
         self._rotary = draft_rotary(config)
-        self._cache = KVCache(config.cache_shape, 0)
+        self._grows_on_device = target.backend.runs_ahead and not (paths or config.parallel_heads)
+        self._device_token_ids = draft.token_ids.to(target.backend.device)
+        self.allocate(0)
 
     def allocate(self, slots: int) -> None:
-        self._cache = KVCache(self._config.cache_shape, slots)
+        backend = self._backend
+        self._cache = KVCache(self._config.cache_shape, slots, backend.device, backend.dtype)
 
     def lookahead(self, nodes: int) -> int:
         return most_expanded(nodes)
 
+    def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
+        if not self._grows_on_device:
+            return super().propose(budgets)
+        trees: dict[Context, Tree] = {}
+        for nodes in {budget.nodes for budget in budgets}:
+            contexts = [budget.context for budget in budgets if budget.nodes == nodes]
+            trees |= zip(contexts, self._grow_on_device(contexts, nodes), strict=True)
+        return [trees[budget.context] for budget in budgets]
+
+    def _grow_on_device(self, contexts: list[Context], nodes: int) -> Sequence[Tree]:
+        def describe(shape: Tree, first: int) -> Step:
+            return self._describe_nodes((context, shape, first) for context in contexts)
+
+        roots = Guess(*map(torch.stack, zip(*(self._roots[c] for c in contexts), strict=True)))
+        given = (self._device_token_ids, self._backend, describe, self._run_nodes)
+        return grow_on_device(contexts, nodes, roots, *given)
+
     def _catch_up(self, committed: Sequence[Committed]) -> Guess:
-        builder = StepBuilder(prefix_start=1)
+        builder, backend = StepBuilder(prefix_start=1), self._backend
         last_rows = []
         for context, start, aux in committed:
             tokens = context.tokens[start + 1 : start + 1 + len(aux)]
             layout = self._config.rotary_layout(context.prompt)
             builder.add_chain(context.table, layout, start + 1, tokens)
             last_rows.append(len(builder) - 1)
-        step = builder.build()
+        step = builder.build(backend.upload)
 
         embeddings = self._network.embed(step.tokens)
         states = self._read(torch.cat([item.aux for item in committed]))
@@ -59,27 +81,40 @@ class EagleDrafter(GrowingDrafter):
                 context.prompt.overlay_images(embeddings[rows], start + 1)
             elif self._config.image_rows == "blank":
                 context.prompt.blank_images(states[rows], start)
-        return self._run(step, embeddings, self._network.fuse(states), torch.tensor(last_rows))
+        inputs = (embeddings, states, backend.indices(last_rows))
+        return Guess(*backend.run(self._first_pass, step, self._cache, *inputs))
 
     def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> Guess:
         if depth >= self._passes:
             return Guess(parents, self._network.guess_ahead(parents, depth - self._passes))
-        builder = StepBuilder(prefix_start=1)
-        for growth in growths:
-            context, search = growth.context, growth.search
-            layout, root = self._config.rotary_layout(context.prompt), len(context.tokens) - 1
-            builder.add_nodes(context.table, layout, root, search.expanded, search.frontier.start)
-        step = builder.build()
-        return self._run(step, self._network.embed(step.tokens), parents)
+        frontiers = ((g.context, g.search.expanded, g.search.frontier.start) for g in growths)
+        return self._run_nodes(self._describe_nodes(frontiers), parents)
 
-    def _run(
-        self, step: Step, embeddings: Tensor, hidden: Tensor, query_rows: Tensor | None = None
+    def _describe_nodes(self, frontiers: Iterable[tuple[Context, Tree, int]]) -> Step:
+        builder = StepBuilder(prefix_start=1)
+        for context, tree, first in frontiers:
+            layout = self._config.rotary_layout(context.prompt)
+            builder.add_nodes(context.table, layout, len(context.tokens) - 1, tree, first)
+        return builder.build(self._backend.upload)
+
+    def _run_nodes(self, step: Step, parents: Tensor) -> Guess:
+        return Guess(*self._backend.run(self._later_pass, step, self._cache, parents))
+
+    def _first_pass(
+        self, step: Step, cache: KVCache, embeddings: Tensor, states: Tensor, last_rows: Tensor
     ) -> Guess:
-        specs, rotation = self._network.attention_specs, self._rotary(step.rotary_positions)
+        attend = self._attend(step, cache, last_rows)
+        return self._network(embeddings, self._network.fuse(states), attend, last_rows)
+
+    def _later_pass(self, step: Step, cache: KVCache, parents: Tensor) -> Guess:
+        return self._network(self._network.embed(step.tokens), parents, self._attend(step, cache))
+
+    def _attend(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attend:
+        backend, specs = self._backend, self._network.attention_specs
+        rotation = self._rotary(step.rotary_positions, backend.is_exact)
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             rows = query_rows if layer == len(specs) - 1 else None
-            attention = self._backend.attention(step, self._cache, rows)
-            return attention(qkv, layer, specs[layer], rotation)
+            return backend.attention(step, cache, rows)(qkv, layer, specs[layer], rotation)
 
-        return self._network(embeddings, hidden, attend, query_rows)
+        return attend

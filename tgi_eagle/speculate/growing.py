@@ -38,7 +38,7 @@ class GrowingDrafter(ABC):
         self._paths = paths
         self._token_ids = draft.token_ids
         self._backend = target.backend
-        self._target_norm = target.head.norm if draft.config.reads_final_state else None
+        self._target_norm = target.decoder.final_norm if draft.config.reads_final_state else None
         self._roots: WeakKeyDictionary[Context, Guess] = WeakKeyDictionary()
 
     def allocate(self, slots: int) -> None:  # noqa: B027 - most have no cache
@@ -77,7 +77,7 @@ class GrowingDrafter(ABC):
     def _search(self, budget: TreeBudget) -> Search:
         root, depth = budget.context.tokens[-1], min(budget.depth, self.most_depth)
         if self._paths is None:
-            return TreeSearch(root, budget.nodes, depth)
+            return TreeSearch(root, budget.nodes, depth, budget.floor)
         return FixedSearch(root, self._paths[: budget.nodes], depth)
 
     def _run_frontiers(self, growths: list[Growth], depth: int) -> None:
@@ -91,7 +91,7 @@ class GrowingDrafter(ABC):
             growth.guesses += [next(guesses) for _ in growth.search.frontier]
 
     def _children(self, growth: Growth, node: int) -> list[tuple[int, float]]:
-        scores = growth.guesses[node].logits
+        scores = growth.guesses[node].logits.to("cpu", torch.float32)
         if noise := growth.context.noise:
             position = len(growth.context.tokens) + growth.search.expanded.depth(node)
             scores = (scores - scores.max()) / noise.temperature

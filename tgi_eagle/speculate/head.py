@@ -1,13 +1,17 @@
 """SpeculativeHead: the target's output head and the drafter, behind one guard."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from tgi_eagle.core.tree import ROOT, Tree
 from tgi_eagle.shims.target import Target
-from tgi_eagle.speculate.drafter import Committed, Drafter, TreeBudget
+from tgi_eagle.speculate.device_trees import DeviceTree
+from tgi_eagle.speculate.drafter import Committed, Context, Drafter, TreeBudget
+from tgi_eagle.speculate.planner import MOST_DRAFTED, TreePlanner
 
 logger = logging.getLogger(__name__)
 
@@ -19,10 +23,16 @@ class SpeculativeHead:
 
     def __init__(self, target: Target, drafter: Drafter | None) -> None:
         self.drafter = drafter
+        self.planner: TreePlanner | None = None  # without one, every tree is as large as allowed
         self.failures = 0
         self._failures_in_a_row = 0
-        self._output_head = target.head
-        self._vocab_size = target.spec.vocab_size
+        self._decoder = target.decoder
+        # What the drafter has yet to see: the position of the first row, and the aux states.
+        self._backlog: WeakKeyDictionary[Context, tuple[int, list[Tensor]]] = WeakKeyDictionary()
+
+    @property
+    def is_active(self) -> bool:
+        return self.drafter is not None or self.planner is not None
 
     @property
     def boundaries(self) -> tuple[int, ...]:
@@ -30,44 +40,91 @@ class SpeculativeHead:
 
     def lookahead(self, nodes: int) -> int:
         """The slots after the root that drafting and verifying a tree of this size may write."""
-        return 0 if self.drafter is None else max(nodes, self.drafter.lookahead(nodes))
+        drafted = nodes if self.planner is None else min(nodes, MOST_DRAFTED)
+        return nodes if self.drafter is None else max(nodes, self.drafter.lookahead(drafted))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The target's logits `[rows, vocab_size]`."""
-        return self._output_head(hidden)
+        return self._decoder.logits(hidden)
 
     def extend(self, committed: Sequence[Committed]) -> None:
-        committed = [item for item in committed if not item.context.draft_is_stale]
+        """The drafter gets them when it is next asked, or when a page fills and may be shared.
+
+        So a draft that is resting costs one pass a page.
+        """
+        if self.drafter is None:
+            return
+        due = []
+        for context, start, aux in committed:
+            first, states = self._backlog.get(context, (start, []))
+            if first + sum(map(len, states)) != start:  # it has lost its pages since
+                first, states = start, []
+            self._backlog[context] = (first, [*states, aux])
+            if first // context.table.page_size < (start + len(aux)) // context.table.page_size:
+                due.append(context)
+        self.catch_up(due)
+
+    def propose(self, budgets: Sequence[TreeBudget], rows: int) -> list[Tree]:
+        """`rows` is the size that the step would have with no tree."""
+        trees: dict[Context, Tree] = {}
+        if wanted := [budget for budget in budgets if budget.nodes]:
+            if self.planner is None:
+                trees = dict(zip((b.context for b in wanted), self._draft(wanted), strict=True))
+            else:
+                trees = self.planner.plan(wanted, rows, self._draft if self.drafter else None)
+        return [trees.get(b.context) or Tree(b.context.tokens[-1]) for b in budgets]
+
+    def review(self, trees: Iterable[Tree], seconds: float | None) -> None:
+        """Call it when a step's tokens are out, with its time if it ran no prompt."""
+        if on_device := [tree for tree in trees if isinstance(tree, DeviceTree)]:
+            if any(tree.has_failed for tree in on_device):
+                self._note_failure(ArithmeticError("the draft's logits are not finite"))
+            else:
+                self._failures_in_a_row = 0
+        if self.planner is not None:
+            self.planner.learn(seconds)
+
+    def catch_up(self, contexts: Iterable[Context]) -> None:
+        """Shows the drafter what it has yet to see of these."""
+        owed = [(c, *self._backlog.pop(c)) for c in contexts if c in self._backlog]
+        committed = [
+            Committed(context, first, states[0] if len(states) == 1 else torch.cat(states))
+            for context, first, states in owed
+            if not context.draft_is_stale
+        ]
         if self.drafter is None or not committed:
             return
         try:
             self.drafter.extend(committed)
-        except Exception:
+        except Exception as error:
             for item in committed:
                 item.context.draft_is_stale = True
-            self._note_failure()
+            self._note_failure(error)
 
-    def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
-        trees = {budget.context: Tree(budget.context.tokens[-1]) for budget in budgets}
-        wanted = [b for b in budgets if b.nodes and not b.context.draft_is_stale]
-        if self.drafter is not None and wanted:
+    def _draft(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
+        self.catch_up(budget.context for budget in budgets)
+        trees: dict[Context, Tree] = {}
+        if self.drafter is not None and (
+            able := [b for b in budgets if not b.context.draft_is_stale]
+        ):
             try:
-                proposed = zip(wanted, self.drafter.propose(wanted), strict=True)
-                trees |= {budget.context: self._checked(tree, budget) for budget, tree in proposed}
-                self._failures_in_a_row = 0
-            except Exception:
-                self._note_failure()
-        return list(trees.values())
+                proposed = zip(able, self.drafter.propose(able), strict=True)
+                trees = {budget.context: self._checked(tree, budget) for budget, tree in proposed}
+                if not any(isinstance(tree, DeviceTree) for tree in trees.values()):
+                    self._failures_in_a_row = 0
+            except Exception as error:
+                self._note_failure(error)
+        return [trees.get(b.context) or Tree(b.context.tokens[-1]) for b in budgets]
 
     def _checked(self, tree: Tree, budget: TreeBudget) -> Tree:
         if tree.tokens[ROOT] != budget.context.tokens[-1] or len(tree) > 1 + budget.nodes:
             raise ValueError("the draft's tree has the wrong root or too many nodes")
-        if not all(0 <= token < self._vocab_size for token in tree.tokens):
+        if not 0 <= min(tree.tokens) <= max(tree.tokens) < self._decoder.spec.vocab_size:
             raise ValueError("the draft proposed a token outside the vocabulary")
         return tree
 
-    def _note_failure(self) -> None:
-        logger.exception("The draft failed, so this step is plain")
+    def _note_failure(self, error: Exception) -> None:
+        logger.error("The draft failed, so this step is plain", exc_info=error)
         self.failures += 1
         self._failures_in_a_row += 1
         if self._failures_in_a_row == _FAILURES_TO_GIVE_UP:

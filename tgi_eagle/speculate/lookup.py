@@ -99,5 +99,7 @@ class LookupDrafter:
         period = len(tokens) - matcher.source  # a match that runs into its own copy repeats
         for ahead in range(min(budget.nodes, budget.depth) if matcher.length else 0):
             chance *= self._odds.chance(matcher.length + ahead)
+            if chance < (budget.floor or 0):
+                break
             node = tree.add(node, tokens[matcher.source + ahead % period], chance)
         return tree

@@ -39,10 +39,12 @@ class MlpDrafter(GrowingDrafter):
 
     def _catch_up(self, committed: Sequence[Committed]) -> Guess:
         tokens = [context.tokens[start + len(aux)] for context, start, aux in committed]
-        return self._network(self._read(_newest_states(committed)), torch.tensor(tokens), 0)
+        return self._network(
+            self._read(_newest_states(committed)), self._backend.indices(tokens), 0
+        )
 
     def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> Guess:
-        return self._network(parents, torch.tensor(frontier_tokens(growths)), depth)
+        return self._network(parents, self._backend.indices(frontier_tokens(growths)), depth)
 
 
 def _newest_states(committed: Sequence[Committed]) -> Tensor:

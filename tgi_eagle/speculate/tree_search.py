@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple, Protocol
 
 from tgi_eagle.core.errors import SetupError
@@ -12,11 +13,13 @@ from tgi_eagle.core.tree import ROOT, Tree
 Children = Sequence[tuple[int, float]]  # tokens with their log-probabilities, the likeliest first
 Paths = Sequence[tuple[int, ...]]  # each node as the ranks that lead to it, shorter ones first
 
+MOST_CHILDREN = 8
 _MOST_EXPANDED = 4  # nodes of one level
 # A level costs a pass of the draft, which the children of unlikely nodes don't repay.
-_WORTH_EXPANDING = math.log(0.15)
+_USUAL_FLOOR = 0.15
 
 
+@cache
 def most_expanded(nodes: int) -> int:
     """A bound on the nodes that the search expands for a tree of this size."""
     return sum(min(_MOST_EXPANDED, left) for left in range(nodes))
@@ -39,8 +42,9 @@ class _Candidate(NamedTuple):
 
 
 class TreeSearch:
-    def __init__(self, root_token: int, nodes: int, depth: int) -> None:
-        self.width = min(nodes, 8)
+    def __init__(self, root_token: int, nodes: int, depth: int, floor: float | None = None) -> None:
+        self.width = min(nodes, MOST_CHILDREN)
+        self._least_score = math.log(floor or _USUAL_FLOOR)
         self.expanded = Tree(root_token)
         self.frontier = range(1)
         self._nodes = nodes
@@ -63,7 +67,7 @@ class TreeSearch:
             for candidate in self._best[: self._nodes - 1]
             if candidate.path[:-1] in parents
             and len(candidate.path) < self._depth
-            and candidate.score >= _WORTH_EXPANDING
+            and candidate.score >= self._least_score
         ]
         first = len(self.expanded)
         for candidate in promising[:_MOST_EXPANDED]:

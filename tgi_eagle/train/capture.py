@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tgi_eagle.core.chat import Message
+from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import RequestError
-from tgi_eagle.core.group import NEVER, Deadline
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits, default_cache_tokens
@@ -27,6 +27,7 @@ from tgi_eagle.train.features import Features
 from tgi_eagle.train.settings import CaptureSettings
 
 _BATCH = 40
+_MOST_CACHE_TOKENS = 65_536
 # Answers take these in turn, so the draft meets both greedy and sampled text. 0 is greedy.
 _TEMPERATURES = (0.0, 0.7, 0.5, 0.9)
 _UNRUN_TOKENS = 2  # of a finished answer, whose last step is not committed
@@ -70,10 +71,11 @@ class StateRecorder:
 
 def private_engine(target: Target, drafter: Drafter | None = None) -> Engine:
     """Without a prefix cache, since a reused prefix would have no hidden states."""
-    spec = target.spec
-    cache_tokens = default_cache_tokens(spec.max_positions, spec.cache_shape.slot_bytes)
-    limits = Limits(target.group.agree(cache_tokens), spec.max_positions, prefix_caching=False)
-    return Engine(target, drafter, limits)
+    context, (free_bytes, _) = target.spec.max_positions, target.decoder.memory()
+    tokens = default_cache_tokens(
+        min(context, _MOST_CACHE_TOKENS), target.decoder.slot_bytes, free_bytes // 2
+    )
+    return Engine(target, drafter, Limits(tokens, context, prefix_caching=False))
 
 
 class Capturer:
@@ -100,12 +102,12 @@ class Capturer:
                         running[self._admit(task)] = task
                 except RequestError as error:
                     self._skips.note(task.row.location, "refused by the target", error)
-                if not running and deadline.has_passed(self._target.group):
+                if not running and deadline.has_passed:
                     return
             if not running:
                 return
             self._engine.step(running)
-            is_late = deadline.has_passed(self._target.group)
+            is_late = deadline.has_passed
             is_late &= any(len(sequence.answer) > _UNRUN_TOKENS for sequence in running)
             for sequence in [each for each in running if each.finish_reason or is_late]:
                 task = running.pop(sequence)
@@ -140,6 +142,7 @@ class Capturer:
         features = Features.without_states(replace(prompt, tokens=tokens), answer, task.subject)
         if not self._settings.keep_states:
             return features
+        self._engine.head.catch_up([sequence.context])
         states = self._recorder.states(sequence.context)[: len(tokens)]
         width = self._target.spec.hidden_size
         return features.with_states(self._target, states[:, :-width], states[:, -width:])

@@ -2,7 +2,7 @@
 
 import torch
 
-from tgi_eagle.core.group import Deadline
+from tgi_eagle.core.deadline import Deadline
 from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.engine.replay import Recording, replay
 from tgi_eagle.engine.request import Request
@@ -33,13 +33,13 @@ class Judge:
 
         answering = deadline.share(0.5)
         while not all(each.finish_reason for each in sequences.values()):
-            if answering.has_passed(target.group):
+            if answering.has_passed:
                 break
             engine.step(sequences.values())
         self.recordings = [
             Recording.make(target, each.request.prompt, [t.id for t in each.answer], boundaries)
             for each in sequences.values()
-            if len(each.answer) > 1 and not deadline.has_passed(target.group)
+            if len(each.answer) > 1 and not deadline.has_passed
         ]
 
     def tokens_per_step(self, draft: Draft, nodes: int) -> float:

@@ -101,9 +101,9 @@ class Learner:
     def _loss(self, samples: Sequence[Features], update: int) -> Tensor:
         """Summed over the rows, and averaged over the depths by their decaying weights."""
         answers, measure = Answers.of(samples, self._backend.device), LOSSES[self._settings.loss]
-        teacher = self._target.head.capped((answers.after @ self._teacher_head.T).float()).softmax(
-            1
-        )
+        teacher = self._target.decoder.capped(
+            (answers.after @ self._teacher_head.T).float()
+        ).softmax(1)
         terms, weights = [], 0.0
         for depth, logits in self._predict(samples, answers, update):
             losses = measure(logits.float(), teacher[answers.ahead(depth)] if depth else teacher)

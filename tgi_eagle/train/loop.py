@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from tgi_eagle.core.deadline import Deadline
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.group import Deadline
+from tgi_eagle.core.group import Group
 from tgi_eagle.drafts.checkpoint import save_draft
 from tgi_eagle.train.checkpoint import CheckpointFile
 from tgi_eagle.train.corpus import Corpus
 from tgi_eagle.train.judge import Judge
 from tgi_eagle.train.learner import Learner
-from tgi_eagle.train.ranks import Ranks
 from tgi_eagle.train.settings import Progress, TrainSettings
 
 _WARM_UP_SHARE = 0.03
@@ -42,7 +42,7 @@ class Loop:
     corpus: Corpus
     judge: Judge
     settings: TrainSettings
-    ranks: Ranks
+    replicas: Group
     out: Path
     checkpoint: CheckpointFile
     progress: Progress
@@ -66,24 +66,23 @@ class Loop:
             # It must leave time for one more update as long as this one, and for a judgement.
             allowed = deadline.at - started - (now - began) - 1.5 * judging_seconds
             by_time = resumed_at + (1 - resumed_at) * (now - started) / max(allowed, 1e-9)
-            place.done = self.ranks.world.agree(min(1.0, max(place.tokens / total, by_time)))
+            place.done = self.replicas.agree(min(1.0, max(place.tokens / total, by_time)))
             if (due := int(place.done * _JUDGEMENTS)) > place.judgements:
                 place.judgements = due
                 self._keep_if_best(place)
                 judging_seconds = time.monotonic() - now
             best = f", {place.best:.2f} tokens a step" if place.best else ""
             self.progress("Learning", place.done, f"loss {place.loss:.3f}{best}")
-            if self.ranks.leads and place.done < 1 and now - last_saved > _CHECKPOINT_SECONDS:
+            if not self.replicas.rank and place.done < 1 and now - last_saved > _CHECKPOINT_SECONDS:
                 self._save(place)
                 last_saved = now
         return place
 
     def _update(self, place: Place, batch: list[int], total: int) -> None:
-        ranks, tokens = self.ranks, int(self.corpus.lengths[batch].sum())
+        tokens = int(self.corpus.lengths[batch].sum())
         share = max(place.done, min(0.5, 0.5 * tokens / total))
         rate = self.settings.learning_rate * min(share / _WARM_UP_SHARE, 1 - share)
-        samples = self.corpus.load(batch[ranks.replica :: ranks.replicas])
-        own = samples[ranks.shards.rank :: ranks.shards.size]
+        own = self.corpus.load(batch[self.replicas.rank :: self.replicas.size])
         place.loss = self.learner.learn(own, tokens, rate, place.updates)
         if not math.isfinite(place.loss):
             raise SetupError(
@@ -93,7 +92,7 @@ class Loop:
 
     def _keep_if_best(self, place: Place) -> None:
         """With no held-out prompt, the newest counts as the best."""
-        if not self.ranks.leads:
+        if self.replicas.rank:
             return
         draft, score = self.learner.draft(), 0.0
         if self.judge.recordings:

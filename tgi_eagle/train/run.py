@@ -1,13 +1,14 @@
 """A whole run: features from the target or from a folder, then a draft that learns from them."""
 
 import hashlib
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 
+from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.group import NEVER, Deadline
+from tgi_eagle.core.group import ALONE, Group
 from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.shims.target import Target
 from tgi_eagle.train.checkpoint import CheckpointFile
@@ -16,7 +17,6 @@ from tgi_eagle.train.data import digest
 from tgi_eagle.train.judge import Judge
 from tgi_eagle.train.learner import Learner
 from tgi_eagle.train.loop import Loop
-from tgi_eagle.train.ranks import Ranks
 from tgi_eagle.train.settings import (
     CaptureSettings,
     DraftShape,
@@ -25,7 +25,7 @@ from tgi_eagle.train.settings import (
     no_progress,
 )
 from tgi_eagle.train.start import blank_draft, draft_config
-from tgi_eagle.train.store import Dataset, capture_into, describe_capture
+from tgi_eagle.train.store import Dataset, capture_into, describe_capture, share_folder
 
 # Of the time that is left, under a time limit.
 _CAPTURE_SHARE = 0.4
@@ -52,7 +52,7 @@ class Run:
     work_dir: Path
     deadline: Deadline = NEVER
     progress: Progress = no_progress
-    ranks: Ranks = field(default_factory=Ranks)
+    replicas: Group = ALONE
 
     def from_data(self, data: Dataset, capture: CaptureSettings) -> TrainReport:
         if self._wanted_boundaries:
@@ -61,7 +61,7 @@ class Run:
         folder, checkpoint = self.work_dir / f"features-{name}", self._checkpoint(name)
         if not checkpoint.path.exists():  # otherwise, learning must go on with what it began with
             deadline = self.deadline.share(_CAPTURE_SHARE)
-            capture_into(folder, self.target, data, capture, self.ranks, self.progress, deadline)
+            capture_into(folder, self.target, data, capture, self.replicas, self.progress, deadline)
         files = FeatureFiles.find(folder, self.target)
         if not len(files.names):
             raise SetupError(f"there is nothing to learn from; rows were skipped: {data.skips}")
@@ -85,7 +85,7 @@ class Run:
         return self.start.config.boundaries
 
     def _checkpoint(self, source: object) -> CheckpointFile:
-        self.ranks.share_folder(self.work_dir)
+        share_folder(self.work_dir, self.replicas)
         start = _identity(self.start) if isinstance(self.start, Draft) else asdict(self.start)
         recipe = [source, start, asdict(self.settings), str(self.out.resolve())]
         return CheckpointFile.for_recipe(self.work_dir, recipe)
@@ -102,13 +102,13 @@ class Run:
             config = draft_config(target, start, files.boundaries, settings.unroll_steps)
             token_ids = corpus.likeliest_tokens(config.draft_vocab_size)
             start = blank_draft(config, token_ids, target, settings)
-        learner = Learner(start, target, settings, self.ranks.world)
+        learner = Learner(start, target, settings, self.replicas)
         judge = Judge(target, corpus, start.config.boundaries, self.deadline.share(_JUDGE_SHARE))
         loop = Loop(
-            learner, corpus, judge, settings, self.ranks, self.out, checkpoint, self.progress
+            learner, corpus, judge, settings, self.replicas, self.out, checkpoint, self.progress
         )
         place = loop.run(saved, self.deadline)
-        if self.ranks.leads:
+        if not self.replicas.rank:
             checkpoint.path.unlink(missing_ok=True)
         return TrainReport(
             answers=len(corpus.training),

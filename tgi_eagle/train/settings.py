@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.options import DEFAULT_SPECULATE, default_boundaries
+from tgi_eagle.core.options import USUAL_SPECULATE, default_boundaries
 
 if TYPE_CHECKING:
     from tgi_eagle.layers.spec import DecoderSpec
@@ -67,5 +67,5 @@ class TrainSettings:
     learning_rate: float = 2e-3
     batch_tokens: int = 1024  # answer tokens an update, over all ranks
     mixed_precision: bool = False
-    speculate: int = DEFAULT_SPECULATE  # at which checkpoints are compared
+    speculate: int = USUAL_SPECULATE  # at which checkpoints are compared
     seed: int = 0

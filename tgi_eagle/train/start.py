@@ -73,7 +73,7 @@ def blank_draft(
         if name.startswith("heads."):  # each begins by repeating the guess before it
             return torch.zeros(shape)
         if name == "norm.weight":  # the scale that the head expects
-            return target.head.norm.weight.cpu().clone()
+            return target.decoder.final_norm.weight.cpu().clone()
         if len(shape) == 1:
             return torch.ones(shape)
         return torch.randn(shape, generator=generator).mul_(0.5 * shape[1] ** -0.5)

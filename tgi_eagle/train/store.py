@@ -2,20 +2,21 @@
 
 import hashlib
 import json
+import secrets
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import write_atomically
-from tgi_eagle.core.group import NEVER, Deadline
+from tgi_eagle.core.group import Group
 from tgi_eagle.shims.checkpoint import Checkpoint
 from tgi_eagle.shims.target import Target
 from tgi_eagle.train.capture import Capturer, Task
 from tgi_eagle.train.data import Row, Skips, digest, stream_rows
 from tgi_eagle.train.features import FORMAT, FORMAT_VERSION
-from tgi_eagle.train.ranks import Ranks
 from tgi_eagle.train.settings import MOST_ANSWERS_PER_PROMPT, CaptureSettings, Progress
 
 MANIFEST = "manifest.json"
@@ -75,14 +76,14 @@ def capture_into(
     target: Target,
     data: Dataset,
     settings: CaptureSettings,
-    ranks: Ranks,
+    replicas: Group,
     progress: Progress,
     deadline: Deadline = NEVER,
 ) -> None:
     """Writes the files that the folder lacks. Each copy of the target takes a share."""
     manifest = describe_capture(target, data, settings)
-    ranks.share_folder(folder)
-    if conflict := ranks.world.agree(ranks.leads and _claim(folder, manifest)):
+    share_folder(folder, replicas)
+    if conflict := replicas.agree(not replicas.rank and _claim(folder, manifest)):
         raise SetupError(f"{folder} {conflict}; choose another folder")
     kept = 0 if settings.regenerate else data.answered_rows
     total = kept + (data.rows - kept) * settings.answers_per_prompt
@@ -98,18 +99,31 @@ def capture_into(
                 if (take and settings.keeps_answer(row)) or path(number).exists():
                     continue
                 # By subject, so that only one copy of the vision tower meets each picture.
-                if int(subject := row.digests()[1], 16) % ranks.replicas == ranks.replica:
+                if int(subject := row.digests()[1], 16) % replicas.size == replicas.rank:
                     yield Task(number, row, subject, turn=index + take)
 
-    ranks.world.gather(None)  # so that no rank counts another's new files
-    skips = Skips(data.skips.strict, quiet=ranks.shards.rank > 0)
+    replicas.gather(None)  # so that no rank counts another's new files
+    skips = Skips(data.skips.strict)
     for task, features in Capturer(target, settings, skips).capture(tasks(), deadline):
-        if ranks.shards.rank == 0:
-            features.save(path(task.number))
-        done = min(total, done + ranks.replicas)
+        features.save(path(task.number))
+        done = min(total, done + replicas.size)
         progress("Capturing", done / total, f"{done} of {total} answers")
-    for counts in ranks.world.gather(skips.counts)[:: ranks.shards.size]:
+    for counts in replicas.gather(skips.counts):
         data.skips.counts.update(counts)
+
+
+def share_folder(folder: Path, replicas: Group) -> None:
+    """Makes the folder, and checks that all ranks see the same one."""
+    mark = folder / replicas.agree(f".{secrets.token_hex(8)}")
+    if not replicas.rank:
+        folder.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+    replicas.agree(None)
+    is_shared = all(replicas.gather(mark.exists()))
+    if not replicas.rank:
+        mark.unlink()
+    if not is_shared:
+        raise SetupError(f"{folder} must be on a file system that every machine shares")
 
 
 def _claim(folder: Path, manifest: dict[str, Any]) -> str | None:

@@ -306,12 +306,13 @@ class StatusResponse(google.protobuf.message.Message):
     MAX_IMAGES_FIELD_NUMBER: builtins.int
     REQUESTS_FIELD_NUMBER: builtins.int
     MAX_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
     model_id: builtins.str
     takes_images: builtins.bool
     backend: builtins.str
     threads: builtins.int
     speculate: builtins.int
-    """Draft nodes a step; zero when no draft is at work."""
+    """The most draft nodes a step; zero when no draft is at work."""
     draft_failures: builtins.int
     cache_tokens: builtins.int
     free_cache_tokens: builtins.int
@@ -324,6 +325,10 @@ class StatusResponse(google.protobuf.message.Message):
     """Unfinished ones, waiting or running."""
     max_batch_size: builtins.int
     """Zero if there is no limit."""
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names that `adapter_id` may have."""
+
     def __init__(
         self,
         *,
@@ -341,7 +346,8 @@ class StatusResponse(google.protobuf.message.Message):
         max_images: builtins.int = ...,
         requests: builtins.int = ...,
         max_batch_size: builtins.int = ...,
+        adapters: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "cache_tokens", b"cache_tokens", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "requests", b"requests", "speculate", b"speculate", "takes_images", b"takes_images", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "requests", b"requests", "speculate", b"speculate", "takes_images", b"takes_images", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
 
 global___StatusResponse = StatusResponse

@@ -12,6 +12,7 @@ from tgi_eagle.backends.base import (
     Activation,
     Attention,
     AttentionSpec,
+    Backend,
     Linear,
     Norm,
     Projection,
@@ -25,11 +26,9 @@ from tgi_eagle.core.step import Step
 _GATES: dict[Activation | None, int] = {None: 0, "silu": 1, "gelu_tanh": 2}
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     name = "cpu"
-    page_size = 16
-    device = torch.device("cpu")
-    dtype = torch.float32
+    is_exact = True
 
     def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
         self.threads = threads or torch.get_num_threads()
@@ -155,6 +154,8 @@ class _PagedAttention:
         self._head_shape = (kv_heads, head_dim)
         self._rows = step.tokens.shape[0]
         self._queries = self._rows if query_rows is None else query_rows.shape[0]
+        if cache.dtype != torch.float32:
+            raise ValueError("the kernels need a float32 cache")
         if (int(step.page_table.max()) + 1) * step.page_size > cache_slots:
             raise ValueError("the step names pages that the cache does not have")
         self._plan = library.StepPlan(

@@ -1,0 +1,260 @@
+"""The whole engine on the cuda backend: padded graphs, and trees and choices made on the device."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, chat_parts
+from tests.support.driving import admit, answer, finish, make_engine, make_request, token_ids
+from tests.support.gpu import PLACES, HostReads, cuda_backend, cuda_target
+from tgi_eagle.backends.reference import ReferenceBackend
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.engine.device_sampling import _as_choice, _choose
+from tgi_eagle.engine.loading import build_engine
+from tgi_eagle.engine.request import SamplingOptions
+from tgi_eagle.engine.sampling import NO_TOKEN, Sampler
+from tgi_eagle.shims.target import load_target
+from tgi_eagle.speculate import create_drafter
+
+SAMPLINGS = [
+    {},
+    {"seed": 7, "temperature": 0.7},
+    {"repetition_penalty": 1.3},
+    {"seed": 2**64 - 1, "temperature": 0.9, "top_k": 40, "top_p": 0.9, "typical_p": 0.95},
+]
+
+
+def drafting_engine(zoo, family, target, speculate=4, **shape):
+    draft = load_draft(zoo.trained_draft(family, **shape), target)
+    return make_engine(target, create_drafter(draft, target), speculate)
+
+
+def parts_for(family, seed):
+    return chat_parts(seed % 2 if family in VISION_FAMILIES else 0, seed)
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_changing_batch_gives_the_references_tokens(zoo, family):
+    target, reference = cuda_target(zoo, family, "cpu"), zoo.target(family, "reference")
+    engine, running, expected = drafting_engine(zoo, family, target), [], []
+    for cache in (engine._cache, engine.head.drafter._cache):
+        cache.entries.fill_(torch.nan)
+    for seed in range(3):
+        sampling = SAMPLINGS[(seed + FAMILIES.index(family)) % len(SAMPLINGS)]
+        options = {
+            "sampling": sampling,
+            "top_n_tokens": seed,
+            "speculate": 2 if seed == 1 else None,
+        }
+        request = make_request(target, parts_for(family, seed), 10, **options)
+        running.append(admit(engine, request))
+        engine.step(running)
+        again = make_request(reference, parts_for(family, seed), 10, **options | {"speculate": 0})
+        expected.append(answer(make_engine(reference), again))
+    finish(engine, *running)
+
+    for ours, theirs in zip(running, expected, strict=True):
+        assert token_ids(ours) == token_ids(theirs)
+        assert [[t.id for t in token.top] for token in ours.answer] == [
+            [t.id for t in token.top] for token in theirs.answer
+        ]
+        assert [t.logprob for t in ours.answer] == pytest.approx(
+            [t.logprob for t in theirs.answer], abs=1e-3
+        )
+    assert sum(sequence.stats.accepted for sequence in running) > 3
+    assert (engine.head.failures, engine.pool.free_slots) == (0, engine.pool.capacity)
+    assert target.backend.recorder.replays > target.backend.recorder.graphs > 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tie"), [(torch.float16, 0.06), (torch.bfloat16, 0.5)], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_gpu_says_what_transformers_says_but_for_ties(zoo, family, dtype, tie):
+    target = cuda_target(zoo, family, "gpu", dtype)
+    engine = drafting_engine(zoo, family, target, 7)
+    running = [
+        admit(engine, make_request(target, parts_for(family, seed), 40)) for seed in range(6)
+    ]
+    finish(engine, *running)
+    for seed, sequence in enumerate(running):
+        tokens = token_ids(sequence)
+        logits = zoo.oracle(family).run(parts_for(family, seed), tokens[:-1]).logits[-len(tokens) :]
+        assert (logits.amax(1) - logits[range(len(tokens)), tokens]).max() <= tie
+    assert sum(sequence.stats.accepted for sequence in running) > 40
+    assert engine._cache.graphs and not engine.head.failures
+
+
+@pytest.mark.parametrize("sampling", [SAMPLINGS[0], SAMPLINGS[3]], ids=["greedy", "shaped"])
+@pytest.mark.parametrize("place", PLACES)
+def test_a_step_reads_back_once(zoo, place, sampling):
+    target = cuda_target(zoo, "qwen2_5_vl", place)
+    engine = drafting_engine(zoo, "qwen2_5_vl", target)
+    running = [
+        engine.admit(make_request(target, chat_parts(n), 30, sampling=sampling, top_n_tokens=2))
+        for n in (0, 1)
+    ]
+    while not all(sequence.decoding for sequence in running):
+        engine.step(running)
+    with HostReads() as reads:
+        engine.step(running)
+    assert reads.calls == ["_read_back: tolist"]
+    assert all(sequence.stats.drafted for sequence in running)
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("sampling", SAMPLINGS[:2], ids=["greedy", "seeded"])
+def test_a_tree_from_the_device_has_the_chances_that_the_host_finds(zoo, sampling, monkeypatch):
+    monkeypatch.setattr("tgi_eagle.speculate.tree_search._USUAL_FLOOR", 1e-9)
+    found = []
+    for target in (cuda_target(zoo, "qwen2_5_vl", "cpu"), zoo.target("qwen2_5_vl", "reference")):
+        engine, trees = drafting_engine(zoo, "qwen2_5_vl", target, 8), []
+        engine.head.review = lambda given, seconds, trees=trees: trees.extend(given)
+        sequence = engine.admit(make_request(target, chat_parts(1), 30, sampling=sampling))
+        while sequence.stats.steps < 2:
+            engine.step([sequence])
+        found.append(
+            [
+                {
+                    tuple(tree.tokens[n] for n in path): c
+                    for path, c in zip(tree.paths, tree.chances, strict=True)
+                }
+                for tree in trees[-2:]
+            ]
+        )
+    for ours, theirs in zip(*found, strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-3)
+    assert max(len(path) for tree in found[0] for path in tree) > 1
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_the_device_chooses_as_the_host_does(place):
+    backend, generator = cuda_backend(place), torch.Generator().manual_seed(0)
+    shapes = [
+        {},
+        {"top_k": 5},
+        {"top_p": 0.6},
+        {"typical_p": 0.5},
+        {"top_k": 900, "top_p": 0.95, "typical_p": 0.8},
+    ]
+    options = [SamplingOptions(True, seed, 0.8, **shapes[seed % 5]) for seed in range(200)] + [
+        SamplingOptions()
+    ] * 2
+    logits = 2 * torch.randn(len(options), 300, generator=generator)
+    logits[-1, 7] = torch.nan
+    lines = _choose(
+        backend.upload(logits), options, backend.indices([3] * len(options)), 3, backend
+    ).tolist()
+    for each, row, line in zip(options[:-1], logits, lines, strict=False):
+        ours, theirs = _as_choice(line, 3, 3), Sampler(each, [1, 2, 3], 3).choose(row)
+        assert (ours.token, [i for i, _ in ours.top]) == (theirs.token, [i for i, _ in theirs.top])
+        assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-4)
+    assert lines[-1][0] == NO_TOKEN
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("kind", ["auto", "medusa", "NaN"])
+def test_other_ways_of_drafting_change_no_token(zoo, kind):
+    target = cuda_target(zoo, "gemma3", "cpu")
+    draft = load_draft(
+        zoo.trained_draft("gemma3", **{"drafter": kind} if kind == "medusa" else {}), target
+    )
+    if kind == "NaN":
+        draft.tensors["fc.weight"][0, 0] = torch.nan
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tgi_eagle.engine.warm_up._TIMING_SECONDS", 0)
+        engine = build_engine(ModelOptions(speculate=None if kind == "auto" else 3), target, draft)
+    sequence = answer(engine, make_request(target, chat_parts(0), 10))
+    assert token_ids(sequence) == zoo.oracle("gemma3").greedy(chat_parts(0), 10)
+    assert sequence.stats.drafted
+    assert (engine.head.drafter is None) == (kind == "NaN")
+
+
+def test_an_eight_bit_cache_takes_the_checkpoints_scales(zoo, tmp_path):
+    model = shutil.copytree(zoo.folder("llama"), tmp_path / "model")
+    exact = zoo.oracle("llama").run(chat_parts(0), []).logits[-1]
+
+    def error(scales):
+        tensors = {
+            f"model.layers.{i}.self_attn.{name}": torch.tensor(s)
+            for i in range(4)
+            for name, s in scales.items()
+        }
+        save_file(
+            load_file(zoo.folder("llama") / "model.safetensors") | tensors,
+            model / "model.safetensors",
+        )
+        target = load_target(
+            ModelOptions(str(model), kv_cache_dtype="fp8_e4m3fn"), ReferenceBackend()
+        )
+        assert target.decoder.slot_bytes * 4 == zoo.target("llama").decoder.slot_bytes
+        return (
+            answer(make_engine(target), make_request(target, chat_parts(0), 1)).logits[0] - exact
+        ).norm() / exact.norm()
+
+    assert 0 < error({}) < 0.1 and error({"k_scale": 0.02, "v_proj.v_scale": 0.03}) < 0.1
+    assert error({"kv_scale": 1e-4}) > 0.3  # which clips every value
+    with pytest.raises(SetupError, match="k_scale must be one number above 0"):
+        error({"k_scale": 0.0})
+
+
+@pytest.mark.interpreted
+def test_the_cache_takes_what_memory_is_left(zoo, monkeypatch):
+    monkeypatch.setattr("tgi_eagle.engine.loading._GPU_PREFILL_TOKENS", 24)
+    monkeypatch.setattr("tgi_eagle.engine.warm_up._GRAPH_BYTES", 1 << 20)
+    target = cuda_target(zoo, "gemma3", "cpu", image_cache_mib=2)
+    draft, options = (
+        load_draft(zoo.trained_draft("gemma3"), target),
+        ModelOptions(speculate=2, fills_memory=True),
+    )
+    target.backend.peak_scratch = lambda: 4 << 20
+    target.backend.free_memory = lambda: 13 << 20
+    engine = build_engine(options, target, draft)
+    # Less the scratch with its margin, the images and the graphs; four layers and the draft's one.
+    assert engine.limits.cache_tokens == ((13 - 5 - 2 - 1) << 20) // (5 * 2 * 2 * 16 * 4)
+    assert (engine.statistics.prompt_tokens, engine.pool.free_slots) == (0, engine.pool.capacity)
+    assert (
+        build_engine(replace(options, max_batch_total_tokens=99), target, draft).limits.cache_tokens
+        == 99
+    )
+    target.backend.free_memory = lambda: 8 << 20
+    with pytest.raises(SetupError, match="too little for a cache"):
+        build_engine(options, target, draft)
+
+
+@pytest.mark.gpu
+def test_the_memory_fraction_is_honoured(zoo):
+    from tgi_eagle.backends.cuda import open_gpu
+
+    options = ModelOptions(
+        str(zoo.folder("gemma3")), speculate=2, fills_memory=True, cuda_memory_fraction=0.3
+    )
+    target = load_target(options, open_gpu(options))
+    engine = build_engine(options, target, load_draft(zoo.trained_draft("gemma3"), target))
+    assert answer(engine, make_request(target, chat_parts(1))).error is None
+    free, total = torch.cuda.mem_get_info()
+    assert 0.2 < 1 - free / total < 0.3
+
+
+def test_running_out_of_memory_fails_only_the_request_that_is_too_much(zoo, monkeypatch):
+    target, run = zoo.target("llama"), zoo.target("llama").decoder._stack.run
+    requests = [make_request(target, ["x" * length]) for length in (20, 90, 25, 30)]
+    expected = [token_ids(answer(make_engine(target), request)) for request in requests]
+
+    def cramped(embeddings, *rest):
+        if len(embeddings) > 60:
+            raise torch.OutOfMemoryError
+        return run(embeddings, *rest)
+
+    monkeypatch.setattr(target.decoder._stack, "run", cramped)
+    engine = drafting_engine(zoo, "llama", target)
+    running = [admit(engine, request) for request in requests]
+    finish(engine, *running)
+    assert "more GPU memory" in running[1].error
+    assert [token_ids(sequence) for sequence in running] == [expected[0], [], *expected[2:]]
+    assert engine.pool.free_slots == engine.pool.capacity

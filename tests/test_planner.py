@@ -1,0 +1,145 @@
+"""`--speculate auto`, in a world whose clock and whose draft's luck the test dictates."""
+
+import random
+from dataclasses import replace
+from statistics import mean
+
+import pytest
+
+from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, chat_parts
+from tests.support.driving import (
+    admit,
+    answer,
+    assert_same_answer,
+    finish,
+    make_engine,
+    make_request,
+    trained_drafter,
+)
+from tgi_eagle.core.pages import PageTable
+from tgi_eagle.core.tree import Tree
+from tgi_eagle.shims.prompt import Prompt
+from tgi_eagle.speculate.acceptance import accept
+from tgi_eagle.speculate.costs import StepCosts
+from tgi_eagle.speculate.drafter import Context, TreeBudget
+from tgi_eagle.speculate.planner import TreePlanner
+
+
+def roofline(rows):
+    """Memory-bound up to eight rows, and arithmetic-bound from there."""
+    return 1e-3 * max(8.0 + 0.1 * rows, 1.1 * rows)
+
+
+class World:
+    def __init__(self):
+        self.now, self.cost, self.luck, self.drafts = 0.0, roofline, 0.8, 0
+        self._rng = random.Random(0)
+        self._planner = TreePlanner(
+            StepCosts({n: roofline(n) for n in (1, 2, 4, 8, 16, 32)}), clock=lambda: self.now
+        )
+
+    def _draft(self, budgets):
+        """A chain that claims 0.8 for each token, whatever its real luck."""
+        self.now += 5e-4 + 5e-5 * len(budgets)
+        self.drafts += 1
+        trees = [Tree(budget.context.tokens[-1]) for budget in budgets]
+        for budget, tree in zip(budgets, trees, strict=True):
+            for depth, token in enumerate(
+                self._texts[budget.context][len(budget.context.tokens) :][: budget.nodes]
+            ):
+                tree.add(depth, token if self._rng.random() < self.luck else -1, 0.8 ** (depth + 1))
+        return trees
+
+    def run(self, streams, steps, period=None):
+        """The mean nodes a stream in the later half of the steps, and the speed against plain."""
+        contexts = [Context(Prompt([0]), [0], PageTable(16), None) for _ in range(streams)]
+        self._texts = {
+            c: [i % period if period else i for i in range(40 * steps)] for c in contexts
+        }
+        nodes, tokens, seconds, self.drafts = [], [], [], 0
+        for _ in range(steps):
+            started, before = self.now, sum(len(c.tokens) for c in contexts)
+            trees = self._planner.plan(
+                [TreeBudget(c, 31, 99) for c in contexts], streams, self._draft
+            )
+            nodes.append(sum(len(tree) - 1 for tree in trees.values()))
+            for context in contexts:
+                self._follow(context, trees.get(context) or Tree(0))
+            self.now += self.cost(streams + nodes[-1]) * self._rng.uniform(0.9, 1.1)
+            self._planner.learn(self.now - started)
+            tokens.append(sum(len(c.tokens) for c in contexts) - before)
+            seconds.append(self.now - started)
+        late = slice(steps // 2, None)
+        plain = streams / self.cost(streams)
+        return mean(nodes[late]) / streams, sum(tokens[late]) / sum(seconds[late]) / plain
+
+    def _follow(self, context, tree):
+        def emit(node):
+            context.tokens.append(self._texts[context][len(context.tokens)])
+            return context.tokens[-1]
+
+        accept(tree, emit)
+
+
+def test_under_load_the_tree_shrinks_to_the_root_and_then_grows_back():
+    world = World()
+    for streams, least, most, speed in (
+        (1, 5, 9, 3.0),
+        (4, 0.7, 2, 1.4),
+        (32, 0, 0.05, 0.98),
+        (1, 5, 9, 3.0),
+    ):
+        nodes, speed_up = world.run(streams, 200)
+        assert least <= nodes <= most and speed_up > speed
+
+
+def test_it_goes_by_measured_time_though_acceptance_stays_high():
+    world = World()
+    assert world.run(1, 100)[0] > 5
+    world.cost = lambda rows: 8e-3 * rows**1.2
+    nodes, speed_up = world.run(1, 400)
+    assert nodes < 0.2 and speed_up > 0.9
+    world.cost = roofline
+    assert world.run(1, 1200)[0] > 4
+
+
+@pytest.mark.parametrize("streams", [1, 4, 32])
+def test_a_confident_but_useless_draft_is_rested_until_it_is_of_use(streams):
+    world = World()
+    world.luck = 0
+    assert world.run(streams, 400)[1] > 0.97
+    assert world.drafts < 80
+    world.luck = 0.8
+    assert streams == 32 or world.run(streams, 400)[1] > 1.3
+
+
+def test_text_that_repeats_takes_long_strides_without_the_draft():
+    world = World()
+    world.cost = lambda rows: 8e-3 + 1e-4 * rows
+    nodes, speed_up = world.run(1, 600, period=50)
+    assert nodes > 20 and speed_up > 12 and world.drafts < 40
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_auto_changes_no_bit_in_a_changing_batch(zoo, family):
+    target, running = zoo.target(family), []
+    engine = make_engine(target, trained_drafter(zoo, family), speculate=31, cache_tokens=640)
+    engine.head.planner = TreePlanner(StepCosts({1: 1e-3, 64: 2e-3}))
+    for seed in range(6):
+        parts = chat_parts(seed % 2 if family in VISION_FAMILIES else 0, seed)
+        sampling = {"seed": seed, "temperature": 0.7} if seed % 3 == 0 else {}
+        running.append(
+            admit(
+                engine,
+                make_request(target, parts, 90, sampling=sampling, speculate=[None, 2][seed == 4]),
+            )
+        )
+        engine.step(running)
+    finish(engine, *running)
+    for sequence in running:
+        assert_same_answer(
+            sequence, answer(make_engine(target), replace(sequence.request, speculate=None))
+        )
+    assert running[4].stats.drafted <= 2 * running[4].stats.steps
+    assert sum(sequence.stats.accepted for sequence in running) > 50
+    assert (engine.head.failures, engine.pool.free_slots) == (0, engine.pool.capacity)

@@ -1,0 +1,5 @@
+"""The backend for NVIDIA GPUs: PyTorch's matrix products, flash attention and one Triton kernel."""
+
+from tgi_eagle.backends.cuda.backend import CudaBackend, open_gpu
+
+__all__ = ["CudaBackend", "open_gpu"]

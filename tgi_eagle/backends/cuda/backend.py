@@ -1,0 +1,167 @@
+"""The operations of the cuda backend. None of them waits for the GPU."""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_eagle.backends.base import (
+    Activation,
+    Attention,
+    AttentionSpec,
+    Backend,
+    Linear,
+    Norm,
+    Pass,
+    Projection,
+    Rotation,
+)
+from tgi_eagle.backends.cuda import kernel
+from tgi_eagle.backends.cuda.flash import Prefill, find_flash_attn
+from tgi_eagle.backends.cuda.graphs import CudaRecorder, Graphs, Outputs, Recorder
+from tgi_eagle.backends.reference import ACTIVATIONS, split_heads
+from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.core.ranks import local_device
+from tgi_eagle.core.step import Chain, Step
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {None: torch.bfloat16, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def open_gpu(options: ModelOptions) -> "CudaBackend":
+    if options.dtype not in _DTYPES:
+        raise SetupError(f"on a GPU, --dtype is bfloat16 or float16, not {options.dtype}")
+    device = local_device("cuda")
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise SetupError(
+            f"the cuda backend needs Ampere or newer, not {torch.cuda.get_device_name(device)}"
+        )
+    backend = CudaBackend(
+        device,
+        _DTYPES[options.dtype],
+        options.cuda_graphs,
+        CudaRecorder(),
+        options.cuda_memory_fraction,
+    )
+    flash = "flash-attn" if backend.varlen else "PyTorch's flash kernel"
+    logger.info(
+        "Running on %s in %s, with %s", torch.cuda.get_device_name(device), backend.dtype, flash
+    )
+    return backend
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    runs_ahead = True
+    flash_rows = 65  # a shorter chunk goes to our kernel, as the largest tree does
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        batch_sizes: Sequence[int],
+        record: Recorder,
+        memory_fraction: float = 1.0,
+    ) -> None:
+        """Steps of up to `batch_sizes` sequences are recorded."""
+        self.device, self.dtype = device, dtype
+        self.threads = torch.get_num_threads()
+        self.varlen = find_flash_attn()
+        self._graphs = Graphs(batch_sizes, record)
+        self._memory_fraction = memory_fraction
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        if tensor.device == self.device:
+            return tensor
+        return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+
+    def linear(self, projection: Projection) -> Linear:
+        return self._layer(self._affine(projection))
+
+    def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
+        both = self._affine(Projection.stacked([gate, up]))
+
+        def gated(rows: Tensor) -> Tensor:
+            gates, values = both(rows).chunk(2, dim=1)
+            return ACTIVATIONS[activation](gates) * values
+
+        return self._layer(gated)
+
+    def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        normed = functional.rms_norm(rows.float(), norm.weight.shape, norm.weight, norm.eps)
+        return (normed if residual is None else normed + residual).to(self.dtype)
+
+    def attention(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attention:
+        chains = self._long_chains(step) if query_rows is None else []
+        prefill = Prefill(step, chains, self.varlen, self.indices) if chains else None
+        return _Attention(step, cache, query_rows, prefill)
+
+    def run(self, work: Pass, step: Step, cache: KVCache, *inputs: Tensor) -> Outputs:
+        if self._long_chains(step):
+            return work(step, cache, *inputs)
+        return self._graphs.run(work, step, cache, inputs)
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Each thread has its own current device, which is where Triton launches."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    def free_memory(self) -> int:
+        gc.collect()  # a dropped cache and its graphs refer to each other
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        return int(free - (1 - self._memory_fraction) * total)
+
+    def peak_scratch(self) -> int:
+        scratch = torch.cuda.max_memory_allocated(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        return scratch - torch.cuda.memory_allocated(self.device)
+
+    def wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def _long_chains(self, step: Step) -> list[Chain]:
+        return [chain for chain in step.chains if chain.rows >= self.flash_rows]
+
+    def _affine(self, projection: Projection) -> Callable[[Tensor], Tensor]:
+        weight, bias = (None if t is None else t.to(self.device, self.dtype) for t in projection)
+        return partial(functional.linear, weight=weight, bias=bias)
+
+    def _layer(self, layer: Callable[[Tensor], Tensor]) -> Linear:
+        def apply(rows: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+            result = layer(rows if norm is None else self.rms_norm(rows, norm))
+            return result if residual is None else result.add_(residual)
+
+        return apply
+
+
+class _Attention:
+    def __init__(
+        self, step: Step, cache: KVCache, query_rows: Tensor | None, prefill: Prefill | None
+    ) -> None:
+        self._step, self._cache, self._query_rows, self._prefill = step, cache, query_rows, prefill
+        self._lines = kernel.Queries.of(step, query_rows)
+        self._other_lines = prefill and kernel.Queries.of(step, prefill.other_rows)
+
+    def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec, rotation: Rotation) -> Tensor:
+        step, cache, prefill = self._step, self._cache, self._prefill
+        queries, keys, values = (part.to(qkv.dtype) for part in split_heads(qkv, spec, rotation))
+        cache.write(layer, step.slots, keys, values)
+        if prefill is None or self._other_lines is None or not prefill.serves(spec):
+            queries = queries if self._query_rows is None else queries[self._query_rows]
+            return kernel.paged_attention(queries, self._lines, step, cache, layer, spec).flatten(1)
+
+        attended = torch.empty_like(queries)
+        attended[prefill.rows] = prefill(queries[prefill.rows], cache, layer, spec)
+        if len(rows := prefill.other_rows):
+            lines = self._other_lines
+            attended[rows] = kernel.paged_attention(queries[rows], lines, step, cache, layer, spec)
+        return attended.flatten(1)

@@ -1,0 +1,87 @@
+"""Causal attention for chunks of prompts, on flash-attn or else on PyTorch's own flash kernel."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
+
+from tgi_eagle.backends.base import AttentionSpec
+from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.step import Chain, Step
+
+Varlen = Callable[..., Tensor]
+
+
+def find_flash_attn() -> Varlen | None:
+    try:
+        from flash_attn import flash_attn_varlen_func
+    except ImportError:
+        return None
+    varlen: Varlen = flash_attn_varlen_func
+    return varlen
+
+
+class Prefill:
+    """Gathers each chunk's keys out of their pages, since flash-attn's own pages hold 256."""
+
+    def __init__(
+        self,
+        step: Step,
+        chains: Sequence[Chain],
+        varlen: Varlen | None,
+        indices: Callable[[Sequence[int]], Tensor],
+    ) -> None:
+        self._varlen = varlen
+        self._queries = [chain.rows for chain in chains]
+        self._keys = [chain.start + chain.rows - step.prefix_start for chain in chains]
+        slots = []
+        for chain in chains:
+            seen = torch.arange(
+                step.prefix_start, chain.start + chain.rows, device=step.slots.device
+            )
+            pages = step.page_table[chain.owner, seen // step.page_size]
+            slots.append(pages * step.page_size + seen % step.page_size)
+        self._slots = torch.cat(slots)
+        self._bounds = [indices([0, *accumulate(n)]).int() for n in (self._queries, self._keys)]
+        own = [
+            row for chain in chains for row in range(chain.first_row, chain.first_row + chain.rows)
+        ]
+        self.rows = indices(own)
+        self.other_rows = indices(sorted(set(range(len(step.tokens))) - set(own)))
+
+    def serves(self, spec: AttentionSpec) -> bool:
+        """PyTorch's kernel has no windows."""
+        fits = spec.head_dim % 8 == 0 and spec.head_dim <= 256
+        return fits and (self._varlen is not None or max(self._keys) <= (spec.window or 2**30))
+
+    def __call__(self, queries: Tensor, cache: KVCache, layer: int, spec: AttentionSpec) -> Tensor:
+        """`[rows, heads, head_dim]`, of its own rows, to the same."""
+        keys, values = cache.read(layer, self._slots, queries.dtype)
+        if self._varlen is not None:
+            return self._varlen(
+                *(queries, keys.transpose(0, 1), values.transpose(0, 1), *self._bounds),
+                *(max(self._queries), max(self._keys)),
+                softmax_scale=spec.scale,
+                causal=True,
+                window_size=(-1, -1) if spec.window is None else (spec.window - 1, 0),
+            )
+        group = spec.heads // spec.kv_heads
+        chunks = zip(
+            queries.transpose(0, 1).split(self._queries, dim=1),
+            *(part.repeat_interleave(group, 0).split(self._keys, dim=1) for part in (keys, values)),
+            strict=True,
+        )
+        attended = [
+            functional.scaled_dot_product_attention(
+                q[None],
+                k[None],
+                v[None],
+                causal_lower_right(q.shape[1], k.shape[1]),
+                scale=spec.scale,
+            )
+            for q, k, v in chunks
+        ]
+        return torch.cat(attended, dim=2)[0].transpose(0, 1)

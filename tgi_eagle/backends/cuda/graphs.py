@@ -1,0 +1,100 @@
+"""Pads steps to a few shapes, and replays each shape's pass as a CUDA graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_eagle.backends.base import Pass
+from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.step import Step
+
+_ROWS_A_SEQUENCE = (1, 2, 4, 8, 16, 32, 64)
+_PAGES = (64, 256, 1024, 4096, 16384, 65536)
+_BRANCHES = (8, 64)
+
+Outputs = tuple[Tensor, ...]
+# Takes a function, and returns one that repeats its work in the same memory.
+Recorder = Callable[[Callable[[], Outputs]], Callable[[], Outputs]]
+
+
+class CudaRecorder:
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        # All graphs share their scratch memory, so outputs must be copied before the next replay.
+        self._pool = torch.cuda.MemPool()
+
+    def __call__(self, work: Callable[[], Outputs]) -> Callable[[], Outputs]:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            work()  # compiles kernels and opens connections, which a graph cannot
+        torch.cuda.current_stream().wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool.id, self._stream, "thread_local"):
+            outputs = work()
+
+        def replay() -> Outputs:
+            graph.replay()
+            return outputs
+
+        return replay
+
+
+class Graphs:
+    def __init__(self, batch_sizes: Sequence[int], record: Recorder) -> None:
+        self._batch_sizes = sorted(batch_sizes)
+        self._record = record
+
+    def run(self, work: Pass, step: Step, cache: KVCache, inputs: Sequence[Tensor]) -> Outputs:
+        """An input has a line a row or a line a sequence. Outputs have as many as the last."""
+        rows, (sequences, pages) = len(step.tokens), step.page_table.shape
+        batch = _bucket(sequences, self._batch_sizes)
+        each = batch and _bucket(-(-rows // batch), _ROWS_A_SEQUENCE)
+        width, branch = _bucket(pages, _PAGES), _bucket(step.branch_slots.shape[1], _BRANCHES)
+        if not (each and width and branch):
+            return work(step, cache, *inputs)
+
+        padded = _padded(step, batch, batch * each, width, branch, cache.spare_slot)
+        given = [
+            *padded.tensors.values(),
+            *(_grown(t, batch * each if len(t) == rows else batch) for t in inputs),
+        ]
+        key = (work, *(tensor.shape for tensor in given))
+        if key not in cache.graphs:
+            fixed = [tensor.clone() for tensor in given]
+            fixed_step = replace(padded, **dict(zip(padded.tensors, fixed, strict=False)))
+            own = fixed[len(padded.tensors) :]
+            cache.graphs[key] = (fixed, self._record(lambda: work(fixed_step, cache, *own)))
+        fixed, replay = cache.graphs[key]
+        for destination, source in zip(fixed, given, strict=True):
+            destination.copy_(source)
+        return tuple(output[: len(inputs[-1])].clone() for output in replay())
+
+
+def _bucket(size: int, buckets: Sequence[int]) -> int:
+    """Zero if none is large enough."""
+    return next((bucket for bucket in buckets if bucket >= size), 0)
+
+
+def _grown(tensor: Tensor, lines: int, width: int | None = None, value: int = 0) -> Tensor:
+    across = [0, 0] * (tensor.ndim - 1) if width is None else [0, width - tensor.shape[1]]
+    return functional.pad(tensor, [*across, 0, lines - len(tensor)], value=value)
+
+
+def _padded(step: Step, batch: int, rows: int, pages: int, branch: int, spare_slot: int) -> Step:
+    """The added rows see no key, belong to a sequence of their own, and write to the spare slot."""
+    return replace(
+        step,
+        tokens=_grown(step.tokens, rows),
+        rotary_positions=_grown(step.rotary_positions, 3, rows),
+        logical_positions=_grown(step.logical_positions, rows, value=-1),
+        slots=_grown(step.slots, rows, value=spare_slot),
+        owners=_grown(step.owners, rows, value=batch),
+        prefix_ends=_grown(step.prefix_ends, rows),
+        branch_slots=_grown(step.branch_slots, rows, branch),
+        page_table=_grown(step.page_table, batch + 1, pages),
+        adapters=_grown(step.adapters, batch + 1),
+        chains=(),
+    )

@@ -1,0 +1,94 @@
+"""One rank's slice of the decoder's layers and head. Every rank runs the same calls on its own."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_eagle.backends.base import Projection
+from tgi_eagle.core.cache import CacheShape, KVCache
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.step import Step
+from tgi_eagle.layers.block import Block, Materials
+from tgi_eagle.layers.slices import Slices, channels
+from tgi_eagle.layers.spec import DecoderSpec
+from tgi_eagle.layers.weights import Weights
+
+EMBEDDINGS = "model.embed_tokens.weight"
+
+
+def head_name(spec: DecoderSpec, weights: Weights) -> str:
+    """As in transformers, a stored head outranks the config's claim that it is tied."""
+    return EMBEDDINGS if spec.tied_head and "lm_head.weight" not in weights else "lm_head.weight"
+
+
+class Stack:
+    def __init__(self, materials: Materials, cache_dtype: torch.dtype | None = None) -> None:
+        spec, weights, own = materials.spec, materials.weights, materials.slices
+        self.spec, self.backend, self.group = spec, materials.backend, materials.group
+        self.final_norm = materials.norm("model.norm", spec.hidden_size)
+        self._blocks = [Block(materials, index) for index in range(len(spec.layers))]
+        self._has_adapters = bool(materials.adapters)
+        shape, part = (spec.vocab_size, spec.hidden_size), (channels(own.vocabulary),)
+        self._head = self.backend.linear(
+            Projection(weights.get(head_name(spec, weights), *shape, part=part))
+        )
+        ranks = range(self.group.size)
+        self._vocabulary_shares = [len(Slices.of(spec, r, len(ranks)).vocabulary) for r in ranks]
+
+        self._cache_shape = CacheShape(len(spec.layers), len(own.kv_heads), spec.head_dim)
+        self._cache_dtype = cache_dtype or self.backend.dtype
+        self._cache_scales = _cache_scales(spec, weights) if cache_dtype else None
+        self.slot_bytes = self._cache_shape.slot_elements * self._cache_dtype.itemsize
+        # One function for each set of boundaries, since a backend knows a pass by its identity.
+        self._pass = cache(lambda boundaries: partial(self._run, boundaries))
+
+    def create_cache(self, slots: int) -> KVCache:
+        device = self.backend.device
+        return KVCache(self._cache_shape, slots, device, self._cache_dtype, self._cache_scales)
+
+    def run(
+        self, embeddings: Tensor, step: Step, cache: KVCache, boundaries: Sequence[int]
+    ) -> tuple[Tensor, ...]:
+        """The last state, and those at `boundaries` side by side."""
+        return self.backend.run(self._pass(tuple(boundaries)), step, cache, embeddings)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """`[rows, hidden_size]`, before the final norm, to `[rows, vocab_size]`."""
+        own, shares = self._head(hidden, self.final_norm), self._vocabulary_shares
+        if self.group.size == 1:
+            return own
+        parts = self.group.collect(functional.pad(own, (0, shares[0] - own.shape[1])))
+        return torch.cat([part[:, :size] for part, size in zip(parts, shares, strict=True)], dim=1)
+
+    def _run(
+        self, boundaries: tuple[int, ...], step: Step, cache: KVCache, hidden: Tensor
+    ) -> tuple[Tensor, ...]:
+        attention = self.backend.attention(step, cache)
+        rotaries = {block.rotary for block in self._blocks}
+        rotations = {each: each(step.rotary_positions, self.backend.is_exact) for each in rotaries}
+        adapters = step.adapters[step.owners] if self._has_adapters else None
+        tapped = {0: hidden}
+        for boundary, block in enumerate(self._blocks, 1):
+            hidden = block(hidden, attention, rotations[block.rotary], adapters)
+            if boundary in boundaries:
+                tapped[boundary] = hidden
+        return hidden, torch.cat([tapped[b] for b in boundaries] or [hidden[:, :0]], dim=1)
+
+
+def _cache_scales(spec: DecoderSpec, weights: Weights) -> list[tuple[float, float]]:
+    """A checkpoint that was calibrated for an 8-bit cache has them. Otherwise they are 1."""
+
+    def scale(layer: int, part: str) -> float:
+        spellings = (f"{part}_scale", f"{part}_proj.{part}_scale", "kv_scale")
+        for name in (f"model.layers.{layer}.self_attn.{spelling}" for spelling in spellings):
+            if name in weights:
+                stored = weights.stored[name].read(())
+                if stored.numel() != 1 or not 0 < float(stored) < torch.inf:
+                    raise SetupError(f"{weights.source}: {name} must be one number above 0")
+                return float(stored)
+        return 1.0
+
+    return [(scale(layer, "k"), scale(layer, "v")) for layer in range(len(spec.layers))]

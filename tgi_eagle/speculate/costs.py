@@ -1,0 +1,65 @@
+"""How long a step takes on this machine, by its rows: measured at start-up, and kept up to date."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 65536)
+
+_STALE_STEPS = 40
+# How much of a surprise is put down to the whole machine, to this size, and to attention.
+_PACE_RATE, _SIZE_RATE, _STALE_SIZE_RATE, _KEY_RATE = 0.1, 0.05, 0.5, 0.05
+
+
+class StepCosts:
+    """A step takes `pace * (by_size(rows) + rows * context * key_seconds)`."""
+
+    def __init__(self, measured: Mapping[int, float], key_seconds: float = 0.0) -> None:
+        """`measured` has the seconds of two or more sizes. Beyond them, the last slope goes on."""
+        sizes = sorted(measured)
+        seconds = np.maximum.accumulate([measured[size] for size in sizes])
+        slope = (seconds[-1] - seconds[len(sizes) // 2 - 1]) / (
+            sizes[-1] - sizes[len(sizes) // 2 - 1]
+        )
+        beyond = slope * np.maximum(np.array(SIZES) - sizes[-1], 0)
+        self._by_size: NDArray[np.float64] = np.interp(SIZES, sizes, seconds) + beyond
+        self._sizes = np.array(SIZES, np.float64)
+        self._key_seconds = key_seconds
+        self._pace = 1.0
+        self._steps = 0
+        self._last_seen = [-_STALE_STEPS] * len(SIZES)
+
+    def seconds(self, rows: ArrayLike, context: float) -> NDArray[np.float64]:
+        attention = np.multiply(rows, context * self._key_seconds)
+        total: NDArray[np.float64] = np.interp(rows, self._sizes, self._by_size) + attention  # type: ignore[arg-type]
+        return self._pace * total
+
+    def note(self, rows: int, context: float, seconds: float) -> None:
+        expected = float(self.seconds(rows, context))
+        surprise = min(max(seconds / expected, 0.5), 1.5)  # one stall must not count for much
+        low = min(bisect_right(SIZES, rows), len(SIZES) - 1) - 1
+        toward_high = min(1.0, (rows - SIZES[low]) / (SIZES[low + 1] - SIZES[low]))
+        self._steps += 1
+        for index, weight in ((low, 1 - toward_high), (low + 1, toward_high)):
+            if not weight:
+                continue
+            if self._steps - self._last_seen[index] > _STALE_STEPS:
+                self._rescale(index, surprise ** (weight * _STALE_SIZE_RATE))
+            else:
+                self._rescale(index, surprise ** (weight * _SIZE_RATE))
+                self._pace *= surprise ** (weight * _PACE_RATE)
+            self._last_seen[index] = self._steps
+        attention_share = self._pace * rows * context * self._key_seconds / expected
+        self._key_seconds *= surprise ** (attention_share * _KEY_RATE)
+
+    def _rescale(self, index: int, factor: float) -> None:
+        """Larger sizes that have not come up lately go along, and more rows never take less."""
+        seconds = self._by_size
+        for larger in range(index, len(SIZES)):
+            if larger > index and self._steps - self._last_seen[larger] <= _STALE_STEPS:
+                break
+            seconds[larger] *= factor
+        np.minimum(seconds[:index], seconds[index], out=seconds[:index])
+        np.maximum(seconds[index:], seconds[index], out=seconds[index:])

@@ -1,0 +1,177 @@
+"""`--speculate auto`: spends a step's rows on the nodes that earn more than their time is worth.
+
+A node earns its chance of being accepted, in tokens. Time is worth the tokens that the server makes
+in it. Trees come from the draft and from lookup together, and all sequences bid for the same rows.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tgi_eagle.core.tree import Tree
+from tgi_eagle.speculate.calibration import (
+    Calibration,
+    Odds,
+    Path,
+    chances_of,
+    either,
+    odds_of,
+    tree_of,
+)
+from tgi_eagle.speculate.costs import StepCosts
+from tgi_eagle.speculate.device_trees import DeviceTree
+from tgi_eagle.speculate.drafter import Context, TreeBudget
+from tgi_eagle.speculate.lookup import LookupDrafter
+
+MOST_DRAFTED = 15  # nodes from the draft; lookup may add more
+
+_SPARE_NODES = 2  # drafted beyond the usual best size, so that there is a choice
+_LEAST_LOOKUP_CHANCE = 0.05
+_FIRST_CHILD_CHANCE = 0.6
+_DRAFT_SHARE = 0.1  # of a plain step, until it has been measured
+_RATE = 0.1  # at which averages follow the steps
+_PROBE_STEPS = 16  # a draft that doesn't pay is asked this rarely, in case it has come to
+_TRIAL_STEPS = 47  # and this rarely a step is smaller or larger than seems best, to time it
+
+Propose = Callable[[Sequence[TreeBudget]], list[Tree]]
+
+
+@dataclass
+class _DraftTimes:
+    step: float
+    level: float
+
+
+@dataclass
+class _Plan:
+    """What the step under way was given."""
+
+    starts: dict[Context, int]  # each one's length
+    context: float  # the mean of those
+    plain_seconds: float
+    rows: int
+    drafting_seconds: float = 0.0
+    drafted: dict[Context, Tree] = field(default_factory=dict)
+
+
+class TreePlanner:
+    def __init__(
+        self,
+        costs: StepCosts,
+        spare_nodes: bool = True,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        """Without `spare_nodes`, a draft's tree is too dear to look at, and is verified whole."""
+        self._costs = costs
+        self._spare_nodes = _SPARE_NODES if spare_nodes else 0
+        self._clock = clock
+        self._lookup = LookupDrafter()
+        self._calibrations: dict[bool, Calibration] = defaultdict(Calibration)  # greedy or not
+        self._usual_chances = 0.6 / np.arange(1, MOST_DRAFTED + 1)  # of a draft's nodes, by rank
+        self._draft_times: dict[int, _DraftTimes] = {}  # by the batch's order of magnitude
+        self._speed_up = 1.0
+        self._steps = 0
+        self._plan: _Plan | None = None
+
+    def plan(
+        self, budgets: Sequence[TreeBudget], rows: int, draft: Propose | None
+    ) -> dict[Context, Tree]:
+        """`rows` is the size that the step would have with no tree."""
+        self._steps += 1
+        starts = {budget.context: len(budget.context.tokens) for budget in budgets}
+        context = sum(starts.values()) / len(starts)
+        plan = self._plan = _Plan(starts, context, float(self._costs.seconds(rows, context)), rows)
+        trial = 0 if self._steps % _TRIAL_STEPS else 1 - 2 * (self._steps // _TRIAL_STEPS % 2)
+        if trial < 0:
+            return {}
+        worth = len(budgets) / plan.plain_seconds * self._speed_up  # tokens a second
+        looked_up = self._lookup.propose([b._replace(floor=_LEAST_LOOKUP_CHANCE) for b in budgets])
+        if draft is not None:
+            # A match that promises twice what the draft does leaves it nothing to add.
+            enough = 1 + 2 * float(self._usual_chances[:4].sum())
+            needy = [
+                b for b, tree in zip(budgets, looked_up, strict=True) if sum(tree.chances) < enough
+            ]
+            self._draft(plan, needy, draft, worth, is_trial=trial > 0)
+
+        trees: dict[Context, Tree] = {}
+        bids: list[tuple[float, Context, Path]] = []
+        for budget, chain in zip(budgets, looked_up, strict=True):
+            own, drafted = budget.context, plan.drafted.get(budget.context)
+            if isinstance(drafted, DeviceTree):
+                trees[own] = drafted
+                plan.rows += len(drafted) - 1
+            else:
+                odds = either(self._corrected(own, drafted), odds_of(chain))
+                ranked = sorted(chances_of(odds).items(), key=lambda item: -item[1])
+                bids += [(chance, own, path) for path, chance in ranked[: budget.nodes]]
+        return trees | self._auction(plan, bids, worth, extra=max(2, len(budgets) // 4) * trial)
+
+    def learn(self, seconds: float | None) -> None:
+        """Call it when the step's tokens are out. None is for a step whose time tells nothing."""
+        plan, self._plan = self._plan, None
+        if plan is None:
+            return
+        for context, tree in plan.drafted.items():
+            if len(tree) > 1:
+                emitted = tuple(context.tokens[plan.starts[context] :])
+                self._calibrations[context.noise is None].note(odds_of(tree), emitted)
+                chances = sorted(chances_of(self._corrected(context, tree)).values(), reverse=True)
+                usual = self._usual_chances[: len(chances)]
+                usual += _RATE * (chances - usual)
+        np.minimum.accumulate(self._usual_chances, out=self._usual_chances)
+        if seconds is not None:
+            self._costs.note(plan.rows, plan.context, max(seconds - plan.drafting_seconds, 1e-6))
+            tokens = sum(len(context.tokens) - start for context, start in plan.starts.items())
+            speed_up = tokens / len(plan.starts) * plan.plain_seconds / seconds
+            self._speed_up = max(1.0, self._speed_up + _RATE / 2 * (speed_up - self._speed_up))
+
+    def _corrected(self, context: Context, tree: Tree | None) -> Odds:
+        return self._calibrations[context.noise is None].corrected(odds_of(tree)) if tree else {}
+
+    def _draft(
+        self, plan: _Plan, budgets: list[TreeBudget], draft: Propose, worth: float, is_trial: bool
+    ) -> None:
+        if not (count := len(budgets)):
+            return
+        guess = _DRAFT_SHARE * plan.plain_seconds
+        times = self._draft_times.setdefault(count.bit_length(), _DraftTimes(guess, guess / 2))
+        sizes = plan.rows + count * np.arange(1, MOST_DRAFTED + 1)
+        delays = self._costs.seconds(sizes, plan.context) - plan.plain_seconds
+        earnings = count * self._usual_chances.cumsum()
+        plain_worth = len(plan.starts) / plan.plain_seconds
+        pays = (earnings - plain_worth * (delays + times.step)).max() > 0
+        if not (pays or is_trial or self._steps % _PROBE_STEPS == 0):
+            return
+        best = 1 + int((earnings - worth * delays).argmax())
+        nodes = min(best + max(self._spare_nodes, is_trial), MOST_DRAFTED)
+        # A node is worth expanding if its first child repays its row and its share of the pass.
+        floor = worth * (delays[best - 1] / best + times.level) / count / _FIRST_CHILD_CHANCE
+        wanted = [b._replace(nodes=min(b.nodes, nodes), floor=float(floor)) for b in budgets]
+
+        started = self._clock()
+        trees = draft(wanted)
+        plan.drafting_seconds = self._clock() - started
+        plan.drafted = {budget.context: tree for budget, tree in zip(wanted, trees, strict=True)}
+        seconds = min(plan.drafting_seconds, 2 * times.step)
+        levels = max(1, *(len(path) for tree in trees for path in tree.paths))
+        times.step += _RATE * (seconds - times.step)
+        times.level += _RATE * (seconds / levels - times.level)
+
+    def _auction(
+        self, plan: _Plan, bids: list[tuple[float, Context, Path]], worth: float, extra: int
+    ) -> dict[Context, Tree]:
+        if not bids:
+            return {}
+        bids.sort(key=lambda bid: -bid[0])  # stably, so a child never overtakes its parent
+        earnings = np.cumsum([0.0, *(chance for chance, _, _ in bids)])
+        seconds = self._costs.seconds(plan.rows + np.arange(len(earnings)), plan.context)
+        winners = bids[: int((earnings - worth * seconds).argmax()) + extra]
+        plan.rows += len(winners)
+        paths: dict[Context, list[Path]] = defaultdict(list)
+        for _, context, path in winners:
+            paths[context].append(path)
+        return {context: tree_of(context.tokens[-1], own) for context, own in paths.items()}
