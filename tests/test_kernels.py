@@ -64,6 +64,29 @@ def test_activations_over_their_whole_range(backend, activation):
     torch.testing.assert_close(ours(rows), reference(rows), atol=1e-6, rtol=1e-6, equal_nan=True)
 
 
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_a_drafts_weights_take_eight_bits_and_lose_about_one_part_in_a_hundred(backend, activation):
+    coarse, reference = both(
+        backend.for_drafts(), activation, projection(101, 130), projection(101, 130)
+    )
+    rows = torch.randn(11, 130)
+    assert 1e-4 < (coarse(rows) - reference(rows)).norm() / reference(rows).norm() < 0.012
+
+
+def test_a_nan_in_one_node_does_not_reach_its_siblings(backend):
+    builder, table, tree = StepBuilder(), PageTable(16, [0]), Tree(0)
+    tree.add(0, 1)
+    tree.add(0, 2)
+    builder.add_chain(table, linear_layout, 0, [0])
+    builder.add_nodes(table, linear_layout, 0, tree, first=1)
+    step, qkv = builder.build(), torch.randn(3, 3 * 16)
+    qkv[1] = torch.nan
+    attention = backend.attention(step, KVCache(CacheShape(1, 1, 16), 16))
+    rotation = Rotary(plain_frequencies(100.0, 16))(step.rotary_positions)
+    attended = attention(qkv, 0, AttentionSpec(1, 1, 16, 1.0), rotation)
+    assert attended.isnan().any(1).tolist() == [False, True, False]
+
+
 def test_a_row_is_the_same_whatever_its_neighbours_and_the_threads(backend, request):
     gate, up = projection(150, 200), projection(150, 200)
     rows, norm = torch.randn(140, 200), Norm(torch.randn(200), 1e-6)

@@ -1,20 +1,24 @@
-import json
 import re
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
 
 from tests.support.checkpoints import FAMILIES, edit_json
 from tests.support.layouts import AUX_KEY
-from tests.support.zoo import write_prompts
+from tests.support.zoo import TINY_CAPTURE, TINY_TRAINING, write_prompts
 from tgi_eagle.cli import app, verify_run
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.export import export_draft
 from tgi_eagle.shims.baseline import Baseline
+from tgi_eagle.train.data import Skips
+from tgi_eagle.train.run import Run
+from tgi_eagle.train.settings import DraftShape
+from tgi_eagle.train.store import Dataset
 
 
-def verify(zoo, tmp_path, family, *flags, draft=None):
-    data = write_prompts(tmp_path / "prompts.jsonl", family, 6)
+def verify(zoo, tmp_path, family, *flags, draft=None, rows=6):
+    data = write_prompts(tmp_path / "prompts.jsonl", family, rows)
     arguments = ["verify", "--model-id", zoo.folder(family), "--data", data, "--speculate", 4]
     arguments += ["--draft", draft or zoo.trained_draft(family), "--max-new-tokens", 30, *flags]
     return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
@@ -58,14 +62,15 @@ def test_a_near_tie_is_not_a_fault(zoo, tmp_path, monkeypatch):
 
 def test_a_planted_aux_offset_is_found(zoo, tmp_path):
     target, folder = zoo.target("llama"), tmp_path / "foreign"
-    export_draft(load_draft(zoo.trained_draft("llama"), target), target, "speculators", folder)
-    assert json.loads((folder / "config.json").read_text())[AUX_KEY] == [0, 2, 4]
+    data = Dataset.survey(write_prompts(tmp_path / "train.jsonl", "llama", 100), Skips())
+    run = Run(target, DraftShape(), TINY_TRAINING, tmp_path / "ours", tmp_path / "work")
+    run.from_data(data, replace(TINY_CAPTURE, aux_boundaries=(1, 2, 3)))
+    export_draft(load_draft(tmp_path / "ours", target), target, "speculators", folder)
     edit_json(folder / "config.json", tgi_eagle=None)
-    assert "Use: --draft-override aux" not in verify(zoo, tmp_path, "llama", draft=folder).stdout
+    assert "No other reading" in verify(zoo, tmp_path, "llama", draft=folder, rows=16).stdout
 
-    edit_json(folder / "config.json", **{AUX_KEY: [0, 2, 3]})
-    result = verify(zoo, tmp_path, "llama", draft=folder)
-    assert re.search(r"tokens a step:\n  [\d.]+  aux_boundaries=0,2,4", result.stdout)
+    edit_json(folder / "config.json", **{AUX_KEY: [0, 1, 2]})
+    result = verify(zoo, tmp_path, "llama", draft=folder, rows=16)
     flags = re.search(r"Use: (.*)", result.stdout)[1].split()
-    assert flags[:2] == ["--draft-override", "aux_boundaries=0,2,4"]
-    assert "Use: " not in verify(zoo, tmp_path, "llama", *flags, draft=folder).stdout
+    assert flags == ["--draft-override", "aux_boundaries=1,2,3"]
+    assert "Use: " not in verify(zoo, tmp_path, "llama", *flags, draft=folder, rows=16).stdout

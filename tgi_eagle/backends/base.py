@@ -75,6 +75,22 @@ class Attention(Protocol):
         """
 
 
+class BlockParts(NamedTuple):
+    """A decoder layer, in the order in which it runs. Its norms share one epsilon."""
+
+    attention_norm: Norm
+    qkv: Linear
+    attention: AttentionSpec
+    output: Linear
+    attention_output_norm: Norm | None
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+    mlp_output_norm: Norm | None
+
+
+# Runs a range of layers on the residual stream. It gets the rotations of all layers.
+Fused = Callable[[Tensor, Attention, Sequence[Rotation], range], Tensor]
 # A network's work on one step: from the step, a cache and some tensors, to some tensors.
 Pass = Callable[..., tuple[Tensor, ...]]
 
@@ -103,6 +119,14 @@ class Backend(ABC):
     @abstractmethod
     def attention(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attention:
         """Prepares one step's attention for all layers. By default every row is a query."""
+
+    def fuse(self, blocks: Sequence[BlockParts]) -> Fused | None:
+        """A faster way to the same bits as running the layers' parts one by one, if it has one."""
+        return None
+
+    def for_drafts(self) -> "Backend":
+        """The same, or one that rounds weights more coarsely."""
+        return self
 
     def run(self, work: Pass, step: Step, cache: KVCache, *inputs: Tensor) -> tuple[Tensor, ...]:
         """A backend may record `work`, so it must do the same for inputs of the same shapes."""

@@ -1,5 +1,6 @@
 """Finds how a foreign draft was meant to be read, by trying each doubtful reading in turn."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,7 +13,6 @@ from tgi_eagle.shims.target import Target
 from tgi_eagle.speculate import create_drafter
 
 _USUAL_ROPE_THETAS = (1e4, 5e5, 1e6)
-_WORTH_CHANGING = 0.02  # of the accepted tokens; less is noise
 
 Changes = dict[str, Any]
 
@@ -43,13 +43,15 @@ def rank_readings(
         drafter = create_drafter(replace(draft, config=changed), target)
         yield Reading(changes, replay(target, drafter, recordings, nodes).tokens_per_step)
 
+    # A smaller gain than this, among so few tokens, could be luck.
+    noise = 1 / math.sqrt(sum(len(each.tokens) - len(each.prompt.tokens) for each in recordings))
     tried = [best := next(measured({}))]
     for options in _doubts(config, target, any(each.prompt.images for each in recordings)):
         novel = [o for o in options if any(getattr(config, k) != v for k, v in o.items())]
         readings = [reading for option in novel for reading in measured(best.changes | option)]
         tried += readings
         rival = max(readings, key=lambda reading: reading.tokens_per_step, default=best)
-        if rival.tokens_per_step - 1 > (best.tokens_per_step - 1) * (1 + _WORTH_CHANGING):
+        if rival.tokens_per_step > best.tokens_per_step * (1 + noise):
             best = rival
     return best, sorted(tried, key=lambda reading: -reading.tokens_per_step)
 

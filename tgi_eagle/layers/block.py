@@ -11,6 +11,7 @@ from tgi_eagle.backends.base import (
     Attention,
     AttentionSpec,
     Backend,
+    BlockParts,
     Linear,
     Norm,
     Projection,
@@ -76,7 +77,7 @@ class Block:
         self.rotary = spec.layers[index].rotary
         self._index = index
         self._backend, self._group = materials.backend, materials.group
-        self.attention_spec = AttentionSpec(
+        self._attention_spec = AttentionSpec(
             len(own.heads),
             len(own.kv_heads),
             spec.head_dim,
@@ -89,38 +90,47 @@ class Block:
         keys = (spec.kv_heads * spec.head_dim, channels(own.kv_heads, spec.head_dim))
         inner = (spec.intermediate_size, channels(own.inner))
         dense, outputs, inputs = materials.dense, materials.some_outputs, materials.some_inputs
-        self.qkv = dense(
+        self._qkv = dense(
             *(
                 outputs(f"{name}.self_attn.{part}_proj", *size, spec.qkv_bias)
                 for part, size in (("q", queries), ("k", keys), ("v", keys))
             )
         )
-        self.output = dense(inputs(f"{name}.self_attn.o_proj", *queries, spec.output_bias))
-        self.gate_up = dense(
+        self._output = dense(inputs(f"{name}.self_attn.o_proj", *queries, spec.output_bias))
+        self._gate_up = dense(
             *(outputs(f"{name}.mlp.{part}_proj", *inner, spec.mlp_bias) for part in ("gate", "up")),
             gated=True,
         )
-        self.down = dense(inputs(f"{name}.mlp.down_proj", *inner, spec.mlp_bias))
+        self._down = dense(inputs(f"{name}.mlp.down_proj", *inner, spec.mlp_bias))
 
-        self.attention_norm = norm("input_layernorm")
-        self.attention_output_norm: Norm | None = None
-        self.mlp_output_norm: Norm | None = None
+        self._attention_norm = norm("input_layernorm")
+        self._attention_output_norm: Norm | None = None
+        self._mlp_output_norm: Norm | None = None
         if spec.sublayer_output_norms:
-            self.attention_output_norm = norm("post_attention_layernorm")
-            self.mlp_norm = norm("pre_feedforward_layernorm")
-            self.mlp_output_norm = norm("post_feedforward_layernorm")
+            self._attention_output_norm = norm("post_attention_layernorm")
+            self._mlp_norm = norm("pre_feedforward_layernorm")
+            self._mlp_output_norm = norm("post_feedforward_layernorm")
         else:
-            self.mlp_norm = norm("post_attention_layernorm")
+            self._mlp_norm = norm("post_attention_layernorm")
+
+    @property
+    def parts(self) -> BlockParts:
+        """All that there is to it, on one rank and without adapters."""
+        return BlockParts(
+            *(self._attention_norm, self._qkv.linear, self._attention_spec, self._output.linear),
+            *(self._attention_output_norm, self._mlp_norm, self._gate_up.linear, self._down.linear),
+            self._mlp_output_norm,
+        )
 
     def __call__(
         self, hidden: Tensor, attention: Attention, rotation: Rotation, adapters: Tensor | None
     ) -> Tensor:
         """Advances the residual stream `[rows, hidden_size]`, leaving its input untouched."""
-        qkv = self.qkv(hidden, adapters, self.attention_norm)
-        attended = attention(qkv, self._index, self.attention_spec, rotation)
-        hidden = self._add(hidden, self.output, attended, adapters, self.attention_output_norm)
-        gated = self.gate_up(hidden, adapters, self.mlp_norm)
-        return self._add(hidden, self.down, gated, adapters, self.mlp_output_norm)
+        qkv = self._qkv(hidden, adapters, self._attention_norm)
+        attended = attention(qkv, self._index, self._attention_spec, rotation)
+        hidden = self._add(hidden, self._output, attended, adapters, self._attention_output_norm)
+        gated = self._gate_up(hidden, adapters, self._mlp_norm)
+        return self._add(hidden, self._down, gated, adapters, self._mlp_output_norm)
 
     def _add(
         self, hidden: Tensor, layer: Dense, rows: Tensor, adapters: Tensor | None, norm: Norm | None

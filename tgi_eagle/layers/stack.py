@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -31,6 +32,10 @@ class Stack:
         self.final_norm = materials.norm("model.norm", spec.hidden_size)
         self._blocks = [Block(materials, index) for index in range(len(spec.layers))]
         self._has_adapters = bool(materials.adapters)
+        is_plain = self.group.size == 1 and not materials.adapters
+        self._fused = (
+            self.backend.fuse([block.parts for block in self._blocks]) if is_plain else None
+        )
         shape, part = (spec.vocab_size, spec.hidden_size), (channels(own.vocabulary),)
         self._head = self.backend.linear(
             Projection(weights.get(head_name(spec, weights), *shape, part=part))
@@ -68,13 +73,17 @@ class Stack:
     ) -> tuple[Tensor, ...]:
         attention = self.backend.attention(step, cache)
         rotaries = {block.rotary for block in self._blocks}
-        rotations = {each: each(step.rotary_positions, self.backend.is_exact) for each in rotaries}
+        angles = {each: each(step.rotary_positions, self.backend.is_exact) for each in rotaries}
+        rotations = [angles[block.rotary] for block in self._blocks]
         adapters = step.adapters[step.owners] if self._has_adapters else None
         tapped = {0: hidden}
-        for boundary, block in enumerate(self._blocks, 1):
-            hidden = block(hidden, attention, rotations[block.rotary], adapters)
-            if boundary in boundaries:
-                tapped[boundary] = hidden
+        for first, end in pairwise(sorted({0, *boundaries, len(self._blocks)})):
+            if self._fused is not None:
+                hidden = self._fused(hidden, attention, rotations, range(first, end))
+            else:
+                for index in range(first, end):
+                    hidden = self._blocks[index](hidden, attention, rotations[index], adapters)
+            tapped[end] = hidden
         return hidden, torch.cat([tapped[b] for b in boundaries] or [hidden[:, :0]], dim=1)
 
 

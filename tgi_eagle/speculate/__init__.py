@@ -10,7 +10,7 @@ from tgi_eagle.speculate.stateless import MedusaDrafter, MlpDrafter
 from tgi_eagle.speculate.tree_search import Paths
 
 # By the `kind` of a draft's config.
-DRAFTERS: dict[str, Callable[[Draft, Target, Paths | None], GrowingDrafter]] = {
+DRAFTERS: dict[str, Callable[[Draft, Target, Paths | None, bool], GrowingDrafter]] = {
     "eagle3": EagleDrafter,
     "eagle1": EagleDrafter,
     "medusa": MedusaDrafter,
@@ -18,5 +18,7 @@ DRAFTERS: dict[str, Callable[[Draft, Target, Paths | None], GrowingDrafter]] = {
 }
 
 
-def create_drafter(draft: Draft, target: Target, paths: Paths | None = None) -> GrowingDrafter:
-    return DRAFTERS[draft.config.kind](draft, target, paths)
+def create_drafter(
+    draft: Draft, target: Target, paths: Paths | None = None, is_coarse: bool = False
+) -> GrowingDrafter:
+    return DRAFTERS[draft.config.kind](draft, target, paths, is_coarse)

@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 65536)
 
 _STALE_STEPS = 40
+_SETTLED_VISITS = 6  # until then, a size that was stale takes all the blame for a surprise
 # How much of a surprise is put down to the whole machine, to this size, and to attention.
-_PACE_RATE, _SIZE_RATE, _STALE_SIZE_RATE, _KEY_RATE = 0.1, 0.05, 0.5, 0.05
+_PACE_RATE, _SIZE_RATE, _KEY_RATE = 0.1, 0.05, 0.05
 
 
 class StepCosts:
@@ -29,6 +30,7 @@ class StepCosts:
         self._key_seconds = key_seconds
         self._pace = 1.0
         self._steps = 0
+        self._visits = [0] * len(SIZES)
         self._last_seen = [-_STALE_STEPS] * len(SIZES)
 
     def seconds(self, rows: ArrayLike, context: float) -> NDArray[np.float64]:
@@ -36,7 +38,8 @@ class StepCosts:
         total: NDArray[np.float64] = np.interp(rows, self._sizes, self._by_size) + attention  # type: ignore[arg-type]
         return self._pace * total
 
-    def note(self, rows: int, context: float, seconds: float) -> None:
+    def note(self, rows: int, context: float, seconds: float) -> float:
+        """Returns how long the step took, against what was expected."""
         expected = float(self.seconds(rows, context))
         surprise = min(max(seconds / expected, 0.5), 1.5)  # one stall must not count for much
         low = min(bisect_right(SIZES, rows), len(SIZES) - 1) - 1
@@ -46,13 +49,17 @@ class StepCosts:
             if not weight:
                 continue
             if self._steps - self._last_seen[index] > _STALE_STEPS:
-                self._rescale(index, surprise ** (weight * _STALE_SIZE_RATE))
+                self._visits[index] = 0
+            self._visits[index] += 1
+            if self._visits[index] < _SETTLED_VISITS:
+                self._rescale(index, surprise ** (weight / (1 + self._visits[index])))
             else:
                 self._rescale(index, surprise ** (weight * _SIZE_RATE))
                 self._pace *= surprise ** (weight * _PACE_RATE)
             self._last_seen[index] = self._steps
         attention_share = self._pace * rows * context * self._key_seconds / expected
         self._key_seconds *= surprise ** (attention_share * _KEY_RATE)
+        return surprise
 
     def _rescale(self, index: int, factor: float) -> None:
         """Larger sizes that have not come up lately go along, and more rows never take less."""

@@ -25,15 +25,17 @@ from tgi_eagle.speculate.tree_search import Paths, most_expanded
 
 
 class EagleDrafter(GrowingDrafter):
-    def __init__(self, draft: Draft, target: Target, paths: Paths | None = None) -> None:
+    def __init__(
+        self, draft: Draft, target: Target, paths: Paths | None = None, is_coarse: bool = False
+    ) -> None:
         config = draft.config
         assert isinstance(config, EagleConfig)
         self._passes = config.passes_before_heads if config.parallel_heads else MAX_SPECULATE
-        super().__init__(draft, target, self._passes + config.parallel_heads, paths)
+        super().__init__(draft, target, self._passes + config.parallel_heads, paths, is_coarse)
         self.slot_bytes = config.cache_shape.slot_elements * target.backend.dtype.itemsize
         self._config = config
         tensors = draft.tensors_with_head(target)
-        self._network = EagleNetwork(config, tensors, target.decoder, target.backend)
+        self._network = EagleNetwork(config, tensors, target.decoder, self._backend)
         self._rotary = draft_rotary(config)
         self._grows_on_device = target.backend.runs_ahead and not (paths or config.parallel_heads)
         self._device_token_ids = draft.token_ids.to(target.backend.device)

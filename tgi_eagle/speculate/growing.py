@@ -31,13 +31,15 @@ class Growth:
 class GrowingDrafter(ABC):
     slot_bytes = 0
 
-    def __init__(self, draft: Draft, target: Target, most_depth: int, paths: Paths | None) -> None:
-        """With `paths`, every tree has that shape."""
+    def __init__(
+        self, draft: Draft, target: Target, most_depth: int, paths: Paths | None, is_coarse: bool
+    ) -> None:
+        """With `paths`, every tree has that shape. `is_coarse` allows rounded weights."""
         self.boundaries = draft.config.boundaries
         self.most_depth = most_depth
         self._paths = paths
         self._token_ids = draft.token_ids
-        self._backend = target.backend
+        self._backend = target.backend.for_drafts() if is_coarse else target.backend
         self._target_norm = target.decoder.final_norm if draft.config.reads_final_state else None
         self._roots: WeakKeyDictionary[Context, Guess] = WeakKeyDictionary()
 

@@ -35,6 +35,7 @@ _DRAFT_SHARE = 0.1  # of a plain step, until it has been measured
 _RATE = 0.1  # at which averages follow the steps
 _PROBE_STEPS = 16  # a draft that doesn't pay is asked this rarely, in case it has come to
 _TRIAL_STEPS = 47  # and this rarely a step is smaller or larger than seems best, to time it
+_GOOD_NEWS = 0.85  # a trial that takes less than this of its expected time is repeated
 
 Propose = Callable[[Sequence[TreeBudget]], list[Tree]]
 
@@ -53,6 +54,7 @@ class _Plan:
     context: float  # the mean of those
     plain_seconds: float
     rows: int
+    trial: int = 0  # below 0, it has no tree; above, larger ones than seem best
     drafting_seconds: float = 0.0
     drafted: dict[Context, Tree] = field(default_factory=dict)
 
@@ -74,6 +76,7 @@ class TreePlanner:
         self._draft_times: dict[int, _DraftTimes] = {}  # by the batch's order of magnitude
         self._speed_up = 1.0
         self._steps = 0
+        self._trial = 0
         self._plan: _Plan | None = None
 
     def plan(
@@ -84,7 +87,10 @@ class TreePlanner:
         starts = {budget.context: len(budget.context.tokens) for budget in budgets}
         context = sum(starts.values()) / len(starts)
         plan = self._plan = _Plan(starts, context, float(self._costs.seconds(rows, context)), rows)
-        trial = 0 if self._steps % _TRIAL_STEPS else 1 - 2 * (self._steps // _TRIAL_STEPS % 2)
+        if self._steps % _TRIAL_STEPS == 0:
+            self._trial = 1 - 2 * (self._steps // _TRIAL_STEPS % 2)
+        trial = plan.trial = self._trial
+        self._trial = 0
         if trial < 0:
             return {}
         worth = len(budgets) / plan.plain_seconds * self._speed_up  # tokens a second
@@ -124,7 +130,9 @@ class TreePlanner:
                 usual += _RATE * (chances - usual)
         np.minimum.accumulate(self._usual_chances, out=self._usual_chances)
         if seconds is not None:
-            self._costs.note(plan.rows, plan.context, max(seconds - plan.drafting_seconds, 1e-6))
+            verifying = max(seconds - plan.drafting_seconds, 1e-6)
+            if self._costs.note(plan.rows, plan.context, verifying) < _GOOD_NEWS:
+                self._trial = plan.trial
             tokens = sum(len(context.tokens) - start for context, start in plan.starts.items())
             speed_up = tokens / len(plan.starts) * plan.plain_seconds / seconds
             self._speed_up = max(1.0, self._speed_up + _RATE / 2 * (speed_up - self._speed_up))

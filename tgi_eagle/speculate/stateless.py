@@ -16,11 +16,13 @@ from tgi_eagle.speculate.tree_search import Paths
 
 
 class MedusaDrafter(GrowingDrafter):
-    def __init__(self, draft: Draft, target: Target, paths: Paths | None = None) -> None:
+    def __init__(
+        self, draft: Draft, target: Target, paths: Paths | None = None, is_coarse: bool = False
+    ) -> None:
         config = draft.config
         assert isinstance(config, MedusaConfig)
-        super().__init__(draft, target, config.heads, paths)
-        parts = Parts(draft.tensors_with_head(target), target.backend)
+        super().__init__(draft, target, config.heads, paths, is_coarse)
+        parts = Parts(draft.tensors_with_head(target), self._backend)
         self._heads = ResidualHeads(parts, config.heads, config.head_layers)
 
     def _catch_up(self, committed: Sequence[Committed]) -> Guess:
@@ -31,11 +33,13 @@ class MedusaDrafter(GrowingDrafter):
 
 
 class MlpDrafter(GrowingDrafter):
-    def __init__(self, draft: Draft, target: Target, paths: Paths | None = None) -> None:
+    def __init__(
+        self, draft: Draft, target: Target, paths: Paths | None = None, is_coarse: bool = False
+    ) -> None:
         config = draft.config
         assert isinstance(config, MlpConfig)
-        super().__init__(draft, target, config.stages, paths)
-        self._network = MlpNetwork(config, draft.tensors, target.backend)
+        super().__init__(draft, target, config.stages, paths, is_coarse)
+        self._network = MlpNetwork(config, draft.tensors, self._backend)
 
     def _catch_up(self, committed: Sequence[Committed]) -> Guess:
         tokens = [context.tokens[start + len(aux)] for context, start, aux in committed]

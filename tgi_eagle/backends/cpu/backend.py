@@ -1,8 +1,9 @@
 """Passes tensors to the kernels, having checked all that the kernels take on trust."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import addressof
+from ctypes import addressof, c_void_p
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,16 +14,19 @@ from tgi_eagle.backends.base import (
     Attention,
     AttentionSpec,
     Backend,
+    BlockParts,
+    Fused,
     Linear,
     Norm,
     Projection,
     Rotation,
 )
 from tgi_eagle.backends.cpu import library
-from tgi_eagle.backends.cpu.packing import WeightArena, pack_weights, pair_up
+from tgi_eagle.backends.cpu.packing import WeightArena, pack_in_eight_bits, pack_weights, pair_up
 from tgi_eagle.core.cache import KVCache
 from tgi_eagle.core.step import Step
 
+_STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.int16: 2}
 _GATES: dict[Activation | None, int] = {None: 0, "silu": 1, "gelu_tanh": 2}
 
 
@@ -36,12 +40,18 @@ class CpuBackend(Backend):
             instruction_set or library.instruction_sets()[0], self.threads
         )
         self._arena = WeightArena()
+        self._is_coarse = False
+
+    def for_drafts(self) -> Backend:
+        coarse = copy.copy(self)
+        coarse._is_coarse = True
+        return coarse
 
     def linear(self, projection: Projection) -> Linear:
-        return _PackedLinear(self._kernels, self._arena, [projection], None)
+        return _PackedLinear(self._kernels, self._arena, [projection], None, self._is_coarse)
 
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
-        return _PackedLinear(self._kernels, self._arena, [gate, up], activation)
+        return _PackedLinear(self._kernels, self._arena, [gate, up], activation, self._is_coarse)
 
     def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         count, width = rows.shape
@@ -60,6 +70,9 @@ class CpuBackend(Backend):
 
     def attention(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attention:
         return _PagedAttention(self._kernels, step, cache, query_rows)
+
+    def fuse(self, blocks: Sequence[BlockParts]) -> Fused:
+        return _FusedBlocks(self._kernels, blocks)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -89,20 +102,25 @@ class _PackedLinear:
         arena: WeightArena,
         parts: list[Projection],
         activation: Activation | None,
+        is_coarse: bool,
     ) -> None:
         self._kernels = kernels
         self._outputs, self._inputs = parts[0].weight.shape
-        self._panels = pack_weights([part.weight for part in parts], kernels.lanes, arena)
+        given = ([part.weight for part in parts], kernels.lanes, arena)
+        self._panels, self._scales = (
+            pack_in_eight_bits(*given) if is_coarse else (pack_weights(*given), None)
+        )
         self._bias = None
         if any(part.bias is not None for part in parts):
             biases = [torch.zeros(self._outputs) if b is None else b.float() for _, b in parts]
             self._bias = pair_up([bias[:, None] for bias in biases], kernels.lanes)
-        self._layer = library.PackedLinear(
+        self.layer = library.PackedLinear(
             panels=self._panels.data_ptr(),
             bias=None if self._bias is None else self._bias.data_ptr(),
+            scales=None if self._scales is None else self._scales.data_ptr(),
             inputs=self._inputs,
             outputs=self._outputs,
-            is_bfloat16=self._panels.dtype == torch.bfloat16,
+            storage=_STORAGE[self._panels.dtype],
             gate=_GATES[activation],
         )
 
@@ -113,7 +131,7 @@ class _PackedLinear:
         out = rows.new_empty(count, self._outputs)
         self._kernels.linear(
             self._kernels.pool,
-            addressof(self._layer),
+            addressof(self.layer),
             _floats(rows, count, self._inputs),
             count,
             None if norm is None else _floats(norm.weight, self._inputs),
@@ -158,7 +176,7 @@ class _PagedAttention:
             raise ValueError("the kernels need a float32 cache")
         if (int(step.page_table.max()) + 1) * step.page_size > cache_slots:
             raise ValueError("the step names pages that the cache does not have")
-        self._plan = library.StepPlan(
+        self.plan = library.StepPlan(
             logical_positions=step.logical_positions.data_ptr(),
             slots=step.slots.data_ptr(),
             owners=step.owners.data_ptr(),
@@ -176,13 +194,16 @@ class _PagedAttention:
             cache_slots=cache_slots,
         )
 
-    def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec, rotation: Rotation) -> Tensor:
+    def check(self, layer: int, spec: AttentionSpec) -> None:
         if layer >= self._layers or (spec.kv_heads, spec.head_dim) != self._head_shape:
             raise ValueError(f"the cache was not made for layer {layer} of this network")
+
+    def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec, rotation: Rotation) -> Tensor:
+        self.check(layer, spec)
         out = qkv.new_empty(self._queries, spec.heads * spec.head_dim)
         self._kernels.attention(
             self._kernels.pool,
-            addressof(self._plan),
+            addressof(self.plan),
             addressof(_attention_layer(spec)),
             layer,
             _floats(qkv, self._rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim),
@@ -191,3 +212,46 @@ class _PagedAttention:
             out.data_ptr(),
         )
         return out
+
+
+class _FusedBlocks:
+    def __init__(self, kernels: library.Kernels, blocks: Sequence[BlockParts]) -> None:
+        self._kernels = kernels
+        self._parts = blocks  # the structures hold only their addresses
+        self._width = width = len(blocks[0].mlp_norm.weight)
+        self._blocks = (library.Block * len(blocks))()
+        for block, parts in zip(self._blocks, blocks, strict=True):
+            block.attention, block.eps = (
+                addressof(_attention_layer(parts.attention)),
+                parts.mlp_norm.eps,
+            )
+            for name, part in parts._asdict().items():
+                if isinstance(part, _PackedLinear):
+                    setattr(block, name, addressof(part.layer))
+                elif isinstance(part, Norm):
+                    setattr(block, name, _floats(part.weight, width))
+
+    def __call__(
+        self, hidden: Tensor, attention: Attention, rotations: Sequence[Rotation], layers: range
+    ) -> Tensor:
+        assert isinstance(attention, _PagedAttention) and not attention.plan.query_rows
+        spec, rows = self._parts[0].attention, attention.plan.rows
+        attention.check(layers[-1], spec)
+        tables = {id(each): each for each in rotations}
+        places = {
+            k: [_floats(t, rows, spec.head_dim // 2) for t in each] for k, each in tables.items()
+        }
+        angles = (c_void_p * (2 * len(self._parts)))(
+            *(p for each in rotations for p in places[id(each)])
+        )
+        hidden = hidden.clone()
+        self._kernels.blocks(
+            self._kernels.pool,
+            addressof(attention.plan),
+            addressof(self._blocks),
+            layers.start,
+            layers.stop,
+            addressof(angles),
+            _floats(hidden, rows, self._width),
+        )
+        return hidden

@@ -17,8 +17,8 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class PackedLinear(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "panels bias") + _fields(
-        c_int64, "inputs outputs is_bfloat16 gate"
+    _fields_ = _fields(c_void_p, "panels bias scales") + _fields(
+        c_int64, "inputs outputs storage gate"
     )
 
 
@@ -39,6 +39,14 @@ class AttentionLayer(ctypes.Structure):
     )
 
 
+class Block(ctypes.Structure):
+    _fields_ = (
+        _fields(c_void_p, "qkv output gate_up down attention attention_norm mlp_norm")
+        + _fields(c_void_p, "attention_output_norm mlp_output_norm")
+        + _fields(c_float, "eps")
+    )
+
+
 class Kernels:
     """One build of the kernels, with its threads."""
 
@@ -54,7 +62,10 @@ class Kernels:
         self.linear.argtypes = [pointer, pointer, pointer, size, pointer, c_float, pointer, pointer]
         self.attention = library.eagle_attention
         self.attention.argtypes = [pointer] * 3 + [size] + [pointer] * 4
-        self.rms_norm.restype = self.linear.restype = self.attention.restype = None
+        self.blocks = library.eagle_blocks
+        self.blocks.argtypes = [pointer] * 3 + [size] * 2 + [pointer] * 2
+        for function in (self.rms_norm, self.linear, self.attention, self.blocks):
+            function.restype = None
 
 
 def _path(instruction_set: str) -> Path | None:

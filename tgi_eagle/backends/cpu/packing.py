@@ -45,3 +45,16 @@ def pack_weights(matrices: list[Tensor], lanes: int, arena: WeightArena) -> Tens
     if panels.dtype == torch.bfloat16:
         return arena.copy(panels.permute(0, 3, 2, 1))
     return arena.copy(panels.float().permute(0, 3, 1, 2))
+
+
+def pack_in_eight_bits(
+    matrices: list[Tensor], lanes: int, arena: WeightArena
+) -> tuple[Tensor, Tensor]:
+    """Panels of 16-bit pairs as `Int8Weights` reads them, and a scale for each output."""
+    panels = pair_up(matrices, lanes).float()
+    steps = panels.abs().amax(3, keepdim=True).clamp(min=1e-20) / 126
+    first, second = (panels / steps).unbind(1)
+    low = first.round().int() & 0xFF
+    pairs = (second - low / 256).round().int() * 256 + low
+    scales = steps * torch.tensor([2.0**-24, 2.0**-8])[:, None, None]
+    return arena.copy(pairs.short().transpose(1, 2)), scales

@@ -1,10 +1,5 @@
 // The C interface that library.py loads. It needs neither Python's headers nor PyTorch's.
-#include <vector>
-
-#include "attention.h"
-#include "linear.h"
-#include "norm.h"
-#include "pool.h"
+#include "block.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -26,32 +21,24 @@ EXPORT Pool* eagle_create_pool(int64_t threads) { return new Pool(threads); }
 
 EXPORT void eagle_rms_norm(Pool* pool, const float* rows, int64_t row_count, int64_t width,
                            const float* weight, float eps, const float* residual, float* out) {
-  constexpr int64_t kTaskRows = 32;
-  pool->run((row_count + kTaskRows - 1) / kTaskRows, [&](int64_t task) {
-    const int64_t end = std::min(row_count, (task + 1) * kTaskRows) * width;
-    for (int64_t at = task * kTaskRows * width; at < end; at += width)
-      rms_norm(rows + at, weight, eps, width, residual ? residual + at : nullptr, out + at);
-  });
+  norm_rows(*pool, rows, row_count, width, weight, eps, residual, out);
 }
 
 EXPORT void eagle_linear(Pool* pool, const PackedLinear* layer, const float* rows,
                          int64_t row_count, const float* norm_weight, float norm_eps,
                          const float* residual, float* out) {
-  if (norm_weight) {
-    static thread_local std::vector<float> normed;
-    if (normed.size() < size_t(row_count * layer->inputs)) normed.resize(row_count * layer->inputs);
-    eagle_rms_norm(pool, rows, row_count, layer->inputs, norm_weight, norm_eps, nullptr,
-                   normed.data());
-    rows = normed.data();
-  }
-  if (layer->is_bfloat16)
-    multiply<Bfloat16Weights>(*pool, *layer, rows, row_count, residual, out);
-  else
-    multiply<Float32Weights>(*pool, *layer, rows, row_count, residual, out);
+  apply(*pool, *layer, rows, row_count, norm_weight, norm_eps, residual, out);
 }
 
 EXPORT void eagle_attention(Pool* pool, const StepPlan* plan, const AttentionLayer* layer,
                             int64_t layer_index, float* qkv, const float* cos, const float* sin,
                             float* out) {
   Attention(*plan, *layer, layer_index, qkv).run(*pool, cos, sin, out);
+}
+
+// Runs the layers from `first` up to `end`. `angles` holds a cosine and a sine table for each layer.
+EXPORT void eagle_blocks(Pool* pool, const StepPlan* plan, const Block* blocks, int64_t first,
+                         int64_t end, const float* const* angles, float* hidden) {
+  for (int64_t i = first; i < end; i++)
+    run_block(*pool, blocks[i], *plan, i, angles[2 * i], angles[2 * i + 1], hidden);
 }

@@ -13,11 +13,15 @@ namespace eagle {
 
 enum Gate : int64_t { kUngated = 0, kSilu = 1, kGeluTanh = 2 };
 
+enum Storage : int64_t { kFloat32 = 0, kBfloat16 = 1, kInt8 = 2 };
+
 // Mirrored in library.py. In a gated layer, a panel's first vector is the gate of its second.
 struct PackedLinear {
-  const void* panels;  // float32 [panels, inputs, 2, lanes] or bfloat16 [panels, inputs, lanes, 2]
-  const float* bias;   // [panels, 2, lanes], or null
-  int64_t inputs, outputs, is_bfloat16;
+  const void* panels;   // float32 [panels, inputs, 2, lanes], or else [panels, inputs, lanes, 2]
+  const float* bias;    // [panels, 2, lanes], or null
+  const float* scales;  // the same, for int8
+  int64_t inputs, outputs;
+  Storage storage;
   Gate gate;
 };
 
@@ -36,6 +40,17 @@ struct Bfloat16Weights {
     const Words pairs = load<Words>(source);
     first = (Floats)(pairs << 16);
     second = (Floats)(pairs & 0xffff0000u);
+  }
+};
+
+// For drafts, whose rounding cannot change an answer.
+struct Int8Weights {
+  static constexpr int64_t kBytes = 2 * kLanes;
+  // The high byte is read with the low one as its fraction, and was chosen with that in mind.
+  static ALWAYS_INLINE void widen(const char* source, Floats& first, Floats& second) {
+    const Ints pairs = widen_shorts(source);
+    first = __builtin_convertvector((Ints)((Words)pairs << 24), Floats);
+    second = __builtin_convertvector(pairs, Floats);
   }
 };
 
@@ -71,6 +86,10 @@ ALWAYS_INLINE void emit(const Tile& tile, int64_t row, int64_t column, Floats va
 inline void finish_row(const Tile& tile, int64_t row, Floats first, Floats second) {
   const PackedLinear& layer = tile.layer;
   const int64_t column = tile.panel * 2 * kLanes;
+  if (layer.scales) {
+    first *= load(layer.scales + column);
+    second *= load(layer.scales + column + kLanes);
+  }
   if (layer.bias) {
     first += load(layer.bias + column);
     second += load(layer.bias + column + kLanes);

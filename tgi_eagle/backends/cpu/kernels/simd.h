@@ -56,6 +56,17 @@ ALWAYS_INLINE void store_some(float* destination, Floats vector, int64_t count) 
   for (int lane = 0; lane < count; lane++) destination[lane] = lanes[lane];
 }
 
+ALWAYS_INLINE Ints widen_shorts(const void* source) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi16_epi32(load<__m256i>(source));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi16_epi32(load<__m128i>(source));
+#else
+  typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Shorts>(source), Ints);
+#endif
+}
+
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // a * b + c, fused on every path of a build or on none.
