@@ -82,7 +82,14 @@ def test_openai_completions_and_models(server, oracle):
 
 def test_openai_tools(server, parts):
     named = {"type": "function", "function": {"name": "note"}}
-    reply = chat(server, parts, tools=[TOOL], tool_choice=named, max_tokens=120)
+    for seed in range(20):
+        try:
+            options = {"max_tokens": 120, "temperature": 5, "seed": seed}
+            reply = chat(server, parts, tools=[TOOL], tool_choice=named, **options)
+            break
+        except openai.UnprocessableEntityError as error:
+            # TGI's grammar for a call allows `{}`, which its own parser then refuses.
+            assert not server.is_ours and "missing field `function`" in error.response.text
     (call,) = reply.choices[0].message.tool_calls
     assert call.function.name == "note"
     jsonschema.validate(json.loads(call.function.arguments), ANIMAL)
@@ -109,7 +116,9 @@ def test_inference_client_text_generation(server, oracle, parts):
     assert streamed[-1].generated_text == whole.generated_text == expected_text(oracle, parts)
 
     grammar = {"type": "json", "value": ANIMAL}
-    text = client.text_generation(prompt, max_new_tokens=80, grammar=grammar)
+    text = client.text_generation(
+        prompt, max_new_tokens=80, grammar=grammar, return_full_text=False
+    )
     jsonschema.validate(json.loads(text), ANIMAL)
 
 

@@ -88,7 +88,7 @@ def test_bench_writes_a_table_json_and_a_chart(zoo, tmp_path):
 @pytest.mark.parametrize(("seconds", "said"), [(1.0, "Leave it off"), (0.5, "decodes 2.00x")])
 def test_bench_is_willing_to_advise_against_speculation(seconds, said):
     times = {"plain": 1.0, "speculate 3": seconds}
-    results = [Result(name, [[Timed("", 9, -1, 0, last)]]) for name, last in times.items()]
+    results = [Result(name, [[Timed("", 9, -1, 0, last, 4, 4)]]) for name, last in times.items()]
     assert said in advice(Case(1, None, results))
 
 

@@ -46,7 +46,8 @@ def replay(shard):
             live = router.note(shard.v3.Prefill(message))
         else:
             reply = getattr(shard.v3, method)(message)
-            live = reply.batch if method == "FilterBatch" else None
+            if method in ("FilterBatch", "ClearCache"):
+                live = getattr(reply, "batch", None)
             if method == "Warmup":
                 assert reply.max_input_tokens == message.max_input_tokens
                 assert reply.max_supported_total_tokens > reply.max_total_tokens

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -103,9 +104,11 @@ def test_when_a_rank_dies_or_freezes_requests_fail_and_all_ranks_are_replaced(zo
         assert text(chat(server, ["b"])) == expected_text(zoo.oracle("llama"), ["b"])
 
 
-def test_ranks_that_are_started_apart_meet_over_tcp_and_miss_each_other(zoo, tmp_path):
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_ranks_that_are_started_apart_meet_over_tcp_and_miss_each_other(zoo, tmp_path, fate):
     address = f"127.0.0.1:{free_port()}"
     variables = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    variables["TGI_EAGLE_MAX_STEP_SECONDS"] = "5"
     variables |= {"GLOO_SOCKET_IFNAME": "lo", "TGI_EAGLE_DRAFT": str(zoo.trained_draft("gemma3"))}
     command = [
         SHARD_PROGRAM,
@@ -134,7 +137,8 @@ def test_ranks_that_are_started_apart_meet_over_tcp_and_miss_each_other(zoo, tmp
         assert (tmp_path / "shard-1").is_socket() and not psutil.Process(
             server.process.pid
         ).children()
-        second.kill()
+        second.send_signal(fate)
+        stack.callback(second.kill)
         assert first.wait(60) == 1  # though it was idle
         assert re.search("error: another rank died", (tmp_path / "log").read_text())
         wait_until(lambda: not server.is_healthy())

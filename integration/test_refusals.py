@@ -150,3 +150,12 @@ def test_an_operators_key_origins_and_limits(zoo):
             ):
                 assert response.headers.get("Access-Control-Allow-Origin") == allowed
         assert "Sésame" not in server.log.read_text()
+
+
+def test_video_is_refused_by_name(server):
+    part = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}}
+    response = server.http.post("/v1/chat/completions", json=chat_body([part]))
+    assert (response.status_code, "video is not supported" in error_message(response)) == (
+        422,
+        True,
+    )

@@ -77,6 +77,7 @@ def test_adapters_in_padded_graphs(zoo, tmp_path):
     ("family", "settings", "pattern"),
     [
         ("llama", {"use_dora": True}, "use_dora is not supported"),
+        ("llama", {"init_lora_weights": "pissa"}, "'pissa' changes the base model"),
         ("llama", {"modules_to_save": ["norm"]}, "modules_to_save is not supported"),
         ("gemma3", {"targets": ["q_proj"]}, "vision_tower.* is adapted, but only"),
     ],

@@ -23,7 +23,7 @@ def test_a_seed_gives_one_answer_however_the_chat_is_spelt(model):
     sampling = {"max_new_tokens": 20, "temperature": 0.9, "seed": 4}
     first = model.generate("Hello", **sampling)
     assert model.generate([api.Turn("user", ["Hello"])], **sampling, speculate=0).text == first.text
-    assert model.generate("Hello", **sampling | {"seed": 5}).text != first.text
+    assert len({model.generate("Hello", **sampling | {"seed": None}).text for _ in range(3)}) > 1
 
 
 def test_capture_gives_the_states_logits_and_positions_of_a_batch(zoo, model):

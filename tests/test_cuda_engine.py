@@ -215,8 +215,8 @@ def test_the_cache_takes_what_memory_is_left(zoo, monkeypatch):
     target.backend.peak_scratch = lambda: 4 << 20
     target.backend.free_memory = lambda: 13 << 20
     engine = build_engine(options, target, draft)
-    # Less the scratch with its margin, the images and the graphs; four layers and the draft's one.
-    assert engine.limits.cache_tokens == ((13 - 5 - 2 - 1) << 20) // (5 * 2 * 2 * 16 * 4)
+    # Less the scratch with its margin, the images, the graphs, and two copies of a layer's context.
+    assert engine.limits.cache_tokens == (((13 - 5 - 2 - 1) << 20) - 2 * 512 * 256) // (5 * 256)
     assert (engine.statistics.prompt_tokens, engine.pool.free_slots) == (0, engine.pool.capacity)
     assert (
         build_engine(replace(options, max_batch_total_tokens=99), target, draft).limits.cache_tokens

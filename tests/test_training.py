@@ -351,3 +351,25 @@ def test_muon_follows_pytorchs():
         for optimiser in optimisers:
             optimiser.step()
     assert (ours - theirs).norm() < 0.05 * theirs.norm()  # theirs works in bfloat16
+
+
+def test_a_new_run_keeps_the_draft_that_it_replaces(llama, tmp_path):
+    data = prompts(tmp_path, count=5)
+    a_run(llama, tmp_path).from_data(data, SHORT)
+    a_run(llama, tmp_path, start=DraftShape("medusa")).from_data(data, SHORT)
+    kinds = [
+        load_draft(folder, llama).config.kind for folder in (tmp_path, tmp_path / "previous-1")
+    ]
+    assert kinds == ["medusa", "eagle3"]
+
+
+def test_a_deadline_holds_when_answered_rows_follow_an_unanswered_one(llama, tmp_path):
+    answered = [*openai_messages(["Hi"]), {"role": "assistant", "content": "Hello"}]
+    data = dataset(tmp_path, [openai_messages(["Hi"]), *[answered] * 20])
+    assert a_run(llama, tmp_path, deadline=Deadline(0)).from_data(data, SHORT).answers == 1
+
+
+def test_a_row_whose_picture_is_under_an_unknown_key_is_not_learnt_as_text(zoo, tmp_path):
+    data = dataset(tmp_path, [openai_messages(["<image>\nWhat?"]), openai_messages(["Hi"])])
+    assert len(captured(zoo.target("gemma3"), data, tmp_path / "features").names) == 1
+    assert str(data.skips) == "1 with a missing image"

@@ -1,10 +1,11 @@
 """The public Python API. Every other module is internal."""
 
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, inference_mode, tensor
 
@@ -27,10 +28,14 @@ Part = str | bytes | Path  # text, an image file's content, or its path
 @dataclass(frozen=True)
 class Turn:
     role: Literal["system", "user", "assistant"]
-    content: str | Sequence[Part]
+    content: Part | Sequence[Part]
+
+    def __post_init__(self) -> None:
+        if self.role not in ("system", "user", "assistant"):
+            raise RequestError(f"`role` must be system, user or assistant, not {self.role!r}")
 
 
-Chat = str | Sequence[Part] | Sequence[Turn]  # anything but turns stands for one turn of the user
+Chat = Part | Turn | Sequence[Part] | Sequence[Turn]  # parts stand for one turn of the user
 
 
 @dataclass(frozen=True)
@@ -64,11 +69,12 @@ class Model:
         max_new_tokens: int = 256,
         temperature: float = 0.0,
         top_p: float = 1.0,
-        seed: int = 0,
+        seed: int | None = None,
         stop: str | Sequence[str] = (),
         speculate: int | None = None,
     ) -> Answer:
         """Greedy at a temperature of 0. `speculate` changes the speed, and never the answer."""
+        seed = secrets.randbits(64) if seed is None else seed
         sampling = SamplingOptions(True, seed, temperature or 1.0, top_p=top_p)
         request = Request(
             self._prompt(_turns(chat), open_answer=True),
@@ -128,16 +134,16 @@ def load(
     model_id: str | PathLike[str] | None = None,
     *,
     draft: str | PathLike[str] | None = None,
-    speculate: int | None = None,
-    draft_override: Sequence[str] = (),
+    speculate: int | Literal["auto"] = "auto",
+    draft_override: str | Sequence[str] = (),
     revision: str | None = None,
     dtype: str | None = None,
     backend: str | None = None,
     max_image_edge: int | None = None,
 ) -> Model:
     """The arguments are the flags of the same names, and have their defaults."""
-    if speculate is not None and not 0 <= speculate <= MAX_SPECULATE:
-        raise SetupError(f"`speculate` must be from 0 to {MAX_SPECULATE}, not {speculate}")
+    if speculate != "auto" and speculate not in range(MAX_SPECULATE + 1):
+        raise SetupError(f"`speculate` must be auto or 0 to {MAX_SPECULATE}, not {speculate!r}")
     options = ModelOptions(
         model_id="" if model_id is None else str(model_id),
         revision=revision,
@@ -145,21 +151,25 @@ def load(
         backend=backend,
         max_image_edge=max_image_edge,
         draft=None if draft is None else str(draft),
-        speculate=speculate,
-        draft_override=draft_override,
+        speculate=None if speculate == "auto" else speculate,
+        draft_override=[draft_override] if isinstance(draft_override, str) else draft_override,
     )
     return Model(load_engine(with_default_model(options)))
 
 
 def _turns(given: Chat) -> list[Turn]:
-    turns = [item for item in given if isinstance(item, Turn)]
-    if turns and len(turns) == len(given):
-        return turns
-    return [Turn("user", given)]  # type: ignore[arg-type]
+    items = _listed(given)
+    if items and all(isinstance(item, Turn) for item in items):
+        return items
+    return [Turn("user", items)]
 
 
-def _parts(content: str | Sequence[Part]) -> list[str | bytes]:
-    parts = [content] if isinstance(content, str) else content
+def _parts(content: Part | Sequence[Part]) -> list[str | bytes]:
+    parts = _listed(content)
     if odd := [part for part in parts if not isinstance(part, Part)]:
         raise RequestError(f"a part must be text, bytes or a Path, not {type(odd[0]).__name__}")
     return [read_file(part) if isinstance(part, Path) else part for part in parts]
+
+
+def _listed(given: object) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]

@@ -47,7 +47,10 @@ def start_program(command, **variables):
         with log.open("w") as file, running([*command, *flags], stdout=file, **options) as process:
             server = Server(process, log, url, http, is_ours=False)
             wait_until(server.is_healthy, PATIENCE_SECONDS)
-            yield server
+            try:
+                yield server
+            finally:
+                print(log.read_text())  # which pytest shows if the test has failed
 
 
 @contextmanager

@@ -48,6 +48,9 @@ class ToolCall(Body):
 
 
 def _as_parts(content: Any) -> Any:
+    parts = content if isinstance(content, list) else []
+    if any(isinstance(part, dict) and "video" in str(part.get("type")) for part in parts):
+        raise ValueError("video is not supported")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 

@@ -4,6 +4,7 @@ A call is `{"name": ..., "arguments": {...}}`. Llama 3's template teaches `param
 that is allowed as well.
 """
 
+import json
 import re
 import uuid
 from collections.abc import Sequence
@@ -83,6 +84,13 @@ def call_grammar(tools: Sequence[Tool], optional: bool) -> Grammar:
     return Grammar("lark", "\n".join(rules))
 
 
+def _closes_the_call(arguments: str) -> bool:
+    try:
+        return isinstance(json.loads(arguments[:-1]), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
 class CallReader:
     """Tells, as an answer arrives, whether it is text or a call."""
 
@@ -90,11 +98,13 @@ class CallReader:
         self.is_call = False
         self._is_text = False
         self._held = ""
+        self._arguments = ""  # all so far, held or not
 
     def push(self, text: str, ending: Ending | None) -> tuple[str, Json | None]:
         """Returns what is new of the content and of the call."""
         call: Json = {}
-        text, self._held = self._held + text, ""
+        held, self._held = self._held, ""
+        text = held + text
         if not (self.is_call or self._is_text):
             if opening := _ANY_OPENING.match(text):
                 self.is_call, text = True, text[opening.end() :]
@@ -107,7 +117,8 @@ class CallReader:
                 self._is_text = True
         if self._is_text:
             return text, None
-        if ending is None or ending.reason == "eos_token":  # the last brace is the call's own
+        self._arguments += text[len(held) :] if self._arguments else text
+        if ending is None or _closes_the_call(self._arguments):  # the last brace is the call's own
             text, self._held = text[:-1], text[-1:]
         call.setdefault("function", {})["arguments"] = text
         return "", call

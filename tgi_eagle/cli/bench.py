@@ -17,7 +17,7 @@ from tgi_eagle.cli.capture import DATA_HELP
 from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import NO_DRAFT, USUAL_SPECULATE, ModelOptions
-from tgi_eagle.core.shipped import HELD_OUT_REQUESTS
+from tgi_eagle.core.shipped import held_out_requests
 from tgi_eagle.train.data import read_rows
 
 _LLAMA_CPP_KINDS = ("f16", "bf16", "q8_0")
@@ -25,7 +25,7 @@ _LLAMA_CPP_KINDS = ("f16", "bf16", "q8_0")
 
 @dataclass(frozen=True)
 class Plan:
-    data: Path = HELD_OUT_REQUESTS
+    data: Path | None = None
     limit: int | None = None
     max_new_tokens: int = 128
     temperature: float = 0.0
@@ -55,7 +55,9 @@ def _switch(name: str, meaning: str) -> Any:
 
 
 _PLAN: flags.Flags = {
-    "data": Annotated[Path, Option(help=DATA_HELP, show_default="16 held-out pictures")],
+    "data": Annotated[
+        Path | None, Option(help=DATA_HELP, show_default="held-out pictures, or text prompts")
+    ],
     "limit": Annotated[int | None, Option(min=1, help="Use only the first rows.")],
     "max_new_tokens": Annotated[int, Option(min=2)],
     "temperature": Annotated[float, Option(min=0, callback=flags.finite, help="0 is greedy.")],
@@ -108,11 +110,19 @@ def bench(
     _check(plan, options)
     questions = [
         Question(row.location, row.read_question(), plan.max_new_tokens, plan.temperature, seed)
-        for seed, row in enumerate(read_rows(plan.data, plan.limit))
+        for seed, row in enumerate(read_rows(plan.data or _usual_data(options), plan.limit))
     ]
     if plan.out:
         plan.out.mkdir(parents=True, exist_ok=True)
     asyncio.run(_run(options, plan, speculate, _by_context(questions, plan, options)))
+
+
+def _usual_data(options: ModelOptions) -> Path:
+    from tgi_eagle.engine.loading import resolved
+    from tgi_eagle.shims.stored import open_model
+
+    options = resolved(options)
+    return held_out_requests(open_model(options.model_id, options.revision).shim.vision is not None)
 
 
 def _check(plan: Plan, options: ModelOptions) -> None:

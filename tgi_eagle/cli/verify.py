@@ -9,7 +9,7 @@ from tgi_eagle.cli import flags
 from tgi_eagle.cli.capture import DATA_HELP
 from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.core.shipped import HELD_OUT_REQUESTS
+from tgi_eagle.core.shipped import held_out_requests
 from tgi_eagle.train.data import read_rows
 
 
@@ -34,10 +34,7 @@ def verify(
 
     verifier = Verifier(options, max_new_tokens)
     if not rows:
-        sees = verifier.target.prompter.takes_images
-        rows = read_rows(
-            HELD_OUT_REQUESTS if sees else HELD_OUT_REQUESTS.with_name("text.jsonl"), limit
-        )
+        rows = read_rows(held_out_requests(verifier.target.prompter.takes_images), limit)
     is_right = verifier.check_answers(rows)
     verifier.report_speculation()
     if readings or (readings is None and verifier.draft_is_foreign):

@@ -37,6 +37,7 @@ class KVCache:
         self.scales = scales or [(1.0, 1.0)] * shape.layers
         self.spare_slot = slots  # for the rows that only pad a step
         self.graphs: dict[Hashable, Any] = {}  # recorded passes, which hold its address
+        self.graph_bytes = 0
         # [layers, key or value, kv_heads, slots, head_dim]. PyTorch can do little with fp8 itself.
         self.entries = torch.empty(
             (shape.layers, 2, shape.kv_heads, slots + 1, shape.head_dim),

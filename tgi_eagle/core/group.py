@@ -28,7 +28,8 @@ class Group:
     rank: int = 0
     size: int = 1
     tensors: Any = None  # torch's process group for tensors on the device
-    values: Any = None  # and for Python's, on which a member may wait for as long as it likes
+    values: Any = None  # for Python's, on which a member may wait for as long as it likes
+    orders: Any = None  # the same, but the first member waits no longer than for a tensor
 
     def add_up(self, tensor: Tensor) -> Tensor:
         """Replaces each member's tensor with the sum of them all."""
@@ -53,12 +54,13 @@ class Group:
                 distributed.broadcast(tensor, group=self.tensors, group_src=0)
         return tensor
 
-    def agree(self, value: Value) -> Value:
-        """The first member's value."""
+    def agree(self, value: Value, is_order: bool = False) -> Value:
+        """The first member's value. The others must be waiting for an order."""
         values = [value]
         if self.size > 1:
             with _naming_a_loss():
-                distributed.broadcast_object_list(values, group=self.values, group_src=0)
+                group = self.orders if is_order else self.values
+                distributed.broadcast_object_list(values, group=group, group_src=0)
         return values[0]
 
     def gather(self, value: Value) -> list[Value]:

@@ -77,4 +77,7 @@ def _group(members: list[int], rank: int, kind: str, patience: timedelta) -> Gro
         return ALONE
     tensors = distributed.new_group(members, patience, kind)
     values = distributed.new_group(members, _FOR_EVER, "gloo")
-    return Group(members.index(rank), len(members), tensors, values) if rank in members else ALONE
+    orders = distributed.new_group(members, patience if rank == members[0] else _FOR_EVER, "gloo")
+    if rank not in members:
+        return ALONE
+    return Group(members.index(rank), len(members), tensors, values, orders)

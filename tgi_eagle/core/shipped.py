@@ -28,3 +28,7 @@ def with_default_model(options: ModelOptions) -> ModelOptions:
         return options
     edge = options.max_image_edge or DEFAULT_MAX_IMAGE_EDGE
     return replace(options, model_id=DEFAULT_MODEL_ID, max_image_edge=edge)
+
+
+def held_out_requests(takes_images: bool) -> Path:
+    return HELD_OUT_REQUESTS if takes_images else HELD_OUT_REQUESTS.with_name("text.jsonl")

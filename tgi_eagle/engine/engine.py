@@ -224,7 +224,8 @@ class Engine:
             kept += [*chain, *(chain[-1] + node for node in nodes)]
         self.target.decoder.move(self._cache, sources, destinations)
         if self.head.drafter is not None and starts:
-            aux = aux.index_select(0, self.target.backend.indices(kept))
+            if len(kept) < len(aux):
+                aux = aux.index_select(0, self.target.backend.indices(kept))
             states = aux.split([sequence.cached - start for sequence, start in starts.items()])
             pairs = zip(starts.items(), states, strict=True)
             self.head.extend([Committed(s.context, start, own) for (s, start), own in pairs])

@@ -40,7 +40,19 @@ def fill_memory(engine: Engine, prefill_tokens: int) -> None:
     engine.resize(replace(limits, cache_tokens=1))
     free, _ = target.decoder.memory()
     images = target.prompter.image_cache.capacity_bytes if target.prompter.takes_images else 0
-    tokens = int(free - _SCRATCH_MARGIN * scratch - images - _GRAPH_BYTES) // engine.slot_bytes
+    # A prompt's last chunk copies a layer's keys and values for the whole context, maybe twice.
+    gathered = (
+        2
+        * context
+        * 2
+        * target.spec.kv_heads
+        * target.spec.head_dim
+        * target.backend.dtype.itemsize
+    )
+    tokens = (
+        int(free - _SCRATCH_MARGIN * scratch - gathered - images - _GRAPH_BYTES)
+        // engine.slot_bytes
+    )
     if tokens < 2 * engine.pool.page_size:
         raise SetupError(
             f"the model leaves {max(free, 0) / 1e9:.1f} GB, too little for a cache and a step; "

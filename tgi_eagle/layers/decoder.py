@@ -39,6 +39,7 @@ class Decoder:
         self._scale = float(torch.tensor(spec.embedding_scale or 1.0, dtype=backend.dtype))
         self._cache_ids: weakref.WeakKeyDictionary[KVCache, int] = weakref.WeakKeyDictionary()
         self._new_ids = count()
+        self.group.gather(None)  # however long the others take to load
 
     def embed(self, tokens: Tensor, scaled: bool = True) -> Tensor:
         """`[rows]` to `[rows, hidden_size]`."""
@@ -101,7 +102,7 @@ class Decoder:
             yield
             return
         layouts = [(tensor.shape, tensor.dtype) for tensor in tensors]
-        self.group.agree((call, values, layouts, list(self._cache_ids.values())))
+        self.group.agree((call, values, layouts, list(self._cache_ids.values())), is_order=True)
         try:
             for tensor in tensors:
                 if tensor.numel():
@@ -118,8 +119,9 @@ def follow(stack: Stack) -> None:
     """What every rank but the first does, until it is dismissed."""
     backend, group = stack.backend, stack.group
     caches: dict[int, KVCache] = {}
+    group.gather(None)
     while True:
-        order: Any = group.agree(None)
+        order: Any = group.agree(None, is_order=True)
         call, values, layouts, live_ids = order
         caches = {cache_id: cache for cache_id, cache in caches.items() if cache_id in live_ids}
         tensors = [

@@ -12,6 +12,7 @@ from tgi_eagle.shims.stored import StoredModel
 _CONFIG = "adapter_config.json"
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _UNSUPPORTED = (
     *("use_dora", "modules_to_save", "lora_bias", "layer_replication", "target_parameters"),
     *("trainable_token_indices", "alora_invocation_tokens", "use_qalora"),
@@ -40,6 +41,11 @@ def load_adapter(name: str, checkpoint: Checkpoint, target: StoredModel) -> Adap
         raise SetupError(f"{path}: peft_type {settings['peft_type']!r} is not supported")
     if odd := [key for key in _UNSUPPORTED if settings.get(key)]:
         raise SetupError(f"{path}: {odd[0]} is not supported")
+    if str(start := settings.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+        raise SetupError(
+            f"{path}: init_lora_weights {start!r} changes the base model; "
+            "have peft convert this adapter to a plain LoRA"
+        )
     weights = checkpoint.weights(
         file_name=next(filter(checkpoint.has, _WEIGHT_FILES), _WEIGHT_FILES[0])
     )

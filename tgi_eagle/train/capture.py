@@ -93,17 +93,20 @@ class Capturer:
         """Yields each task as it ends. At the deadline, answers under way are cut short."""
         waiting = iter(tasks)
         running: dict[Sequence, Task] = {}
+        is_closed = False
         while True:
-            while len(running) < _BATCH and (task := next(waiting, None)):
+            while len(running) < _BATCH and not is_closed and (task := next(waiting, None)):
                 try:
-                    if self._settings.keeps_answer(task.row):
+                    if self._target.prompter.takes_images and task.row.lacks_its_image:
+                        detail = "it has an <image> mark, but no `image` or `images`"
+                        self._skips.note(task.row.location, "with a missing image", detail)
+                    elif self._settings.keeps_answer(task.row):
                         yield task, self._given(task)
                     else:
                         running[self._admit(task)] = task
                 except RequestError as error:
                     self._skips.note(task.row.location, "refused by the target", error)
-                if not running and deadline.has_passed:
-                    return
+                is_closed = deadline.has_passed
             if not running:
                 return
             self._engine.step(running)

@@ -46,7 +46,7 @@ class FeatureFiles:
                     f"whose weights are not those of {target.model_id}"
                 )
             boundaries = tuple(manifest.get("aux_boundaries") or ())
-            return cls(folder, _names(folder, ["*.safetensors"]), Features.load, boundaries)
+            return cls(folder, _names(folder, ["[0-9]*.safetensors"]), Features.load, boundaries)
         if not len(names := _names(folder, READERS)):
             raise SetupError(f"{folder} has no {MANIFEST}, and no {' or '.join(READERS)} files")
         boundaries = find_boundaries(folder / names[0].decode(), target)

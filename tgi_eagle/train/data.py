@@ -53,6 +53,14 @@ class Row:
     def has_answer(self) -> bool:
         return self.messages[-1].role == "assistant"
 
+    @property
+    def lacks_its_image(self) -> bool:
+        parts = [
+            part for message in self.messages if message.role == "user" for part in message.parts
+        ]
+        texts = [part for part in parts if isinstance(part, str)]
+        return len(texts) == len(parts) and any(_IMAGE_MARK in text for text in texts)
+
     def read_question(self) -> list[Message[bytes]]:
         return [
             Message(m.role, [part if isinstance(part, str) else part.read() for part in m.parts])

@@ -1,7 +1,9 @@
 """A whole run: features from the target or from a folder, then a draft that learns from them."""
 
 import hashlib
+import logging
 from dataclasses import asdict, dataclass, replace
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -26,6 +28,8 @@ from tgi_eagle.train.settings import (
 )
 from tgi_eagle.train.start import blank_draft, draft_config
 from tgi_eagle.train.store import Dataset, capture_into, describe_capture, share_folder
+
+logger = logging.getLogger(__name__)
 
 # Of the time that is left, under a time limit.
 _CAPTURE_SHARE = 0.4
@@ -107,6 +111,8 @@ class Run:
         loop = Loop(
             learner, corpus, judge, settings, self.replicas, self.out, checkpoint, self.progress
         )
+        if saved is None and not self.replicas.rank:
+            _set_aside(self.out)
         place = loop.run(saved, self.deadline)
         if not self.replicas.rank:
             checkpoint.path.unlink(missing_ok=True)
@@ -119,6 +125,16 @@ class Run:
             tokens_per_step=place.best,
             vocabulary_coverage=judge.coverage(start),
         )
+
+
+def _set_aside(out: Path) -> None:
+    """A draft that an earlier run left there may have taken hours."""
+    if (out / "model.safetensors").exists():
+        place = next(path for n in count(1) if not (path := out / f"previous-{n}").exists())
+        place.mkdir()
+        for name in ("model.safetensors", "config.json"):
+            (out / name).rename(place / name)
+        logger.warning("The draft that was in %s is now in %s", out, place)
 
 
 def _identity(draft: Draft) -> list[str]:

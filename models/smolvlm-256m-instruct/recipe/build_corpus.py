@@ -16,6 +16,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="folder to write train.jsonl and pictures/ to")
     parser.add_argument("--seed", type=int, default=0, help="seed of the training corpus")
+    parser.add_argument("--crop", action="store_true", help="take a part of each packaged picture")
     parser.add_argument(
         "--cache",
         type=Path,
@@ -31,8 +32,8 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def build_training_corpus(out: Path, packages: PackageCache, seed: int) -> None:
-    pictures = training.collect_pictures(packages, seed)
+def build_training_corpus(out: Path, packages: PackageCache, seed: int, crop: bool) -> None:
+    pictures = training.collect_pictures(packages, seed, crop)
     requests = training.compose_requests(pictures, seed)
     leaks.check_against_held_out(pictures, requests, HELD_OUT_FOLDER)
     training.write_corpus(out, pictures, requests)
@@ -48,7 +49,7 @@ def main() -> None:
         if arguments.rewrite_held_out:
             held_out.write_held_out(HELD_OUT_FOLDER, packages)
         if arguments.out is not None:
-            build_training_corpus(arguments.out, packages, arguments.seed)
+            build_training_corpus(arguments.out, packages, arguments.seed, arguments.crop)
     except (RecipeError, OSError) as error:
         sys.exit(f"error: {error}")
 

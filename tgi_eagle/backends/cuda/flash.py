@@ -1,6 +1,7 @@
 """Causal attention for chunks of prompts, on flash-attn or else on PyTorch's own flash kernel."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from itertools import accumulate
 
 import torch
@@ -68,20 +69,16 @@ class Prefill:
                 causal=True,
                 window_size=(-1, -1) if spec.window is None else (spec.window - 1, 0),
             )
-        group = spec.heads // spec.kv_heads
         chunks = zip(
-            queries.transpose(0, 1).split(self._queries, dim=1),
-            *(part.repeat_interleave(group, 0).split(self._keys, dim=1) for part in (keys, values)),
+            queries.transpose(0, 1)[None].split(self._queries, dim=2),
+            keys[None].split(self._keys, dim=2),
+            values[None].split(self._keys, dim=2),
+            self._masks,
             strict=True,
         )
-        attended = [
-            functional.scaled_dot_product_attention(
-                q[None],
-                k[None],
-                v[None],
-                causal_lower_right(q.shape[1], k.shape[1]),
-                scale=spec.scale,
-            )
-            for q, k, v in chunks
-        ]
-        return torch.cat(attended, dim=2)[0].transpose(0, 1)
+        attend = partial(functional.scaled_dot_product_attention, scale=spec.scale, enable_gqa=True)
+        return torch.cat([attend(*chunk) for chunk in chunks], dim=2)[0].transpose(0, 1)
+
+    @cached_property
+    def _masks(self) -> list[Tensor]:
+        return list(map(causal_lower_right, self._queries, self._keys))

@@ -14,6 +14,7 @@ from tgi_eagle.core.step import Step
 _ROWS_A_SEQUENCE = (1, 2, 4, 8, 16, 32, 64)
 _PAGES = (64, 256, 1024, 4096, 16384, 65536)
 _BRANCHES = (8, 64)
+_MOST_BYTES = 256 << 20  # of the inputs and outputs that one cache's graphs hold
 
 Outputs = tuple[Tensor, ...]
 # Takes a function, and returns one that repeats its work in the same memory.
@@ -25,13 +26,15 @@ class CudaRecorder:
         self._stream = torch.cuda.Stream()
         # All graphs share their scratch memory, so outputs must be copied before the next replay.
         self._pool = torch.cuda.MemPool()
+        # None is ever destroyed: that can free a cuBLAS workspace which the others still use.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def __call__(self, work: Callable[[], Outputs]) -> Callable[[], Outputs]:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             work()  # compiles kernels and opens connections, which a graph cannot
         torch.cuda.current_stream().wait_stream(self._stream)
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         with torch.cuda.graph(graph, self._pool.id, self._stream, "thread_local"):
             outputs = work()
 
@@ -62,11 +65,17 @@ class Graphs:
             *(_grown(t, batch * each if len(t) == rows else batch) for t in inputs),
         ]
         key = (work, *(tensor.shape for tensor in given))
-        if key not in cache.graphs:
+        if cache.graphs.get(key) is None:
+            # Only a shape that comes again is recorded, and only while there is room.
+            if key not in cache.graphs or cache.graph_bytes > _MOST_BYTES:
+                cache.graphs[key] = None
+                return work(step, cache, *inputs)
             fixed = [tensor.clone() for tensor in given]
             fixed_step = replace(padded, **dict(zip(padded.tensors, fixed, strict=False)))
             own = fixed[len(padded.tensors) :]
-            cache.graphs[key] = (fixed, self._record(lambda: work(fixed_step, cache, *own)))
+            replay = self._record(lambda: work(fixed_step, cache, *own))
+            cache.graphs[key] = (fixed, replay)
+            cache.graph_bytes += sum(tensor.nbytes for tensor in (*fixed, *replay()))
         fixed, replay = cache.graphs[key]
         for destination, source in zip(fixed, given, strict=True):
             destination.copy_(source)

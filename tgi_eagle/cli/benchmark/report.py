@@ -47,11 +47,11 @@ def advice(case: Case) -> str:
     if not plain.decoding_speed:
         return f"{case}: the answers were too short to time."
     best = max(ours, key=lambda result: result.decoding_speed)
-    if (gain := _ratio(best, plain)) < _WORTH_IT:
+    if (gain := min(_ratio(best, plain), best.tokens_per_step)) < _WORTH_IT:  # more is noise
         return f"{case}: speculation gives {gain:.2f}x at best. Leave it off, with --draft none."
     others = [r for r in case.results[1:] if r not in ours]
     return (
-        f"{case}: --{best.name} decodes {gain:.2f}x as fast as plain"
+        f"{case}: --{best.name} decodes {_ratio(best, plain):.2f}x as fast as plain"
         + "".join(f", {_ratio(best, other):.2f}x {other.name}" for other in others)
         + f"; end to end it is {best.overall_speed / plain.overall_speed:.2f}x plain."
     )

@@ -16,12 +16,13 @@ from .screenshots import draw_screenshot
 DRAWERS = {"chart": draw_chart, "document": draw_document, "screenshot": draw_screenshot}
 
 
-def collect_pictures(packages: PackageCache, seed: int) -> list[Picture]:
+def collect_pictures(packages: PackageCache, seed: int, crop: bool) -> list[Picture]:
     images: list[tuple[str, Image.Image]] = []
+    crops = Random(f"crops {seed}")
     for source in read_toml("packaged_pictures.toml")["sources"]:
         for name in source["files"]:
             image = packages.read_picture(source["package"], source["folder"], name)
-            images.append((source["kind"], image))
+            images.append((source["kind"], _cropped(image, crops) if crop else image))
     rng = Random(f"pictures {seed}")
     for kind, draw in DRAWERS.items():
         images += [(kind, draw(spec, rng)) for spec in read_toml(f"{kind}s.toml")["pictures"]]
@@ -29,6 +30,13 @@ def collect_pictures(packages: PackageCache, seed: int) -> list[Picture]:
         Picture(f"pictures/{kind}-{number:03}.jpg", kind, image)
         for number, (kind, image) in enumerate(images)
     ]
+
+
+def _cropped(image: Image.Image, rng: Random) -> Image.Image:
+    """A part of a picture draws another description from the model than the whole does."""
+    width, height = (round(side * rng.uniform(0.5, 0.8)) for side in image.size)
+    left, top = rng.randint(0, image.width - width), rng.randint(0, image.height - height)
+    return image.crop((left, top, left + width, top + height))
 
 
 def compose_requests(pictures: list[Picture], seed: int) -> list[Request]:
