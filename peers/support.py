@@ -23,8 +23,8 @@ def vocabulary_maps(vocab_size):
     return ids - torch.arange(len(ids)), torch.isin(torch.arange(vocab_size), ids)
 
 
-def case_for(zoo, family, folder, images=0):
-    return Case(zoo, family, images, draft=load_draft(folder, zoo.target(family)))
+def case_for(zoo, family, folder, images=0, **overrides):
+    return Case(zoo, family, images, draft=load_draft(folder, zoo.target(family), overrides))
 
 
 def aux_states(case, boundaries):

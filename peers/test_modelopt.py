@@ -35,7 +35,9 @@ def test_their_eagle3_gives_the_same_logits_here(zoo, model, tmp_path, layers, i
         module.d2t.copy_(offsets)
     export_speculative_decoding(model, export_dir=tmp_path)
 
-    case = case_for(zoo, "llama", tmp_path)
+    # Their exporter adds a scaling for long contexts, which their own model does not have.
+    assert "yarn" in " ".join(load_draft(tmp_path, zoo.target("llama")).assumptions)
+    case = case_for(zoo, "llama", tmp_path, rope_scaling=None)
     assert case.draft.dialect == "ModelOpt"
     for root, served in case.served().items():
         # As in their `pseudo_speculative_generate`, but along the true tokens.

@@ -143,7 +143,7 @@ def _obey(
         case "create_cache", (cache_id, slots):
             caches[cache_id] = stack.create_cache(slots)
         case "run", (cache_id, outline, names, boundaries):
-            step = Step(**outline, **dict(zip(names, tensors[1:], strict=True)))
+            step = Step(**outline | dict(zip(names, tensors[1:], strict=True)))
             stack.run(tensors[0], step, caches[cache_id], boundaries)
         case "logits", _:
             stack.logits(tensors[0])

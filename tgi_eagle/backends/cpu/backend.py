@@ -107,9 +107,11 @@ class _PackedLinear:
         self._kernels = kernels
         self._outputs, self._inputs = parts[0].weight.shape
         given = ([part.weight for part in parts], kernels.lanes, arena)
-        self._panels, self._scales = (
-            pack_in_eight_bits(*given) if is_coarse else (pack_weights(*given), None)
-        )
+        self._scales: Tensor | None = None
+        if is_coarse:
+            self._panels, self._scales = pack_in_eight_bits(*given)
+        else:
+            self._panels = pack_weights(*given)
         self._bias = None
         if any(part.bias is not None for part in parts):
             biases = [torch.zeros(self._outputs) if b is None else b.float() for _, b in parts]

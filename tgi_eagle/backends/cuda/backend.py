@@ -132,7 +132,8 @@ class CudaBackend(Backend):
         return [chain for chain in step.chains if chain.rows >= self.flash_rows]
 
     def _affine(self, projection: Projection) -> Callable[[Tensor], Tensor]:
-        weight, bias = (None if t is None else t.to(self.device, self.dtype) for t in projection)
+        weight = projection.weight.to(self.device, self.dtype)
+        bias = None if projection.bias is None else projection.bias.to(self.device, self.dtype)
         return partial(functional.linear, weight=weight, bias=bias)
 
     def _layer(self, layer: Callable[[Tensor], Tensor]) -> Linear:
@@ -149,7 +150,7 @@ class _Attention:
     ) -> None:
         self._step, self._cache, self._query_rows, self._prefill = step, cache, query_rows, prefill
         self._lines = kernel.Queries.of(step, query_rows)
-        self._other_lines = prefill and kernel.Queries.of(step, prefill.other_rows)
+        self._other_lines = kernel.Queries.of(step, prefill.other_rows) if prefill else None
 
     def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec, rotation: Rotation) -> Tensor:
         step, cache, prefill = self._step, self._cache, self._prefill

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,8 @@ class CudaRecorder:
             work()  # compiles kernels and opens connections, which a graph cannot
         torch.cuda.current_stream().wait_stream(self._stream)
         self._graphs.append(graph := torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graph, self._pool.id, self._stream, "thread_local"):
+        pool: Any = self._pool.id
+        with torch.cuda.graph(graph, pool, self._stream, "thread_local"):
             outputs = work()
 
         def replay() -> Outputs:
@@ -71,7 +73,8 @@ class Graphs:
                 cache.graphs[key] = None
                 return work(step, cache, *inputs)
             fixed = [tensor.clone() for tensor in given]
-            fixed_step = replace(padded, **dict(zip(padded.tensors, fixed, strict=False)))
+            named: dict[str, Any] = dict(zip(padded.tensors, fixed, strict=False))
+            fixed_step = replace(padded, **named)
             own = fixed[len(padded.tensors) :]
             replay = self._record(lambda: work(fixed_step, cache, *own))
             cache.graphs[key] = (fixed, replay)

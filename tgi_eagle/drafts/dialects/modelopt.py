@@ -25,6 +25,8 @@ def _read(source: Source) -> Fields:
         raise ValueError("parallel drafting by mask tokens is not supported")
     read = common.read_eagle1 if nested.get("use_aux_hidden_state") is False else common.read_eagle3
     fields = read(source, source.settings)
+    if scaling := fields.get("rope_scaling"):
+        source.assume("rope_scaling", scaling, "its exporter adds that, though it trains without")
     return (
         fields
         | common.image_rows(
