@@ -67,7 +67,9 @@ def test_smolvlm_behind_tgi_says_what_transformers_says(processor, model):
         # On its chat route, TGI would put a space before the picture.
         turn = f"![]({data_uri(CAT.read_bytes())})Describe this in detail."
         prompt = f"<|im_start|>User:{turn}<end_of_utterance>\nAssistant:"
-        text = InferenceClient(server.url).text_generation(prompt, max_new_tokens=64)
+        text = InferenceClient(server.url).text_generation(
+            prompt, max_new_tokens=64, return_full_text=False
+        )
         inputs = processed(processor, "Describe this in detail.", [CAT], size={"longest_edge": 512})
         assert text == greedy_text(model, processor, inputs, 64)
         assert chat(server, [CAT.read_bytes(), "What animal is this?"]).choices[0].message.content

@@ -74,7 +74,7 @@ def refusal(server, body, route=None, **options):
         ({"prompt": "a", "suffix": "b"}, "`suffix` is not supported"),
         ({"prompt": "a", "n": 3, "best_of": 2}, "`best_of` must be at least `n`"),
         (generate_body(temperature=0), "`parameters.temperature`"),
-        (generate_body(adapter_id="x"), "`parameters.adapter_id` is not"),
+        (generate_body(adapter_id="x"), "there is no adapter"),
         (generate_body(best_of=2), "needs sampling"),
         (generate_body(best_of=2, do_sample=True) | {"stream": True}, "`best_of` is not supported"),
         (generate_body(grammar={"type": "regex", "value": "("}), "the grammar cannot be used"),

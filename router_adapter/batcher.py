@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -33,7 +34,11 @@ Result = TypeVar("Result")
 
 
 class Batcher:
-    def __init__(self, validation_workers: int = Settings.validation_workers) -> None:
+    def __init__(
+        self,
+        validation_workers: int = Settings.validation_workers,
+        stream_interval_ms: int = Settings.stream_interval_ms,
+    ) -> None:
         self.waiting: dict[int, Entry] = {}
         self.running: dict[int, Entry] = {}
         self.metrics = Metrics()
@@ -42,6 +47,8 @@ class Batcher:
         self.metrics.batch_tokens.set_function(self._expected_tokens)
         self._shard: ShardClient | None = None
         self._ids = count()
+        # On few cores, the router's turn after every step would take a fifth of the time.
+        self._burst_seconds = stream_interval_ms / 1000
         self._workers = asyncio.Semaphore(validation_workers)
         self._arrival = asyncio.Event()
 
@@ -151,7 +158,8 @@ class Batcher:
             if admitted := self._admit():
                 stepped = await self.metrics.step("prefill", self._prefill(admitted, batch))
             elif batch is not None:
-                stepped = await self.metrics.step("decode", self.shard.decode(batch))
+                decoding = self.shard.decode(batch, self._burst_seconds)
+                stepped = await self.metrics.step("decode", decoding)
             elif self.running:
                 raise GenerationError("the shard dropped a request")
             else:
@@ -185,17 +193,20 @@ class Batcher:
         return await self.shard.prefill(batch, options, running)
 
     def _deliver(self, stepped: Stepped) -> None:
+        by_request: dict[int, list[v3.Generation]] = defaultdict(list)
         for generation in stepped.response.generations:
-            entry = self.running.get(generation.request_id)
+            by_request[generation.request_id].append(generation)
+        for request_id, generations in by_request.items():
+            entry = self.running.get(request_id)
             if entry is None:  # cancelled during the step
                 continue
-            update = entry.read(generation, stepped.reports.get(generation.request_id))
+            update = entry.read(generations, stepped.reports.get(request_id))
             if entry.outbox.qsize() >= MAX_UNREAD_UPDATES:
                 update = ClientLeftError(f"the client fell {MAX_UNREAD_UPDATES} events behind")
             if isinstance(update, Update):
                 self.metrics.delivered(update)
             if isinstance(update, RouterError) or update.ending:
-                del self.running[generation.request_id]
+                del self.running[request_id]
             entry.outbox.put_nowait(update)
 
 

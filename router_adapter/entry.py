@@ -34,14 +34,14 @@ class Entry:
         most = self.request.stopping_parameters.max_new_tokens
         return self.prompt_tokens + min(most, self.tokens_sent + _USUAL_ANSWER_TOKENS)
 
-    def read(self, generation: v3.Generation, report: eagle.Report | None) -> Update | RouterError:
+    def read(self, steps: list[v3.Generation], report: eagle.Report | None) -> Update | RouterError:
         if report is not None and report.error:
             return GenerationError(report.error)
-        tokens = messages.read_generated(generation)
+        tokens = [token for step in steps for token in messages.read_generated(step)]
         self.tokens_sent += len(tokens)
         self.characters_sent += sum(len(token.text) for token in tokens if not token.special)
-        ending = None if report is None else self._ending(generation.generated_text, report)
-        return Update(self.choice, tokens, messages.read_tokens(generation.prefill_tokens), ending)
+        ending = None if report is None else self._ending(steps[-1].generated_text, report)
+        return Update(self.choice, tokens, messages.read_tokens(steps[0].prefill_tokens), ending)
 
     def _ending(self, whole: v3.GeneratedText, report: eagle.Report) -> Ending:
         return Ending(

@@ -103,7 +103,7 @@ class Ending:
 
 
 class Update(NamedTuple):
-    """One step's tokens for one choice."""
+    """The tokens of one or a few steps, for one choice."""
 
     choice: int  # counted through all the jobs of a request
     tokens: Sequence[Token]

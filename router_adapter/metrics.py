@@ -71,7 +71,11 @@ class Metrics:
             self._max_new_tokens.observe(entry.request.stopping_parameters.max_new_tokens)
 
     def delivered(self, update: Update) -> None:
-        self._skipped.observe(len(update.tokens) - 1)
+        drafted = 0
+        for token in update.tokens:  # each step ends with one that was not drafted
+            if not token.drafted:
+                self._skipped.observe(drafted)
+            drafted = drafted + 1 if token.drafted else 0
         if ending := update.ending:
             self._generated.observe(ending.generated_tokens)
             self._total.observe(sum(ending.timings))

@@ -39,7 +39,7 @@ async def serve(
     on_ready: Callable[[str], None],
 ) -> None:
     """Returns after SIGINT or SIGTERM, once running requests have finished."""
-    batcher = Batcher(settings.validation_workers)
+    batcher = Batcher(settings.validation_workers, settings.stream_interval_ms)
     supervisor = Supervisor(batcher, source, limits, settings.max_step_seconds)
     supervising = asyncio.create_task(supervisor.run())
     started = asyncio.create_task(supervisor.started.wait())

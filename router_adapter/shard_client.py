@@ -100,8 +100,9 @@ class ShardClient:
         request = v3.PrefillRequest(batch=batch, cached_batch=running)
         return await self._step(self._v3.Prefill, request, options.SerializeToString())
 
-    async def decode(self, running: v3.CachedBatch) -> Stepped:
-        return await self._step(self._v3.Decode, v3.DecodeRequest(batches=[running]), b"")
+    async def decode(self, running: v3.CachedBatch, burst_seconds: float) -> Stepped:
+        options = eagle.BatchOptions(burst_seconds=burst_seconds).SerializeToString()
+        return await self._step(self._v3.Decode, v3.DecodeRequest(batches=[running]), options)
 
     async def clear(self, batch_id: int | None = None) -> None:
         """Without an id, the shard also forgets its cached prefixes and images."""

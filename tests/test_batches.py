@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, picture
-from tests.support.driving import answer, make_engine, make_request, trained_drafter
+from tests.support.driving import answer, make_engine, make_request, token_ids, trained_drafter
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.shard.batches import BatchError, Batches
 
@@ -126,3 +126,14 @@ def test_any_order_of_calls_gives_solo_answers_and_returns_every_page(zoo, famil
     totals = engine.statistics
     assert totals.reused_prompt_tokens > 0
     assert max(totals.text_trees.by_accepted + totals.image_trees.by_accepted) > 0
+
+
+def test_a_burst_reports_each_step_and_stops_when_a_request_ends(zoo):
+    target = zoo.target("llama")
+    requests = {n: make_request(target, [f"{n}"], 6 + 3 * n) for n in range(2)}
+    batches = Batches(make_engine(target))
+    results = [batches.step(0, [], requests), *(batches.step(0, [0], {}, 60) for _ in range(2))]
+    assert [len(result.generations) for result in results] == [2, 10, 3]
+    for number, request in requests.items():
+        own = [g for result in results for g in result.generations if g.request_id == number]
+        assert [g.tokens.ids[0] for g in own] == token_ids(answer(make_engine(target), request))

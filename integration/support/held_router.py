@@ -44,7 +44,7 @@ async def router(engine, max_step_seconds=600, **settings):
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         async with grpc.aio.insecure_channel(f"unix:{folder}/shard-0") as channel:
-            batcher, shard = Batcher(), ShardClient(channel)
+            batcher, shard = Batcher(stream_interval_ms=0), ShardClient(channel)
             await shard.warm_up(
                 TokenLimits(max_batch_prefill_tokens=engine.limits.max_prefill_tokens)
             )

@@ -18,7 +18,8 @@ TINY_TRAINING = TrainSettings(epochs=10, learning_rate=2e-2, batch_tokens=256)
 
 
 def data_uri(image):
-    return "data:image/png;base64," + base64.b64encode(image).decode()
+    kind = "jpeg" if image.startswith(b"\xff\xd8") else "png"
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
 
 
 def openai_messages(parts):

@@ -72,6 +72,12 @@ def serve(
     validation_workers: Annotated[
         int, _limit("VALIDATION_WORKERS", "Requests that are preprocessed at once.", most=16)
     ] = Settings.validation_workers,
+    stream_interval_ms: Annotated[
+        int,
+        _limit(
+            "TGI_EAGLE_STREAM_INTERVAL_MS", "Steps that fit in this are sent together.", 0, 1000
+        ),
+    ] = Settings.stream_interval_ms,
     api_key: Annotated[str | None, _access("API_KEY", "Require this bearer token.")] = None,
     cors_allow_origin: Annotated[
         list[str] | None, _access("CORS_ALLOW_ORIGIN", "Let its pages call us; may repeat.")
@@ -116,6 +122,7 @@ def serve(
         max_top_n_tokens=max_top_n_tokens,
         payload_limit=payload_limit,
         validation_workers=validation_workers,
+        stream_interval_ms=stream_interval_ms,
         disable_grammar_support=disable_grammar_support,
         api_key=api_key,
         cors_allow_origin=cors_allow_origin or (),

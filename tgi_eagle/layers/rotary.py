@@ -45,7 +45,9 @@ class Rotary:
                 self._axes = self._axes.to(positions.device)
             angles = positions.T[:, self._axes] * self._frequencies
             return Rotation(angles.cos() * self._scale, angles.sin() * self._scale)
-        self._cover(int(positions.max()))
+        self._cover(int(positions.numpy().max()))
+        if self.sections is None:
+            return Rotation(*self._table.index_select(1, positions[0]).unbind())
         by_frequency = positions[self._axes].T.expand(2, -1, -1)
         return Rotation(*self._table.gather(1, by_frequency))
 

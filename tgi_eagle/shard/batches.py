@@ -57,20 +57,28 @@ class Batches:
         return messages.write_cached_batch(batch_id, batch)
 
     def step(
-        self, batch_id: int, running_ids: list[int], arrivals: Mapping[int, Request | RequestError]
+        self,
+        batch_id: int,
+        running_ids: list[int],
+        arrivals: Mapping[int, Request | RequestError],
+        burst_seconds: float = 0,
     ) -> StepResult:
         """Merges the running batches and the new requests under `batch_id`, and steps them.
 
         If that fails, the router gives up on every request in the call, and so do we.
         """
         try:
-            return self._step(batch_id, running_ids, arrivals)
+            return self._step(batch_id, running_ids, arrivals, burst_seconds)
         except BaseException:
             self.clear([batch_id, *running_ids])
             raise
 
     def _step(
-        self, batch_id: int, running_ids: list[int], arrivals: Mapping[int, Request | RequestError]
+        self,
+        batch_id: int,
+        running_ids: list[int],
+        arrivals: Mapping[int, Request | RequestError],
+        burst_seconds: float = 0,
     ) -> StepResult:
         started = time.perf_counter_ns()
         batch = self._merge(batch_id, running_ids, arrivals)
@@ -83,10 +91,21 @@ class Batches:
             except RequestError as error:
                 self._report_failure(result, request_id, str(error))
 
+        steps, elapsed = 0, 0.0
+        while not steps or (
+            not result.reports.by_request and elapsed * (steps + 1) / steps < burst_seconds
+        ):
+            self._advance(batch, result)
+            steps, elapsed = steps + 1, (time.perf_counter_ns() - started) / 1e9
+        unfinished = self.keep(batch_id, batch)
+        result.batch = unfinished if unfinished.size else None
+        return result
+
+    def _advance(self, batch: _Batch, result: StepResult) -> None:
         reported = {request_id: len(sequence.answer) for request_id, sequence in batch.items()}
         started = time.perf_counter_ns()
         self._engine.step(batch.values())
-        result.forward_ns = time.perf_counter_ns() - started
+        result.forward_ns += time.perf_counter_ns() - started
 
         for request_id, first in reported.items():
             sequence = batch[request_id]
@@ -98,9 +117,6 @@ class Batches:
                 report, stats = result.reports.by_request[request_id], batch.pop(request_id).stats
                 report.steps, report.drafted = stats.steps, stats.drafted
                 report.accepted = stats.accepted
-        unfinished = self.keep(batch_id, batch)
-        result.batch = unfinished if unfinished.size else None
-        return result
 
     def _merge(self, batch_id: int, running_ids: list[int], new_ids: Collection[int]) -> _Batch:
         if unknown := set(running_ids) - self._batches.keys():

@@ -140,7 +140,8 @@ class GenerateService:
         running = [batch.id for batch in request.batches]
         if not running:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "Decode needs at least one batch")
-        return v3.DecodeResponse(**self._step(context, started, running[0], running, {}))
+        burst = eagle.BatchOptions.FromString(_options_metadata(context) or b"").burst_seconds
+        return v3.DecodeResponse(**self._step(context, started, running[0], running, {}, burst))
 
     def _start_over(self, prefill_tokens: int) -> None:
         engine = self._engine
@@ -170,9 +171,12 @@ class GenerateService:
         batch_id: int,
         running: list[int],
         arrivals: dict[int, Request | RequestError],
+        burst_seconds: float = 0,
     ) -> dict[str, Any]:
         """The fields that PrefillResponse and DecodeResponse share."""
-        result = self._in_turn(context, lambda: self.batches.step(batch_id, running, arrivals))
+        result = self._in_turn(
+            context, lambda: self.batches.step(batch_id, running, arrivals, burst_seconds)
+        )
         if result.reports.by_request and _options_metadata(context) is not None:
             context.set_trailing_metadata(((REPORTS_KEY, result.reports.SerializeToString()),))
         total_ns = time.perf_counter_ns() - started

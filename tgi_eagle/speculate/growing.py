@@ -1,5 +1,6 @@
 """What the drafters with a network share: growing trees from its guesses, a level at a time."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class GrowingDrafter(ABC):
         self.most_depth = most_depth
         self._paths = paths
         self._token_ids = draft.token_ids
+        self._token_list: list[int] = draft.token_ids.tolist()
         self._backend = target.backend.for_drafts() if is_coarse else target.backend
         self._target_norm = target.decoder.final_norm if draft.config.reads_final_state else None
         self._roots: WeakKeyDictionary[Context, Guess] = WeakKeyDictionary()
@@ -98,10 +100,13 @@ class GrowingDrafter(ABC):
             position = len(growth.context.tokens) + growth.search.expanded.depth(node)
             scores = (scores - scores.max()) / noise.temperature
             scores += gumbel_noise(noise.seed, position, self._token_ids)
-        best = (scores * SHARPNESS).log_softmax(0).topk(min(growth.search.width, len(scores)))
-        if best.values[0].isnan():
+        values, indices = (
+            (scores * SHARPNESS).log_softmax(0).topk(min(growth.search.width, scores.shape[0]))
+        )
+        logprobs = values.tolist()
+        if math.isnan(logprobs[0]):
             raise ArithmeticError("the draft's logits are not finite")
-        return list(zip(self._token_ids[best.indices].tolist(), best.values.tolist(), strict=True))
+        return list(zip(map(self._token_list.__getitem__, indices.tolist()), logprobs, strict=True))
 
 
 def frontier_tokens(growths: list[Growth]) -> list[int]:

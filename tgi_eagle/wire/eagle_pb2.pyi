@@ -4,7 +4,7 @@ isort:skip_file
 What generate.v3 cannot carry. A shard works without any of it.
 
 Two messages ride on generate.v3's own calls as gRPC metadata, so they need no call and no state
-of their own: `BatchOptions` on Prefill, under the key `eagle-options-bin`, and `StepReports` in
+of their own: `BatchOptions` on a call, under the key `eagle-options-bin`, and `StepReports` in
 the trailer of Prefill and Decode, under `eagle-reports-bin`. The trailer goes only to a caller
 that sent `eagle-options-bin`, which may be empty.
 """
@@ -71,14 +71,20 @@ class BatchOptions(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     BY_REQUEST_FIELD_NUMBER: builtins.int
+    BURST_SECONDS_FIELD_NUMBER: builtins.int
+    burst_seconds: builtins.float
+    """On Decode: take more steps while they should end within this time, and no request has ended.
+    A request then has one Generation for each step.
+    """
     @property
     def by_request(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Options]: ...
     def __init__(
         self,
         *,
         by_request: collections.abc.Mapping[builtins.int, global___Options] | None = ...,
+        burst_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["by_request", b"by_request"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["burst_seconds", b"burst_seconds", "by_request", b"by_request"]) -> None: ...
 
 global___BatchOptions = BatchOptions
 
