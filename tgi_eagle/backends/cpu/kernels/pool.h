@@ -48,9 +48,9 @@ class Pool {
   }
 
  private:
-  // Long enough to bridge the Python between two kernels, short enough to free the core for the
-  // router between two steps.
-  static constexpr std::chrono::microseconds kSpinTime{300};
+  // Long enough to bridge the Python between two passes, short enough to free the core for the
+  // router between two bursts of steps.
+  static constexpr std::chrono::microseconds kSpinTime{1000};
 
   struct alignas(64) Share {
     std::atomic<int64_t> next{0};
