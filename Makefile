@@ -11,7 +11,7 @@ run: $(INSTALLED)
 	@printf '\nTo serve this model over HTTP: $(BIN)/tgi-eagle serve\n'
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -26,7 +26,7 @@ bench: $(INSTALLED)
 draft: $(INSTALLED)
 	$(BIN)/python $(DEFAULT)/recipe/build_corpus.py --out build/corpus
 	$(BIN)/tgi-eagle train --data build/corpus/train.jsonl --work-dir build/draft-work \
-		--out $(DEFAULT)/draft
+		--out $(DEFAULT)/draft --mixed-precision
 
 # Compares drafts with speculators, SpecForge and ModelOpt, in an environment of its own.
 peers:

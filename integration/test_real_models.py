@@ -1,7 +1,6 @@
 """Published weights against transformers, and the shipped draft on its held-out requests."""
 
 import json
-import re
 from dataclasses import replace
 
 import pytest
@@ -103,9 +102,11 @@ def test_smolvlm_on_three_ranks_says_what_transformers_says(processor, model):
     assert reply.speculation["accepted"] > 5
 
 
-def test_bench_gives_transformers_the_same_picture_and_prompt():
-    result = run_command("bench", "--limit", 1, "--max-new-tokens", 24, "--transformers")
-    assert len(re.findall(r" 1/1 ", result.stdout)) == 3, result.stderr
+def test_verify_passes_the_default_model_and_finds_a_planted_aux_offset():
+    planted = ("--draft-override", "aux_boundaries=3,16,28", "--readings")
+    result = run_command("verify", "--limit", 2, "--max-new-tokens", 64, *planted)
+    assert (result.returncode, "2 identical" in result.stdout) == (0, True), result.stderr
+    assert "Use: --draft-override aux_boundaries=2,15,27\n" in result.stdout
 
 
 def test_a_named_smolvlm_tiles_pictures_as_its_processor_does(processor):

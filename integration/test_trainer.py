@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from integration.support.asking import chat
-from integration.support.processes import run_command, running, start_server, wait_until
+from integration.support.processes import run_command, running, wait_until
 from tests.support.checkpoints import chat_parts
 from tests.support.zoo import write_prompts
+from tgi_eagle import api
 
 CAPTURE = ("--max-new-tokens", 24)
 LEARNING = ("--batch-tokens", 256, "--learning-rate", 0.02)
@@ -88,14 +88,11 @@ def test_a_killed_run_resumes_to_the_same_draft_whose_exports_serve_alike(
             assert "Note: " in succeed(
                 "export", draft, "--format", layout, "--out", tmp_path / layout
             )
-        with start_server(
-            *model, "--draft", tmp_path / (layout or "draft"), "--speculate", 5
-        ) as server:
-            counts.append([chat(server, chat_parts(1, seed)).speculation for seed in range(4)])
+        served = api.load(model[1], draft=tmp_path / (layout or "draft"), speculate=5)
+        answers = [served.generate(chat_parts(1, seed), max_new_tokens=24) for seed in range(4)]
+        counts.append([answer.tokens_per_step for answer in answers])
     assert counts[0] == counts[1] == counts[2]
-    assert sum(each["accepted"] for each in counts[0]) > 0.3 * sum(
-        each["steps"] for each in counts[0]
-    )
+    assert sum(counts[0]) / 4 > 1.3
 
 
 @pytest.mark.parametrize(

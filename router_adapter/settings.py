@@ -34,7 +34,7 @@ class Settings:
     max_top_n_tokens: int = 20
     payload_limit: int = 32 << 20
     validation_workers: int = 4
-    stream_interval_ms: int = 60
+    stream_interval_ms: int = 100
     disable_grammar_support: bool = False
     api_key: str | None = None
     cors_allow_origin: Sequence[str] = ()
