@@ -151,8 +151,17 @@ def test_the_visibility_rule_by_example():
     "rows", [torch.zeros(2, 7), torch.zeros(2, 8).double(), torch.zeros(8, 2).T]
 )
 def test_tensors_that_the_kernels_would_misread_are_refused(backend, rows):
-    with pytest.raises(ValueError, match="contiguous float32"):
+    with pytest.raises(ValueError, match=r"contiguous torch\.float32"):
         backend.linear(projection(4, 8))(rows)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_taking_rows_of_a_table(backend, dtype):
+    table, rows = torch.randn(9, 21).to(dtype), torch.tensor([8, 0, 3, 3])
+    assert torch.equal(backend.take(table, rows), table[rows].float())
+    for outside in (-1, 9):
+        with pytest.raises(IndexError):
+            backend.take(table, torch.tensor([outside]))
 
 
 def test_without_compiled_kernels_the_reference_backend_serves_and_says_so(monkeypatch, caplog):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.ranking import Ranker
 from tgi_eagle.core.step import Step
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -87,10 +88,26 @@ class BlockParts(NamedTuple):
     gate_up: Linear
     down: Linear
     mlp_output_norm: Norm | None
+    rotation: int = 0  # which of the step's it takes
 
 
-# Runs a range of layers on the residual stream. It gets the rotations of all layers.
-Fused = Callable[[Tensor, Attention, Sequence[Rotation], range], Tensor]
+class DraftParts(NamedTuple):
+    """A one-layer EAGLE-3 draft. Its layer's attention norm is that of the embeddings."""
+
+    aux_norms: Sequence[Norm]
+    fc: Linear
+    state_norm: Norm
+    layer: BlockParts
+    final_norm: Norm
+    head: Linear
+    norm_before_residual: bool
+    norm_output: bool
+
+
+# From embeddings to the last state, and to those at some boundaries side by side.
+Fused = Callable[[Tensor, Attention, Sequence[Rotation], Sequence[int]], tuple[Tensor, Tensor]]
+# From embeddings and states (the target's aux states, if the flag is set) to states and logits.
+FusedDraft = Callable[[Tensor, Tensor, Attention, Rotation, bool], tuple[Tensor, Tensor]]
 # A network's work on one step: from the step, a cache and some tensors, to some tensors.
 Pass = Callable[..., tuple[Tensor, ...]]
 
@@ -103,6 +120,7 @@ class Backend(ABC):
     dtype = torch.float32  # of the rows
     is_exact = False  # whether a row's bits are the same whatever rows are beside it
     runs_ahead = False  # whether calls return before their work is done, so reading back is dear
+    ranker = Ranker()
 
     @abstractmethod
     def linear(self, projection: Projection) -> Linear:
@@ -123,6 +141,14 @@ class Backend(ABC):
     def fuse(self, blocks: Sequence[BlockParts]) -> Fused | None:
         """A faster way to the same bits as running the layers' parts one by one, if it has one."""
         return None
+
+    def fuse_draft(self, parts: DraftParts) -> FusedDraft | None:
+        """The same for a pass of a draft."""
+        return None
+
+    def take(self, table: Tensor, rows: Tensor) -> Tensor:
+        """Some rows of `[length, width]`, in the backend's type."""
+        return table.index_select(0, rows).to(self.dtype)
 
     def for_drafts(self) -> "Backend":
         """The same, or one that rounds weights more coarsely."""

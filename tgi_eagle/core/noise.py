@@ -39,6 +39,10 @@ def seed_key(seed: int) -> int:
     return _split_mix_one(seed, 0)
 
 
+def position_key(seed: int, position: int) -> int:
+    return _split_mix_one(seed_key(seed), position)
+
+
 def _gumbel(position_keys: Tensor | int, token_ids: Tensor) -> Tensor:
     bits = _split_mix(position_keys, token_ids).bitwise_right_shift_(1).bitwise_and_(2**63 - 1)
     # The winners come from uniforms near zero, where float32 is at its most precise.
@@ -48,7 +52,7 @@ def _gumbel(position_keys: Tensor | int, token_ids: Tensor) -> Tensor:
 
 def gumbel_noise(seed: int, position: int, token_ids: Tensor) -> Tensor:
     """Noise `[tokens]` for the candidates `token_ids` `[tokens]` at one logical position."""
-    return _gumbel(_split_mix_one(seed_key(seed), position), token_ids)
+    return _gumbel(position_key(seed, position), token_ids)
 
 
 def gumbel_noise_by_row(seed_keys: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import LlamaConfig
 
-from tgi_eagle.backends.base import AttentionSpec, Backend, Projection
+from tgi_eagle.backends.base import AttentionSpec, Backend, BlockParts, DraftParts, Projection
 from tgi_eagle.drafts.config import EMBEDDINGS, EagleConfig
 from tgi_eagle.drafts.parts import Guess, Parts, ResidualHeads
 from tgi_eagle.layers.decoder import Decoder
@@ -52,6 +52,13 @@ class _Layer:
         self._gate_up = backend.gated_linear(gate, up, "silu")
         self._down = parts.linear(f"{name}.mlp.down_proj")
 
+    @property
+    def parts(self) -> BlockParts | None:
+        if self.input_norm is None or self._mlp_norm is None:
+            return None
+        attention = (self.input_norm, self.qkv, self.attention_spec, self._output, None)
+        return BlockParts(*attention, self._mlp_norm, self._gate_up, self._down, None)
+
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = self._output(attended, None, hidden)
         return self._down(self._gate_up(hidden, self._mlp_norm), None, hidden)
@@ -76,6 +83,19 @@ class EagleNetwork:
         self._final_norm = parts.norm("norm")
         self._head = parts.linear("lm_head")
         self._heads = ResidualHeads(parts, config.parallel_heads, config.parallel_head_layers)
+
+    @property
+    def parts(self) -> DraftParts | None:
+        """All that there is to it, if it has the usual shape."""
+        config, layer = self.config, self._layers[0].parts
+        is_unusual = config.kind != "eagle3" or len(self._layers) > 1 or config.logit_scale != 1
+        if is_unusual or config.extra_input_norm or self._input_norm:
+            return None
+        if not (layer and self._hidden_norm and self._final_norm):
+            return None
+        entry = ([norm for norm in self._aux_norms if norm], self._fc, self._hidden_norm)
+        flags = (config.norm_before_residual, config.norm_output)
+        return DraftParts(*entry, layer, self._final_norm, self._head, *flags)
 
     def embed(self, tokens: Tensor) -> Tensor:
         """`[rows]` to `[rows, hidden_size]`."""

@@ -57,7 +57,7 @@ class Engine:
         self.statistics.prompt_tokens += len(request.prompt.tokens)
         nodes = self.limits.speculate if request.speculate is None else request.speculate
         return Sequence(
-            request, nodes, self.pool.page_size, self._vocabulary, self.target.eos_token_ids
+            request, nodes, self.target.backend, self._vocabulary, self.target.eos_token_ids
         )
 
     def release(self, sequence: Sequence) -> None:
@@ -168,12 +168,12 @@ class Engine:
             for rows in batch:
                 self._score_prompt(rows, hidden)
             wanted = [row for rows in batch for row in rows.tree_rows]
-            if len(wanted) < len(hidden):
+            if len(wanted) < hidden.shape[0]:
                 hidden = hidden.index_select(0, backend.indices(wanted))
             logits = self.head.logits(hidden)
             if backend.runs_ahead:
                 return settle(batch, step, logits, backend), aux
-            return logits.split([len(rows.tree_rows) for rows in batch]), aux
+            return logits.split_with_sizes([len(rows.tree_rows) for rows in batch]), aux
         except torch.OutOfMemoryError:
             logger.warning("A step of %d requests ran out of memory", len(batch))
             return None
@@ -224,9 +224,9 @@ class Engine:
             kept += [*chain, *(chain[-1] + node for node in nodes)]
         self.target.decoder.move(self._cache, sources, destinations)
         if self.head.drafter is not None and starts:
-            if len(kept) < len(aux):
-                aux = aux.index_select(0, self.target.backend.indices(kept))
-            states = aux.split([sequence.cached - start for sequence, start in starts.items()])
+            if len(kept) < aux.shape[0]:
+                aux = self.target.backend.take(aux, self.target.backend.indices(kept))
+            states = aux.split_with_sizes([s.cached - start for s, start in starts.items()])
             pairs = zip(starts.items(), states, strict=True)
             self.head.extend([Committed(s.context, start, own) for (s, start), own in pairs])
         if self.limits.prefix_caching:

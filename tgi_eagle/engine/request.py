@@ -45,12 +45,17 @@ class SamplingOptions:
         ):
             if not valid:
                 raise RequestError(f"`{name}` must be {rule}, not {getattr(self, name)}")
+        # Float32 could not divide by a lower one, and it would choose the same tokens.
+        object.__setattr__(self, "temperature", max(self.temperature, 1e-37))
 
     @property
     def samples(self) -> bool:
         """As in TGI, any setting that shapes the distribution turns sampling on."""
-        shaping = (self.temperature, self.top_k, self.top_p, self.typical_p)
-        return self.do_sample or shaping != (1, 0, 1, 1)
+        return self.do_sample or self.temperature != 1 or self.narrows
+
+    @property
+    def narrows(self) -> bool:
+        return (self.top_k, self.top_p, self.typical_p) != (0, 1, 1)
 
     @property
     def reads_history(self) -> bool:

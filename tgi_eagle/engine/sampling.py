@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tgi_eagle.core.errors import RequestError
-from tgi_eagle.core.noise import gumbel_noise
+from tgi_eagle.core.ranking import Ranker
 from tgi_eagle.engine.grammar import Constraint
 from tgi_eagle.engine.request import SamplingOptions, Watermark
 
@@ -31,7 +31,9 @@ class Sampler:
         prompt_tokens: list[int],
         top_n: int,
         grammar: Constraint | None = None,
+        ranker: Ranker | None = None,
     ) -> None:
+        self._ranker = ranker or Ranker()
         self._options = options
         self._grammar = grammar and grammar.copy()
         self._previous = prompt_tokens[-1]
@@ -54,27 +56,31 @@ class Sampler:
         return choice
 
     def _pick(self, logits: Tensor) -> Choice:
-        options = self._options
+        options, ranker = self._options, self._ranker
+        temperature = options.temperature if options.samples else 1.0
         if options.watermark is not None:
             logits = _watermarked(logits, self._previous, options.watermark)
         scores = self._penalised(logits)
         if self._grammar is not None:
             scores = self._grammar.masked(scores)
-        token = int(scores.numpy().argmax())  # the first NaN, if there is one
-        if not math.isfinite(scores[token]):
+        if not (ranked := ranker.likeliest(scores, 1, temperature)):
             return Choice(NO_TOKEN, math.nan, [])
 
         token_ids = None  # of `scores`, once that has been narrowed
+        if options.samples and options.narrows:
+            token_ids, scores = _narrowed((scores - scores[ranked[0][0]]) / temperature, options)
+            ranked, temperature = ranker.likeliest(scores, 1), 1.0
+        ((index, logprob),) = ranked
         if options.samples:
-            token_ids, scores = _narrowed((scores - scores[token]) / options.temperature, options)
-            noisy = scores + gumbel_noise(options.seed, self._length, token_ids)
-            index = int(noisy.numpy().argmax())
-            token = int(token_ids[index])
-        else:
-            index = token
+            noisy = ranker.perturbed(scores, temperature, options.seed, self._length, token_ids)
+            best, index = index, ranker.likeliest(noisy, 1)[0][0]
+            values = scores.numpy()
+            logprob += (float(values[index]) - float(values[best])) / temperature
 
-        logprobs = scores.log_softmax(0)
-        return Choice(token, float(logprobs[index]), self._top(logprobs, token_ids))
+        top = ranker.likeliest(scores, self._top_n, temperature) if self._top_n else []
+        if token_ids is None:
+            return Choice(index, logprob, top)
+        return Choice(int(token_ids[index]), logprob, [(int(token_ids[i]), p) for i, p in top])
 
     def _penalised(self, logits: Tensor) -> Tensor:
         options = self._options
@@ -91,13 +97,6 @@ class Sampler:
             penalties = options.answer_count_penalty * counts + options.answer_presence_penalty
             logits = logits.index_put((ids,), logits[ids] - penalties)
         return logits
-
-    def _top(self, logprobs: Tensor, token_ids: Tensor | None) -> list[tuple[int, float]]:
-        if not self._top_n:
-            return []
-        values, indices = logprobs.topk(min(self._top_n, len(logprobs)))
-        ids = indices if token_ids is None else token_ids[indices]
-        return [(i, p) for i, p in zip(ids.tolist(), values.tolist(), strict=True) if p > -math.inf]
 
 
 def _watermarked(logits: Tensor, previous: int, watermark: Watermark) -> Tensor:

@@ -5,6 +5,7 @@ from itertools import count
 
 from torch import Tensor
 
+from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.engine.request import FinishReason, Request, SpeculationStats, Token
@@ -20,7 +21,7 @@ class Sequence:
         self,
         request: Request,
         draft_nodes: int,
-        page_size: int,
+        backend: Backend,
         vocabulary: Vocabulary,
         eos_token_ids: frozenset[int],
     ) -> None:
@@ -29,7 +30,7 @@ class Sequence:
         self.draft_nodes = draft_nodes
         self.arrival = next(_arrivals)
         noise = Noise(sampling.seed, sampling.temperature) if sampling.samples else None
-        self.context = Context(prompt, list(prompt.tokens), PageTable(page_size), noise)
+        self.context = Context(prompt, list(prompt.tokens), PageTable(backend.page_size), noise)
         self.cached = 0  # leading tokens whose keys and values the target holds
         self.page_keys: list[bytes] = []  # for the prefix cache
         self.published_pages = 0
@@ -41,7 +42,9 @@ class Sequence:
         self.error: str | None = None
         self._vocabulary = vocabulary
         self._eos_token_ids = frozenset() if request.ignore_eos else eos_token_ids
-        self._sampler = Sampler(sampling, prompt.tokens, request.top_n_tokens, request.grammar)
+        self._sampler = Sampler(
+            sampling, prompt.tokens, request.top_n_tokens, request.grammar, backend.ranker
+        )
         self._stream = TextStream(vocabulary, prompt.tokens)
 
     @property

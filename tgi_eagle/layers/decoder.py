@@ -43,7 +43,7 @@ class Decoder:
 
     def embed(self, tokens: Tensor, scaled: bool = True) -> Tensor:
         """`[rows]` to `[rows, hidden_size]`."""
-        embeddings = self._embeddings.index_select(0, tokens).to(self.backend.dtype)
+        embeddings = self.backend.take(self._embeddings, tokens)
         return embeddings * self._scale if scaled and self._scale != 1 else embeddings
 
     def create_cache(self, slots: int) -> KVCache:
@@ -56,6 +56,8 @@ class Decoder:
         self, embeddings: Tensor, step: Step, cache: KVCache, boundaries: Sequence[int] = ()
     ) -> DecoderOutput:
         """Runs one step. Boundary b is the residual stream that enters layer b."""
+        if self.group.size == 1:
+            return DecoderOutput(*self._stack.run(embeddings, step, cache, boundaries))
         tensors = step.tensors
         outline = {name: value for name, value in vars(step).items() if name not in tensors}
         values = (self._cache_ids[cache], outline, list(tensors), boundaries)

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_eagle.backends.base import Rotation
@@ -35,7 +37,8 @@ class Rotary:
             self._axes.zero_()
             for axis in (1, 2):
                 self._axes[axis : 3 * sections[axis] : 3] = axis
-        self._table = torch.empty(2, 0, len(frequencies))  # [cos or sin, positions, head_dim / 2]
+        # [cos or sin, positions, head_dim / 2]
+        self._table: NDArray[np.float32] = np.empty((2, 0, len(frequencies)), np.float32)
 
     def __call__(self, positions: Tensor, is_exact: bool = False) -> Rotation:
         """The angles for `positions` `[3, rows]`. Exact ones come from a table, on the CPU."""
@@ -45,11 +48,15 @@ class Rotary:
                 self._axes = self._axes.to(positions.device)
             angles = positions.T[:, self._axes] * self._frequencies
             return Rotation(angles.cos() * self._scale, angles.sin() * self._scale)
-        self._cover(int(positions.numpy().max()))
+        # NumPy's calls take a fraction of the time of PyTorch's.
+        places = positions.numpy()
+        self._cover(int(places.max()))
         if self.sections is None:
-            return Rotation(*self._table.index_select(1, positions[0]).unbind())
-        by_frequency = positions[self._axes].T.expand(2, -1, -1)
-        return Rotation(*self._table.gather(1, by_frequency))
+            cos, sin = self._table.take(places[0], axis=1)
+        else:
+            by_frequency = places.T[:, self._axes.numpy()]
+            cos, sin = np.take_along_axis(self._table, by_frequency[None], axis=1).copy()
+        return Rotation(torch.from_numpy(cos), torch.from_numpy(sin))
 
     def _cover(self, position: int) -> None:
         blocks = []
@@ -57,4 +64,4 @@ class Rotary:
             angles = torch.arange(start, start + _BLOCK_POSITIONS)[:, None] * self._frequencies
             blocks.append(torch.stack([angles.cos(), angles.sin()]) * self._scale)
         if blocks:
-            self._table = torch.cat([self._table, *blocks], dim=1)
+            self._table = np.concatenate([self._table, *blocks], axis=1)

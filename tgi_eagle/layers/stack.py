@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -32,10 +31,12 @@ class Stack:
         self.final_norm = materials.norm("model.norm", spec.hidden_size)
         self._blocks = [Block(materials, index) for index in range(len(spec.layers))]
         self._has_adapters = bool(materials.adapters)
-        is_plain = self.group.size == 1 and not materials.adapters
-        self._fused = (
-            self.backend.fuse([block.parts for block in self._blocks]) if is_plain else None
-        )
+        self._rotaries = list(dict.fromkeys(block.rotary for block in self._blocks))
+        self._rotations = [self._rotaries.index(block.rotary) for block in self._blocks]
+        self._fused = None
+        if self.group.size == 1 and not materials.adapters:
+            pairs = zip(self._blocks, self._rotations, strict=True)
+            self._fused = self.backend.fuse([b.parts._replace(rotation=r) for b, r in pairs])
         shape, part = (spec.vocab_size, spec.hidden_size), (channels(own.vocabulary),)
         self._head = self.backend.linear(
             Projection(weights.get(head_name(spec, weights), *shape, part=part))
@@ -72,18 +73,15 @@ class Stack:
         self, boundaries: tuple[int, ...], step: Step, cache: KVCache, hidden: Tensor
     ) -> tuple[Tensor, ...]:
         attention = self.backend.attention(step, cache)
-        rotaries = {block.rotary for block in self._blocks}
-        angles = {each: each(step.rotary_positions, self.backend.is_exact) for each in rotaries}
-        rotations = [angles[block.rotary] for block in self._blocks]
+        rotations = [each(step.rotary_positions, self.backend.is_exact) for each in self._rotaries]
+        if self._fused is not None:
+            return self._fused(hidden, attention, rotations, boundaries)
         adapters = step.adapters[step.owners] if self._has_adapters else None
         tapped = {0: hidden}
-        for first, end in pairwise(sorted({0, *boundaries, len(self._blocks)})):
-            if self._fused is not None:
-                hidden = self._fused(hidden, attention, rotations, range(first, end))
-            else:
-                for index in range(first, end):
-                    hidden = self._blocks[index](hidden, attention, rotations[index], adapters)
-            tapped[end] = hidden
+        for index, block in enumerate(self._blocks):
+            hidden = block(hidden, attention, rotations[self._rotations[index]], adapters)
+            if index + 1 in boundaries:
+                tapped[index + 1] = hidden
         return hidden, torch.cat([tapped[b] for b in boundaries] or [hidden[:, :0]], dim=1)
 
 

@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 65536)
 
@@ -25,25 +24,24 @@ class StepCosts:
             sizes[-1] - sizes[len(sizes) // 2 - 1]
         )
         beyond = slope * np.maximum(np.array(SIZES) - sizes[-1], 0)
-        self._by_size: NDArray[np.float64] = np.interp(SIZES, sizes, seconds) + beyond
-        self._sizes = np.array(SIZES, np.float64)
+        self._by_size: list[float] = (np.interp(SIZES, sizes, seconds) + beyond).tolist()
         self._key_seconds = key_seconds
         self._pace = 1.0
         self._steps = 0
         self._visits = [0] * len(SIZES)
         self._last_seen = [-_STALE_STEPS] * len(SIZES)
 
-    def seconds(self, rows: ArrayLike, context: float) -> NDArray[np.float64]:
-        attention = np.multiply(rows, context * self._key_seconds)
-        total: NDArray[np.float64] = np.interp(rows, self._sizes, self._by_size) + attention  # type: ignore[arg-type]
-        return self._pace * total
+    def seconds(self, rows: int, context: float) -> float:
+        low, toward_high = _between_sizes(rows)
+        below, above = self._by_size[low : low + 2]
+        attention = rows * context * self._key_seconds
+        return self._pace * (below + toward_high * (above - below) + attention)
 
     def note(self, rows: int, context: float, seconds: float) -> float:
         """Returns how long the step took, against what was expected."""
-        expected = float(self.seconds(rows, context))
+        expected = self.seconds(rows, context)
         surprise = min(max(seconds / expected, 0.5), 1.5)  # one stall must not count for much
-        low = min(bisect_right(SIZES, rows), len(SIZES) - 1) - 1
-        toward_high = min(1.0, (rows - SIZES[low]) / (SIZES[low + 1] - SIZES[low]))
+        low, toward_high = _between_sizes(rows)
         self._steps += 1
         for index, weight in ((low, 1 - toward_high), (low + 1, toward_high)):
             if not weight:
@@ -68,5 +66,12 @@ class StepCosts:
             if larger > index and self._steps - self._last_seen[larger] <= _STALE_STEPS:
                 break
             seconds[larger] *= factor
-        np.minimum(seconds[:index], seconds[index], out=seconds[:index])
-        np.maximum(seconds[index:], seconds[index], out=seconds[index:])
+        own = seconds[index]
+        seconds[:index] = [each if each < own else own for each in seconds[:index]]
+        seconds[index:] = [each if each > own else own for each in seconds[index:]]
+
+
+def _between_sizes(rows: int) -> tuple[int, float]:
+    """The index of the size below, and how far it is from there to the next."""
+    low = min(bisect_right(SIZES, rows), len(SIZES) - 1) - 1
+    return low, min(1.0, (rows - SIZES[low]) / (SIZES[low + 1] - SIZES[low]))

@@ -15,7 +15,7 @@ from tgi_eagle.core.step import Step, StepBuilder
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.drafts.config import EagleConfig
-from tgi_eagle.drafts.eagle import Attend, EagleNetwork, draft_rotary
+from tgi_eagle.drafts.eagle import EagleNetwork, draft_rotary
 from tgi_eagle.drafts.parts import Guess
 from tgi_eagle.shims.target import Target
 from tgi_eagle.speculate.device_trees import grow_on_device
@@ -36,6 +36,8 @@ class EagleDrafter(GrowingDrafter):
         self._config = config
         tensors = draft.tensors_with_head(target)
         self._network = EagleNetwork(config, tensors, target.decoder, self._backend)
+        parts = self._network.parts
+        self._fused = None if parts is None else self._backend.fuse_draft(parts)
         self._rotary = draft_rotary(config)
         self._grows_on_device = target.backend.runs_ahead and not (paths or config.parallel_heads)
         self._device_token_ids = draft.token_ids.to(target.backend.device)
@@ -76,7 +78,9 @@ class EagleDrafter(GrowingDrafter):
         step = builder.build(backend.upload)
 
         embeddings = self._network.embed(step.tokens)
-        states = self._read(torch.cat([item.aux for item in committed]))
+        auxes = [item.aux for item in committed]
+        is_changed = self._config.image_rows == "blank"
+        states = self._read(torch.cat(auxes) if len(auxes) > 1 or is_changed else auxes[0])
         for (context, start, aux), last in zip(committed, last_rows, strict=True):
             rows = slice(last + 1 - len(aux), last + 1)
             if self._config.image_rows == "vision":
@@ -84,7 +88,7 @@ class EagleDrafter(GrowingDrafter):
             elif self._config.image_rows == "blank":
                 context.prompt.blank_images(states[rows], start)
         inputs = (embeddings, states, backend.indices(last_rows))
-        return Guess(*backend.run(self._first_pass, step, self._cache, *inputs))
+        return Guess(*backend.run(self._pass, step, self._cache, *inputs))
 
     def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> Guess:
         if depth >= self._passes:
@@ -102,21 +106,27 @@ class EagleDrafter(GrowingDrafter):
     def _run_nodes(self, step: Step, parents: Tensor) -> Guess:
         return Guess(*self._backend.run(self._later_pass, step, self._cache, parents))
 
-    def _first_pass(
-        self, step: Step, cache: KVCache, embeddings: Tensor, states: Tensor, last_rows: Tensor
-    ) -> Guess:
-        attend = self._attend(step, cache, last_rows)
-        return self._network(embeddings, self._network.fuse(states), attend, last_rows)
-
     def _later_pass(self, step: Step, cache: KVCache, parents: Tensor) -> Guess:
-        return self._network(self._network.embed(step.tokens), parents, self._attend(step, cache))
+        return self._pass(step, cache, self._network.embed(step.tokens), parents, None)
 
-    def _attend(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attend:
-        backend, specs = self._backend, self._network.attention_specs
+    def _pass(
+        self,
+        step: Step,
+        cache: KVCache,
+        embeddings: Tensor,
+        states: Tensor,
+        query_rows: Tensor | None,
+    ) -> Guess:
+        """With `query_rows`, the states are the target's."""
+        backend, network, specs = self._backend, self._network, self._network.attention_specs
         rotation = self._rotary(step.rotary_positions, backend.is_exact)
+        are_aux = query_rows is not None
+        if self._fused is not None:
+            attention = backend.attention(step, cache, query_rows)
+            return Guess(*self._fused(embeddings, states, attention, rotation, are_aux))
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             rows = query_rows if layer == len(specs) - 1 else None
             return backend.attention(step, cache, rows)(qkv, layer, specs[layer], rotation)
 
-        return attend
+        return network(embeddings, network.fuse(states) if are_aux else states, attend, query_rows)

@@ -1,6 +1,5 @@
 """What the drafters with a network share: growing trees from its guesses, a level at a time."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from tgi_eagle.core.noise import gumbel_noise
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.drafts.parts import Guess
@@ -39,7 +37,7 @@ class GrowingDrafter(ABC):
         self.boundaries = draft.config.boundaries
         self.most_depth = most_depth
         self._paths = paths
-        self._token_ids = draft.token_ids
+        self._token_ids = draft.token_ids.contiguous()
         self._token_list: list[int] = draft.token_ids.tolist()
         self._backend = target.backend.for_drafts() if is_coarse else target.backend
         self._target_norm = target.decoder.final_norm if draft.config.reads_final_state else None
@@ -95,18 +93,15 @@ class GrowingDrafter(ABC):
             growth.guesses += [next(guesses) for _ in growth.search.frontier]
 
     def _children(self, growth: Growth, node: int) -> list[tuple[int, float]]:
-        scores = growth.guesses[node].logits.to("cpu", torch.float32)
+        ranker, scores = self._backend.ranker, growth.guesses[node].logits
+        if not scores.is_cpu or scores.dtype is not torch.float32:
+            scores = scores.to("cpu", torch.float32)
         if noise := growth.context.noise:
-            position = len(growth.context.tokens) + growth.search.expanded.depth(node)
-            scores = (scores - scores.max()) / noise.temperature
-            scores += gumbel_noise(noise.seed, position, self._token_ids)
-        values, indices = (
-            (scores * SHARPNESS).log_softmax(0).topk(min(growth.search.width, scores.shape[0]))
-        )
-        logprobs = values.tolist()
-        if math.isnan(logprobs[0]):
+            place = len(growth.context.tokens) + growth.search.expanded.depth(node)
+            scores = ranker.perturbed(scores, noise.temperature, noise.seed, place, self._token_ids)
+        if not (children := ranker.likeliest(scores, growth.search.width, 1 / SHARPNESS)):
             raise ArithmeticError("the draft's logits are not finite")
-        return list(zip(map(self._token_list.__getitem__, indices.tolist()), logprobs, strict=True))
+        return [(self._token_list[index], logprob) for index, logprob in children]
 
 
 def frontier_tokens(growths: list[Growth]) -> list[int]:

@@ -8,8 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
+from itertools import accumulate
 
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.speculate.calibration import (
@@ -72,7 +71,8 @@ class TreePlanner:
         self._clock = clock
         self._lookup = LookupDrafter()
         self._calibrations: dict[bool, Calibration] = defaultdict(Calibration)  # greedy or not
-        self._usual_chances = 0.6 / np.arange(1, MOST_DRAFTED + 1)  # of a draft's nodes, by rank
+        # Of a draft's nodes, by rank.
+        self._usual_chances = [_FIRST_CHILD_CHANCE / rank for rank in range(1, MOST_DRAFTED + 1)]
         self._draft_times: dict[int, _DraftTimes] = {}  # by the batch's order of magnitude
         self._speed_up = 1.0
         self._steps = 0
@@ -86,7 +86,7 @@ class TreePlanner:
         self._steps += 1
         starts = {budget.context: len(budget.context.tokens) for budget in budgets}
         context = sum(starts.values()) / len(starts)
-        plan = self._plan = _Plan(starts, context, float(self._costs.seconds(rows, context)), rows)
+        plan = self._plan = _Plan(starts, context, self._costs.seconds(rows, context), rows)
         if self._steps % _TRIAL_STEPS == 0:
             self._trial = 1 - 2 * (self._steps // _TRIAL_STEPS % 2)
         trial = plan.trial = self._trial
@@ -97,7 +97,7 @@ class TreePlanner:
         looked_up = self._lookup.propose([b._replace(floor=_LEAST_LOOKUP_CHANCE) for b in budgets])
         if draft is not None:
             # A match that promises twice what the draft does leaves it nothing to add.
-            enough = 1 + 2 * float(self._usual_chances[:4].sum())
+            enough = 1 + 2 * sum(self._usual_chances[:4])
             needy = [
                 b for b, tree in zip(budgets, looked_up, strict=True) if sum(tree.chances) < enough
             ]
@@ -124,11 +124,12 @@ class TreePlanner:
         for context, tree in plan.drafted.items():
             if len(tree) > 1:
                 emitted = tuple(context.tokens[plan.starts[context] :])
-                self._calibrations[context.noise is None].note(odds_of(tree), emitted)
-                chances = sorted(chances_of(self._corrected(context, tree)).values(), reverse=True)
-                usual = self._usual_chances[: len(chances)]
-                usual += _RATE * (chances - usual)
-        np.minimum.accumulate(self._usual_chances, out=self._usual_chances)
+                calibration, odds = self._calibrations[context.noise is None], odds_of(tree)
+                calibration.note(odds, emitted)
+                chances = chances_of(calibration.corrected(odds)).values()
+                for rank, chance in enumerate(sorted(chances, reverse=True)):
+                    self._usual_chances[rank] += _RATE * (chance - self._usual_chances[rank])
+        self._usual_chances = list(accumulate(self._usual_chances, min))
         if seconds is not None:
             verifying = max(seconds - plan.drafting_seconds, 1e-6)
             if self._costs.note(plan.rows, plan.context, verifying) < _GOOD_NEWS:
@@ -147,18 +148,19 @@ class TreePlanner:
             return
         guess = _DRAFT_SHARE * plan.plain_seconds
         times = self._draft_times.setdefault(count.bit_length(), _DraftTimes(guess, guess / 2))
-        sizes = plan.rows + count * np.arange(1, MOST_DRAFTED + 1)
-        delays = self._costs.seconds(sizes, plan.context) - plan.plain_seconds
-        earnings = count * self._usual_chances.cumsum()
+        sizes = (plan.rows + count * nodes for nodes in range(1, MOST_DRAFTED + 1))
+        delays = [self._costs.seconds(size, plan.context) - plan.plain_seconds for size in sizes]
+        earnings = [count * chances for chances in accumulate(self._usual_chances)]
         plain_worth = len(plan.starts) / plan.plain_seconds
-        pays = (earnings - plain_worth * (delays + times.step)).max() > 0
+        pays = max(_profits(earnings, delays, plain_worth)) > plain_worth * times.step
         if not (pays or is_trial or self._steps % _PROBE_STEPS == 0):
             return
-        best = 1 + int((earnings - worth * delays).argmax())
+        profits = _profits(earnings, delays, worth)
+        best = 1 + profits.index(max(profits))
         nodes = min(best + max(self._spare_nodes, is_trial), MOST_DRAFTED)
         # A node is worth expanding if its first child repays its row and its share of the pass.
         floor = worth * (delays[best - 1] / best + times.level) / count / _FIRST_CHILD_CHANCE
-        wanted = [b._replace(nodes=min(b.nodes, nodes), floor=float(floor)) for b in budgets]
+        wanted = [b._replace(nodes=min(b.nodes, nodes), floor=floor) for b in budgets]
 
         started = self._clock()
         trees = draft(wanted)
@@ -175,11 +177,16 @@ class TreePlanner:
         if not bids:
             return {}
         bids.sort(key=lambda bid: -bid[0])  # stably, so a child never overtakes its parent
-        earnings = np.cumsum([0.0, *(chance for chance, _, _ in bids)])
-        seconds = self._costs.seconds(plan.rows + np.arange(len(earnings)), plan.context)
-        winners = bids[: int((earnings - worth * seconds).argmax()) + extra]
+        earnings = list(accumulate((chance for chance, _, _ in bids), initial=0.0))
+        seconds = [self._costs.seconds(plan.rows + n, plan.context) for n in range(len(earnings))]
+        profits = _profits(earnings, seconds, worth)
+        winners = bids[: profits.index(max(profits)) + extra]
         plan.rows += len(winners)
         paths: dict[Context, list[Path]] = defaultdict(list)
         for _, context, path in winners:
             paths[context].append(path)
         return {context: tree_of(context.tokens[-1], own) for context, own in paths.items()}
+
+
+def _profits(earnings: list[float], seconds: list[float], worth: float) -> list[float]:
+    return [tokens - worth * spent for tokens, spent in zip(earnings, seconds, strict=True)]

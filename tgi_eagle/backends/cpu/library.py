@@ -5,6 +5,10 @@ from ctypes import c_float, c_int64, c_void_p
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError
 
@@ -43,7 +47,16 @@ class Block(ctypes.Structure):
     _fields_ = (
         _fields(c_void_p, "qkv output gate_up down attention attention_norm mlp_norm")
         + _fields(c_void_p, "attention_output_norm mlp_output_norm")
+        + _fields(c_int64, "rotation")
         + _fields(c_float, "eps")
+    )
+
+
+class DraftNetwork(ctypes.Structure):
+    _fields_ = (
+        _fields(Block, "layer")
+        + _fields(c_void_p, "fc head aux_norms state_norm final_norm")
+        + _fields(c_int64, "taps norm_before_residual norm_output")
     )
 
 
@@ -51,7 +64,8 @@ class Kernels:
     """One build of the kernels, with its threads."""
 
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
-        pointer, size = c_void_p, c_int64
+        pointer: Any = c_void_p
+        size: Any = c_int64
         library.eagle_create_pool.argtypes = [size]
         library.eagle_create_pool.restype = pointer
         self.lanes: int = library.eagle_lanes()
@@ -63,9 +77,28 @@ class Kernels:
         self.attention = library.eagle_attention
         self.attention.argtypes = [pointer] * 3 + [size] + [pointer] * 4
         self.blocks = library.eagle_blocks
-        self.blocks.argtypes = [pointer] * 3 + [size] * 2 + [pointer] * 2
-        for function in (self.rms_norm, self.linear, self.attention, self.blocks):
-            function.restype = None
+        self.blocks.argtypes = [pointer] * 3 + [size, pointer, pointer, size] + [pointer] * 3
+        self.draft = library.eagle_draft
+        self.draft.argtypes = [pointer] * 7 + [size] + [pointer] * 2
+        self.perturb = library.eagle_perturb
+        self.perturb.argtypes = [pointer, size, c_float, size, pointer, pointer]
+        for name in ("rms_norm", "linear", "attention", "blocks", "draft", "perturb"):
+            getattr(self, name).restype = None
+        self.take = library.eagle_take
+        self.take.argtypes = [pointer, size, size, size, pointer, size, pointer]
+        self.likeliest = library.eagle_likeliest
+        self.likeliest.argtypes = [pointer, size, c_float, size, pointer, pointer]
+        self.take.restype = self.likeliest.restype = size
+
+
+def address(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:
+    """Where a dense tensor starts, once it is known to be what a kernel takes on trust."""
+    if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_contiguous():
+        raise ValueError(
+            f"the kernels need contiguous {dtype} {list(shape)}, "
+            f"not {tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()}"
+        )
+    return tensor.data_ptr()
 
 
 def _path(instruction_set: str) -> Path | None:

@@ -1,5 +1,6 @@
 // The C interface that library.py loads. It needs neither Python's headers nor PyTorch's.
-#include "block.h"
+#include "draft.h"
+#include "rank.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -36,9 +37,50 @@ EXPORT void eagle_attention(Pool* pool, const StepPlan* plan, const AttentionLay
   Attention(*plan, *layer, layer_index, qkv).run(*pool, cos, sin, out);
 }
 
-// Runs the layers from `first` up to `end`. `angles` holds a cosine and a sine table for each layer.
-EXPORT void eagle_blocks(Pool* pool, const StepPlan* plan, const Block* blocks, int64_t first,
-                         int64_t end, const float* const* angles, float* hidden) {
-  for (int64_t i = first; i < end; i++)
-    run_block(*pool, blocks[i], *plan, i, angles[2 * i], angles[2 * i + 1], hidden);
+// `angles` holds a cosine and a sine table for each rotation. `aux` gets the states at the
+// boundaries, side by side.
+EXPORT void eagle_blocks(Pool* pool, const StepPlan* plan, const Block* blocks, int64_t count,
+                         const float* const* angles, const int64_t* boundaries, int64_t taps,
+                         const float* embeddings, float* hidden, float* aux) {
+  const int64_t width = blocks->down->outputs;
+  std::copy_n(embeddings, plan->rows * width, hidden);
+  for (int64_t i = 0;; i++) {
+    for (int64_t tap = 0; tap < taps; tap++)
+      for (int64_t row = 0; boundaries[tap] == i && row < plan->rows; row++)
+        std::copy_n(hidden + row * width, width, aux + (row * taps + tap) * width);
+    if (i == count) return;
+    const float* const* own = angles + 2 * blocks[i].rotation;
+    run_block(*pool, blocks[i], *plan, i, own[0], own[1], hidden);
+  }
+}
+
+EXPORT void eagle_draft(Pool* pool, const StepPlan* plan, const DraftNetwork* network,
+                        const float* cos, const float* sin, const float* embeddings,
+                        const float* inputs, int64_t are_aux, float* state, float* logits) {
+  run_draft(*pool, *network, *plan, cos, sin, embeddings, inputs, are_aux, state, logits);
+}
+
+// Copies rows of a table as float32. Returns whether all of them exist.
+EXPORT int64_t eagle_take(const void* table, Storage storage, int64_t length, int64_t width,
+                          const int64_t* rows, int64_t count, uint32_t* out) {
+  for (int64_t i = 0; i < count; i++, out += width) {
+    if (rows[i] < 0 || rows[i] >= length) return false;
+    if (storage == kFloat32) {
+      std::copy_n(static_cast<const uint32_t*>(table) + rows[i] * width, width, out);
+    } else {
+      const uint16_t* row = static_cast<const uint16_t*>(table) + rows[i] * width;
+      std::transform(row, row + width, out, [](uint32_t half) { return half << 16; });
+    }
+  }
+  return true;
+}
+
+EXPORT int64_t eagle_likeliest(const float* logits, int64_t count, float temperature,
+                               int64_t wanted, int64_t* indices, float* logprobs) {
+  return likeliest(logits, count, temperature, wanted, indices, logprobs);
+}
+
+EXPORT void eagle_perturb(const float* logits, int64_t count, float temperature, int64_t key,
+                          const int64_t* token_ids, float* out) {
+  perturb(logits, count, temperature, key, token_ids, out);
 }

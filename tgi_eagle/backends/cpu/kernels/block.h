@@ -16,6 +16,7 @@ struct Block {
   const AttentionLayer* attention;
   const float *attention_norm, *mlp_norm;
   const float *attention_output_norm, *mlp_output_norm;  // or null
+  int64_t rotation;                                      // which of the step's it takes
   float eps;
 };
 
@@ -57,24 +58,32 @@ inline void apply(Pool& pool, const PackedLinear& layer, const float* rows, int6
   }
 }
 
-// Advances `hidden` in place.
-inline void run_block(Pool& pool, const Block& block, const StepPlan& plan, int64_t index,
-                      const float* cos, const float* sin, float* hidden) {
-  static thread_local Scratch wide_scratch, attended_scratch, result_scratch;
-  const int64_t rows = plan.rows, width = block.down->outputs;
-  float* wide = wide_scratch.floats(rows * std::max(block.qkv->outputs, block.gate_up->outputs));
-  float* attended = attended_scratch.floats(rows * block.output->inputs);
+// Adds what follows attention to `hidden`.
+inline void finish_block(Pool& pool, const Block& block, const float* attended, int64_t rows,
+                         float* hidden) {
+  static thread_local Scratch gated_scratch, result_scratch;
+  const int64_t width = block.down->outputs;
   const auto add = [&](const PackedLinear& layer, const float* inputs, const float* norm) {
     if (!norm) return apply(pool, layer, inputs, rows, nullptr, 0, hidden, hidden);
     float* result = result_scratch.floats(rows * width);
     apply(pool, layer, inputs, rows, nullptr, 0, nullptr, result);
     norm_rows(pool, result, rows, width, norm, block.eps, hidden, hidden);
   };
-  apply(pool, *block.qkv, hidden, rows, block.attention_norm, block.eps, nullptr, wide);
-  Attention(plan, *block.attention, index, wide).run(pool, cos, sin, attended);
   add(*block.output, attended, block.attention_output_norm);
-  apply(pool, *block.gate_up, hidden, rows, block.mlp_norm, block.eps, nullptr, wide);
-  add(*block.down, wide, block.mlp_output_norm);
+  float* gated = gated_scratch.floats(rows * block.gate_up->outputs);
+  apply(pool, *block.gate_up, hidden, rows, block.mlp_norm, block.eps, nullptr, gated);
+  add(*block.down, gated, block.mlp_output_norm);
+}
+
+// Advances `hidden` in place.
+inline void run_block(Pool& pool, const Block& block, const StepPlan& plan, int64_t index,
+                      const float* cos, const float* sin, float* hidden) {
+  static thread_local Scratch qkv_scratch, attended_scratch;
+  float* qkv = qkv_scratch.floats(plan.rows * block.qkv->outputs);
+  float* attended = attended_scratch.floats(plan.rows * block.output->inputs);
+  apply(pool, *block.qkv, hidden, plan.rows, block.attention_norm, block.eps, nullptr, qkv);
+  Attention(plan, *block.attention, index, qkv).run(pool, cos, sin, attended);
+  finish_block(pool, block, attended, plan.rows, hidden);
 }
 
 }  // namespace eagle

@@ -1,0 +1,52 @@
+"""Every ranker, compiled or not, against PyTorch's own softmax and the noise as it is stated."""
+
+import math
+
+import pytest
+import torch
+
+from tgi_eagle.backends.cpu import CpuBackend, library
+from tgi_eagle.core.noise import gumbel_noise
+from tgi_eagle.core.ranking import Ranker
+
+
+@pytest.fixture(params=["pytorch", *library.instruction_sets()])
+def ranker(request):
+    torch.manual_seed(0)
+    return Ranker() if request.param == "pytorch" else CpuBackend(request.param, 1).ranker
+
+
+@pytest.mark.parametrize("size", [1, 7, 256, 1001, 49280])
+@pytest.mark.parametrize(("count", "temperature"), [(1, 1.0), (8, 0.55), (300, 3.0)])
+def test_the_likeliest_and_their_logprobs(ranker, size, count, temperature):
+    logits = torch.randn(size) * 5
+    indices, logprobs = zip(*ranker.likeliest(logits, count, temperature), strict=True)
+    expected = (logits.double() / temperature).log_softmax(0).topk(min(count, size))
+    assert list(indices) == expected.indices.tolist()
+    assert logprobs == pytest.approx(expected.values.tolist(), abs=2e-5)
+
+
+def test_the_first_of_equals_wins_and_masked_tokens_are_left_out(ranker):
+    logits = torch.full((1000,), -math.inf)
+    logits[[300, 301, 999]] = 2.0
+    assert ranker.likeliest(logits, 1) == [(300, pytest.approx(-math.log(3)))]
+    assert {index for index, _ in ranker.likeliest(logits, 5)} == {300, 301, 999}
+
+
+@pytest.mark.parametrize("place", [0, 500, 1000])
+@pytest.mark.parametrize("fault", [math.nan, math.inf])
+def test_logits_that_are_not_finite_give_no_token(ranker, place, fault):
+    logits = torch.randn(1001).index_fill(0, torch.tensor(place), fault)
+    assert ranker.likeliest(logits, 3) == []
+    assert ranker.likeliest(ranker.perturbed(logits, 0.8, 1, 2, None), 3) == []
+    assert ranker.likeliest(torch.full((1001,), -math.inf), 3) == []
+
+
+@pytest.mark.parametrize("seed", [0, 2**63, 2**64 - 1])
+def test_the_noise_depends_on_the_token_and_not_on_its_place(ranker, seed):
+    logits, ids = torch.randn(200_001), torch.arange(200_001)
+    whole = ranker.perturbed(logits, 0.8, seed, 77, None)
+    expected = (logits - logits.max()) / 0.8 + gumbel_noise(seed, 77, ids)
+    torch.testing.assert_close(whole, expected, atol=1e-5, rtol=0)
+    some = torch.cat([logits.argmax()[None], torch.randperm(len(ids))[:100]])
+    torch.testing.assert_close(ranker.perturbed(logits[some], 0.8, seed, 77, some), whole[some])

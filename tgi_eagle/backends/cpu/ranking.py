@@ -1,0 +1,36 @@
+"""Ranks a row of logits in one call, where PyTorch takes several."""
+
+from ctypes import c_float, c_int64
+
+import torch
+from torch import Tensor
+
+from tgi_eagle.backends.cpu.library import Kernels, address
+from tgi_eagle.core.noise import position_key
+from tgi_eagle.core.ranking import Ranker
+
+
+class CpuRanker(Ranker):
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+
+    def likeliest(
+        self, logits: Tensor, count: int, temperature: float = 1.0
+    ) -> list[tuple[int, float]]:
+        size = logits.shape[0]
+        if not (count := min(count, size)):
+            return []
+        indices, logprobs = (c_int64 * count)(), (c_float * count)()
+        given = (address(logits, size), size, temperature, count)
+        found = self._kernels.likeliest(*given, indices, logprobs)
+        return list(zip(indices[:found], logprobs[:found], strict=True))
+
+    def perturbed(
+        self, logits: Tensor, temperature: float, seed: int, position: int, token_ids: Tensor | None
+    ) -> Tensor:
+        size = logits.shape[0]
+        out = logits.new_empty(size)
+        ids = None if token_ids is None else address(token_ids, size, dtype=torch.int64)
+        key = position_key(seed, position)
+        self._kernels.perturb(address(logits, size), size, temperature, key, ids, out.data_ptr())
+        return out
