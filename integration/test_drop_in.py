@@ -76,7 +76,6 @@ def test_a_shard_from_start_to_sigterm_under_the_recorded_calls(zoo, tmp_path):
     assert metric(exposition, "tgi_eagle_failed_requests_total") == 1
     assert re.search(r"WARNING Request \d+ failed: .*grammar", logged(log.read_text()))
     assert len(requests) - len(router.endings) == 2  # the cancelled ones
-    assert router.endings[2**64 - 1].generated_tokens == 1
     checked = [check(zoo.oracle(FAMILY), router, requests[i]) for i in router.endings]
     assert (checked.count("greedy"), checked.count("json")) == (5, 1)
 

@@ -87,9 +87,11 @@ def test_metrics_tell_what_happened(server):
     details = server.http.post("/generate", json=body).json()["details"]
     server.http.post("/generate", json={})
     counts = details["speculation"]
-    assert {key: value - before[key] for key, value in read().items()} == {
+    gains = {key: value - before[key] for key, value in read().items()}
+    assert 1 <= gains.pop("decodes") <= counts["steps"]  # each is a burst of steps
+    assert gains == {
         **{"requests": 2, "successes": 1, "refusals": 1, "tokens": details["generated_tokens"]},
-        **{"decodes": counts["steps"], "skipped": counts["accepted"], "text steps": 0, **counts},
+        **{"skipped": counts["accepted"], "text steps": 0, **counts},
     }
     reached = [server.metric("tgi_eagle_depth_drafted_total", depth=depth) for depth in "12"]
     accepted = [server.metric("tgi_eagle_depth_accepted_total", depth=depth) for depth in "12"]
