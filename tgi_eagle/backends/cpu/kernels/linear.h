@@ -58,7 +58,7 @@ struct Int8Weights {
 constexpr int kTileRows = kRegisters == 16 ? 5 : 8;
 // Rows that stay in the level-2 cache while the panels pass by.
 constexpr int64_t kBlockRows = 12 * kTileRows;
-constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kPrefetchBytes = 6144;
 
 struct Tile {
   const PackedLinear& layer;
@@ -109,7 +109,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   const float* rows = tile.rows;
   Floats first[Rows] = {}, second[Rows] = {};
   _Pragma("GCC unroll 2") for (int64_t k = 0; k < inputs; k++) {
-    __builtin_prefetch(prefetch);
+    __builtin_prefetch(prefetch, 0, 2);  // into level 2, which can have more lines under way
     prefetch += prefetch_stride;
     Floats first_weights, second_weights;
     Weights::widen(weights + k * Weights::kBytes, first_weights, second_weights);
