@@ -62,7 +62,7 @@ class Contest:
             max_new_tokens=min(_WARM_UP_TOKENS, questions[0].max_new_tokens)
         )
         for contender in contenders:
-            await contender.measure([short], Result(""), cached=False)
+            await contender.measure([short], Result(""), cached)
 
         progress, waiting = Console(stderr=True), cycle(questions)
         groups = rounds * -(-len(questions) // case.streams)

@@ -34,10 +34,11 @@ class Served:
     http: httpx.AsyncClient
 
     async def measure(self, questions: Sequence[Question], result: Result, cached: bool) -> None:
-        await self.shard.clear()
         if cached:
             for question in questions:
                 await self.ask(question._replace(max_new_tokens=1))
+        else:
+            await self.shard.clear()
         before = await self._totals()
         result.groups.append(await asyncio.gather(*map(self.ask, questions)))
         result.shard_totals += await self._totals() - before
