@@ -79,6 +79,15 @@ def test_the_next_turn_of_a_chat_reuses_the_answer_too(zoo):
     assert engine.statistics.reused_prompt_tokens > len(tokens) - 2 * 16
 
 
+@pytest.mark.parametrize(("length", "least_reused"), [(60, 15), (100, 64)])
+def test_a_resting_drafts_pages_are_shared_only_when_it_has_caught_up(zoo, length, least_reused):
+    target = zoo.target("llama")
+    engine, request = poisoned_engine(target), make_request(target, ["Hello"], length)
+    tokens = answer(engine, replace(request, speculate=0)).context.tokens
+    assert_as_if_cold(engine, replace(request, prompt=replace(request.prompt, tokens=tokens)))
+    assert least_reused <= engine.statistics.reused_prompt_tokens < len(tokens) - 16
+
+
 def test_choices_that_arrive_together_compute_their_prompt_once(zoo):
     target = zoo.target("llama")
     engine, request = make_engine(target), make_request(target, ["a" * 100])

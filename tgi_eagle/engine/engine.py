@@ -231,4 +231,4 @@ class Engine:
             self.head.extend([Committed(s.context, start, own) for (s, start), own in pairs])
         if self.limits.prefix_caching:
             for sequence in starts:
-                self._scheduler.prefixes.publish(sequence)
+                self._scheduler.prefixes.publish(sequence, self.head.unseen(sequence.context))

@@ -28,9 +28,9 @@ class PrefixCache:
         # The last cached token runs again: the draft's next entry needs its aux states.
         sequence.cached = max(0, len(table.pages) * table.page_size - 1)
 
-    def publish(self, sequence: Sequence) -> None:
-        """Call it when the draft has caught up, since a page serves both networks."""
-        full_pages = sequence.cached // self._pool.page_size
+    def publish(self, sequence: Sequence, unseen: int) -> None:
+        """A page serves both networks, so it waits for the tokens that the draft has not seen."""
+        full_pages = (sequence.cached - unseen) // self._pool.page_size
         if full_pages > sequence.published_pages and not sequence.context.draft_is_stale:
             keys = self._keys(sequence, full_pages)
             for index in range(sequence.published_pages, full_pages):

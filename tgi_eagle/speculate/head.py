@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,6 +17,16 @@ from tgi_eagle.speculate.planner import MOST_DRAFTED, TreePlanner
 logger = logging.getLogger(__name__)
 
 _FAILURES_TO_GIVE_UP = 3  # with no tree proposed in between
+_LONGEST_REST = 64  # tokens
+
+
+@dataclass
+class _Backlog:
+    """The aux states that the drafter has yet to see, and their logical positions."""
+
+    start: int
+    end: int
+    states: list[Tensor] = field(default_factory=list)
 
 
 class SpeculativeHead:
@@ -27,8 +38,7 @@ class SpeculativeHead:
         self.failures = 0
         self._failures_in_a_row = 0
         self._decoder = target.decoder
-        # What the drafter has yet to see: the position of the first row, and the aux states.
-        self._backlog: WeakKeyDictionary[Context, tuple[int, list[Tensor]]] = WeakKeyDictionary()
+        self._backlogs: WeakKeyDictionary[Context, _Backlog] = WeakKeyDictionary()
 
     @property
     def is_active(self) -> bool:
@@ -48,21 +58,28 @@ class SpeculativeHead:
         return self._decoder.logits(hidden)
 
     def extend(self, committed: Sequence[Committed]) -> None:
-        """The drafter gets them when it is next asked, or when a page fills and may be shared.
+        """The drafter gets a prompt's at once, since its pages are wanted by others.
 
-        So a draft that is resting costs one pass a page.
+        It gets an answer's when it is next asked, so that a resting draft costs few passes.
         """
         if self.drafter is None:
             return
-        due = []
+        is_due = False
         for context, start, aux in committed:
-            first, states = self._backlog.get(context, (start, []))
-            if first + sum(map(len, states)) != start:  # it has lost its pages since
-                first, states = start, []
-            self._backlog[context] = (first, [*states, aux])
-            if first // context.table.page_size < (start + len(aux)) // context.table.page_size:
-                due.append(context)
-        self.catch_up(due)
+            backlog = self._backlogs.get(context)
+            if backlog is None or backlog.end != start:  # or it has lost its pages since
+                backlog = self._backlogs[context] = _Backlog(start, start)
+            backlog.states.append(aux)
+            backlog.end += aux.shape[0]
+            is_due |= start < len(context.prompt.tokens)
+            is_due |= backlog.end - backlog.start >= _LONGEST_REST
+        if is_due:
+            self.catch_up(item.context for item in committed)
+
+    def unseen(self, context: Context) -> int:
+        """How many of its committed tokens the drafter has yet to see."""
+        backlog = self._backlogs.get(context) if self.drafter else None
+        return 0 if backlog is None else backlog.end - backlog.start
 
     def propose(self, budgets: Sequence[TreeBudget], rows: int) -> list[Tree]:
         """`rows` is the size that the step would have with no tree."""
@@ -86,10 +103,10 @@ class SpeculativeHead:
 
     def catch_up(self, contexts: Iterable[Context]) -> None:
         """Shows the drafter what it has yet to see of these."""
-        owed = [(c, *self._backlog.pop(c)) for c in contexts if c in self._backlog]
+        owed = [(c, self._backlogs.pop(c)) for c in contexts if c in self._backlogs]
         committed = [
-            Committed(context, first, states[0] if len(states) == 1 else torch.cat(states))
-            for context, first, states in owed
+            Committed(context, b.start, b.states[0] if len(b.states) == 1 else torch.cat(b.states))
+            for context, b in owed
             if not context.draft_is_stale
         ]
         if self.drafter is None or not committed:

@@ -31,6 +31,7 @@ _SPARE_NODES = 2  # drafted beyond the usual best size, so that there is a choic
 _LEAST_LOOKUP_CHANCE = 0.05
 _FIRST_CHILD_CHANCE = 0.6
 _DRAFT_SHARE = 0.1  # of a plain step, until it has been measured
+_MARGIN = 0.08  # tokens a sequence; a smaller gain is more often an error of measurement
 _RATE = 0.1  # at which averages follow the steps
 _PROBE_STEPS = 16  # a draft that doesn't pay is asked this rarely, in case it has come to
 _TRIAL_STEPS = 47  # and this rarely a step is smaller or larger than seems best, to time it
@@ -152,8 +153,12 @@ class TreePlanner:
         delays = [self._costs.seconds(size, plan.context) - plan.plain_seconds for size in sizes]
         earnings = [count * chances for chances in accumulate(self._usual_chances)]
         plain_worth = len(plan.starts) / plan.plain_seconds
-        pays = max(_profits(earnings, delays, plain_worth)) > plain_worth * times.step
-        if not (pays or is_trial or self._steps % _PROBE_STEPS == 0):
+        pays = (
+            max(_profits(earnings, delays, plain_worth))
+            > plain_worth * times.step + _MARGIN * count
+        )
+        # A larger batch's probe costs more and tells more.
+        if not (pays or is_trial or self._steps % (_PROBE_STEPS * count) == 0):
             return
         profits = _profits(earnings, delays, worth)
         best = 1 + profits.index(max(profits))
