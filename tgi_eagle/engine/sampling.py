@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from ctypes import c_float
 from typing import NamedTuple
 
 import torch
@@ -76,6 +77,7 @@ class Sampler:
             best, index = index, ranker.likeliest(noisy, 1)[0][0]
             values = scores.numpy()
             logprob += (float(values[index]) - float(values[best])) / temperature
+            logprob = c_float(logprob).value  # the protocol's precision, so every caller agrees
 
         top = ranker.likeliest(scores, self._top_n, temperature) if self._top_n else []
         if token_ids is None:
