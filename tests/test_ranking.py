@@ -8,6 +8,8 @@ import torch
 from tgi_eagle.backends.cpu import CpuBackend, library
 from tgi_eagle.core.noise import gumbel_noise
 from tgi_eagle.core.ranking import Ranker
+from tgi_eagle.engine.request import SamplingOptions
+from tgi_eagle.engine.sampling import Sampler
 
 
 @pytest.fixture(params=["pytorch", *library.instruction_sets()])
@@ -17,7 +19,7 @@ def ranker(request):
 
 
 @pytest.mark.parametrize("size", [1, 7, 256, 1001, 49280])
-@pytest.mark.parametrize(("count", "temperature"), [(1, 1.0), (8, 0.55), (300, 3.0)])
+@pytest.mark.parametrize(("count", "temperature"), [(1, 1.0), (8, 0.55), (300, 3.0), (600, 1.0)])
 def test_the_likeliest_and_their_logprobs(ranker, size, count, temperature):
     logits = torch.randn(size) * 5
     indices, logprobs = zip(*ranker.likeliest(logits, count, temperature), strict=True)
@@ -50,3 +52,14 @@ def test_the_noise_depends_on_the_token_and_not_on_its_place(ranker, seed):
     torch.testing.assert_close(whole, expected, atol=1e-5, rtol=0)
     some = torch.cat([logits.argmax()[None], torch.randperm(len(ids))[:100]])
     torch.testing.assert_close(ranker.perturbed(logits[some], 0.8, seed, 77, some), whole[some])
+
+
+@pytest.mark.parametrize("temperature", [0.8, 1e39])
+def test_a_sample_has_the_logprob_that_the_top_tokens_give_it(ranker, temperature):
+    sampler = Sampler(SamplingOptions(temperature=temperature), [0], 21, ranker=ranker)
+    for logits in torch.randn(200, 21):
+        token, logprob, top = sampler.choose(logits)
+        assert logprob == dict(top)[token]
+        assert logprob == pytest.approx(
+            float((logits / temperature).log_softmax(0)[token]), abs=1e-5
+        )

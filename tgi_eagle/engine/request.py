@@ -45,8 +45,8 @@ class SamplingOptions:
         ):
             if not valid:
                 raise RequestError(f"`{name}` must be {rule}, not {getattr(self, name)}")
-        # Float32 could not divide by a lower one, and it would choose the same tokens.
-        object.__setattr__(self, "temperature", max(self.temperature, 1e-37))
+        # Float32 could not divide by one beyond these, and it would choose the same tokens.
+        object.__setattr__(self, "temperature", min(max(self.temperature, 1e-37), 1e37))
 
     @property
     def samples(self) -> bool:

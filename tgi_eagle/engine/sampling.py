@@ -71,18 +71,22 @@ class Sampler:
         if options.samples and options.narrows:
             token_ids, scores = _narrowed((scores - scores[ranked[0][0]]) / temperature, options)
             ranked, temperature = ranker.likeliest(scores, 1), 1.0
-        ((index, logprob),) = ranked
+        ((best, best_logprob),) = ranked
+        index = best
         if options.samples:
             noisy = ranker.perturbed(scores, temperature, options.seed, self._length, token_ids)
-            best, index = index, ranker.likeliest(noisy, 1)[0][0]
-            values = scores.numpy()
-            logprob += (float(values[index]) - float(values[best])) / temperature
-            logprob = c_float(logprob).value  # the protocol's precision, so every caller agrees
+            index = ranker.likeliest(noisy, 1)[0][0]
+
+        def described(index: int) -> tuple[int, float]:
+            logprob = best_logprob
+            if index != best:
+                values = scores.numpy()
+                logprob += (float(values[index]) - float(values[best])) / temperature
+            # Rounded as the protocol rounds it, so that every caller sees one value.
+            return index if token_ids is None else int(token_ids[index]), c_float(logprob).value
 
         top = ranker.likeliest(scores, self._top_n, temperature) if self._top_n else []
-        if token_ids is None:
-            return Choice(index, logprob, top)
-        return Choice(int(token_ids[index]), logprob, [(int(token_ids[i]), p) for i, p in top])
+        return Choice(*described(index), [described(each) for each, _ in top])
 
     def _penalised(self, logits: Tensor) -> Tensor:
         options = self._options

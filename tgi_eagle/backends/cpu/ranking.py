@@ -9,6 +9,8 @@ from tgi_eagle.backends.cpu.library import Kernels, address
 from tgi_eagle.core.noise import position_key
 from tgi_eagle.core.ranking import Ranker
 
+_MOST_RANKED = 512  # the kernel sorts by insertion
+
 
 class CpuRanker(Ranker):
     def __init__(self, kernels: Kernels) -> None:
@@ -20,6 +22,8 @@ class CpuRanker(Ranker):
         size = logits.shape[0]
         if not (count := min(count, size)):
             return []
+        if count > _MOST_RANKED:
+            return super().likeliest(logits, count, temperature)
         indices, logprobs = (c_int64 * count)(), (c_float * count)()
         given = (address(logits, size), size, temperature, count)
         found = self._kernels.likeliest(*given, indices, logprobs)
