@@ -79,13 +79,50 @@ def test_the_next_turn_of_a_chat_reuses_the_answer_too(zoo):
     assert engine.statistics.reused_prompt_tokens > len(tokens) - 2 * 16
 
 
-@pytest.mark.parametrize(("length", "least_reused"), [(60, 15), (100, 64)])
-def test_a_resting_drafts_pages_are_shared_only_when_it_has_caught_up(zoo, length, least_reused):
+@pytest.mark.parametrize("length", [60, 100])
+def test_a_resting_drafts_pages_are_shared_once_its_answer_has_ended(zoo, length):
     target = zoo.target("llama")
     engine, request = poisoned_engine(target), make_request(target, ["Hello"], length)
     tokens = answer(engine, replace(request, speculate=0)).context.tokens
     assert_as_if_cold(engine, replace(request, prompt=replace(request.prompt, tokens=tokens)))
-    assert least_reused <= engine.statistics.reused_prompt_tokens < len(tokens) - 16
+    assert engine.statistics.reused_prompt_tokens == (len(tokens) - 2) // 16 * 16 - 1
+
+
+def test_a_resting_drafts_pages_are_not_shared_before_it_has_caught_up(zoo):
+    target = zoo.target("llama")
+    engine, request = poisoned_engine(target), make_request(target, ["Hello"], 100)
+    resting = admit(engine, replace(request, speculate=0))
+    for _ in range(50):
+        engine.step([resting])
+    prompt = replace(request.prompt, tokens=[*resting.context.tokens])
+    assert_as_if_cold(engine, replace(request, prompt=prompt, max_new_tokens=8))
+    assert engine.statistics.reused_prompt_tokens == 15
+
+
+def test_a_resting_batch_catches_up_in_passes_no_larger_than_a_prompts(zoo, monkeypatch):
+    target, passes = zoo.target("llama"), []
+    engine = poisoned_engine(target, max_prefill_tokens=256, cache_tokens=2048)
+    monkeypatch.setattr(
+        engine.head.drafter, "extend", lambda items: passes.append(sum(len(i.aux) for i in items))
+    )
+    requests = [make_request(target, [letter], 70, speculate=0) for letter in "abcdefghijkl"]
+    finish(engine, *(admit(engine, request) for request in requests))
+    assert sum(passes) > 12 * 64 and max(passes) <= 256
+
+
+def test_a_draft_that_fails_on_a_prompt_goes_on_for_the_running_answers(zoo, monkeypatch):
+    target = zoo.target("llama")
+    engine = poisoned_engine(target)
+    running, arrival = (admit(engine, make_request(target, [text], 40)) for text in "ab")
+    engine.step([running])
+    extend = engine.head.drafter.extend
+
+    def faulty(items):
+        return 1 / 0 if any(item.context is arrival.context for item in items) else extend(items)
+
+    monkeypatch.setattr(engine.head.drafter, "extend", faulty)
+    engine.step([running, arrival])
+    assert (running.context.draft_is_stale, arrival.context.draft_is_stale) == (False, True)
 
 
 def test_choices_that_arrive_together_compute_their_prompt_once(zoo):

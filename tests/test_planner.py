@@ -33,6 +33,7 @@ def roofline(rows):
 class World:
     def __init__(self):
         self.now, self.cost, self.luck, self.drafts = 0.0, roofline, 0.8, 0
+        self.draft_seconds, self.catch_up_seconds, self._seen = 5e-4, 0.0, {}
         self._rng = random.Random(0)
         self._planner = TreePlanner(
             StepCosts({n: roofline(n) for n in (1, 2, 4, 8, 16, 32)}), clock=lambda: self.now
@@ -40,7 +41,9 @@ class World:
 
     def _draft(self, budgets):
         """A chain that claims 0.8 for each token, whatever its real luck."""
-        self.now += 5e-4 + 5e-5 * len(budgets)
+        self.now += self.draft_seconds + 5e-5 * len(budgets)
+        for budget in budgets:
+            self._catch_up(budget.context)
         self.drafts += 1
         trees = [Tree(budget.context.tokens[-1]) for budget in budgets]
         for budget, tree in zip(budgets, trees, strict=True):
@@ -49,6 +52,11 @@ class World:
             ):
                 tree.add(depth, token if self._rng.random() < self.luck else -1, 0.8 ** (depth + 1))
         return trees
+
+    def _catch_up(self, context):
+        unseen = (len(context.tokens) - self._seen.get(context, 0)) % 64
+        self.now += self.catch_up_seconds * unseen
+        self._seen[context] = len(context.tokens)
 
     def run(self, streams, steps, period=None):
         """The mean nodes a stream in the later half of the steps, and the speed against plain."""
@@ -111,6 +119,24 @@ def test_a_confident_but_useless_draft_is_rested_until_it_is_of_use(streams):
     assert world.drafts < 80
     world.luck = 0.8
     assert streams == 32 or world.run(streams, 400)[1] > 1.3
+
+
+def test_catching_up_after_a_long_rest_does_not_make_a_draft_look_slow():
+    world = World()
+    world.luck, world.catch_up_seconds = 0, 1e-4
+    world.run(4, 2000)
+    world.luck = 0.8
+    assert world.run(4, 400)[1] > 1.3
+
+
+def test_a_draft_that_was_rested_for_being_slow_is_timed_again():
+    world = World()
+    world.draft_seconds = 0.05
+    world.run(1, 200)
+    world.run(1, 400)
+    assert world.drafts < 40
+    world.draft_seconds = 5e-4
+    assert world.run(1, 400)[1] > 3
 
 
 def test_text_that_repeats_takes_long_strides_without_the_draft():

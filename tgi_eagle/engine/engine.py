@@ -42,6 +42,7 @@ class Engine:
         """Starts over with an empty cache. No sequence may be under way."""
         page_size = self.target.backend.page_size
         self.limits = limits
+        self.head.rows_per_pass = limits.max_prefill_tokens  # the size that warm-up finds room for
         self.pool = PagePool(-(-limits.cache_tokens // page_size), page_size)
         self._scheduler = Scheduler(self.pool, self.head.lookahead, self.statistics)
         for slots in (0, self.pool.capacity):  # the old memory must be free before the new is taken
@@ -230,5 +231,16 @@ class Engine:
             pairs = zip(starts.items(), states, strict=True)
             self.head.extend([Committed(s.context, start, own) for (s, start), own in pairs])
         if self.limits.prefix_caching:
-            for sequence in starts:
-                self._scheduler.prefixes.publish(sequence, self.head.unseen(sequence.context))
+            self._publish([rows.sequence for rows in batch if not rows.sequence.error])
+
+    def _publish(self, sequences: list[Sequence]) -> None:
+        head = self.head
+        # A chat's next turn will want the pages that still wait for a resting draft.
+        head.catch_up(
+            each.context
+            for each in sequences
+            if each.finish_reason
+            and head.uncached(each.context) > each.cached % self.pool.page_size
+        )
+        for sequence in sequences:
+            self._scheduler.prefixes.publish(sequence, head.uncached(sequence.context))

@@ -28,6 +28,9 @@ class _Backlog:
     end: int
     states: list[Tensor] = field(default_factory=list)
 
+    def __len__(self) -> int:
+        return self.end - self.start
+
 
 class SpeculativeHead:
     """A draft can only cost speed: when it fails, its sequences go on with trees of one node."""
@@ -35,6 +38,7 @@ class SpeculativeHead:
     def __init__(self, target: Target, drafter: Drafter | None) -> None:
         self.drafter = drafter
         self.planner: TreePlanner | None = None  # without one, every tree is as large as allowed
+        self.rows_per_pass = _LONGEST_REST  # of catching up, unless one context alone has more
         self.failures = 0
         self._failures_in_a_row = 0
         self._decoder = target.decoder
@@ -64,22 +68,23 @@ class SpeculativeHead:
         """
         if self.drafter is None:
             return
-        is_due = False
+        prompts: list[Context] = []
+        answers: list[Context] = []
         for context, start, aux in committed:
             backlog = self._backlogs.get(context)
             if backlog is None or backlog.end != start:  # or it has lost its pages since
                 backlog = self._backlogs[context] = _Backlog(start, start)
             backlog.states.append(aux)
             backlog.end += aux.shape[0]
-            is_due |= start < len(context.prompt.tokens)
-            is_due |= backlog.end - backlog.start >= _LONGEST_REST
-        if is_due:
-            self.catch_up(item.context for item in committed)
+            (prompts if start < len(context.prompt.tokens) else answers).append(context)
+        if any(len(self._backlogs[context]) >= _LONGEST_REST for context in answers):
+            self.catch_up(answers)
+        self.catch_up(prompts)
 
-    def unseen(self, context: Context) -> int:
-        """How many of its committed tokens the drafter has yet to see."""
-        backlog = self._backlogs.get(context) if self.drafter else None
-        return 0 if backlog is None else backlog.end - backlog.start
+    def uncached(self, context: Context) -> int:
+        """How many of its committed tokens still lack their entries in the drafter's cache."""
+        has_cache = self.drafter is not None and self.drafter.slot_bytes > 0
+        return len(self._backlogs.get(context, ())) if has_cache else 0
 
     def propose(self, budgets: Sequence[TreeBudget], rows: int) -> list[Tree]:
         """`rows` is the size that the step would have with no tree."""
@@ -103,12 +108,22 @@ class SpeculativeHead:
 
     def catch_up(self, contexts: Iterable[Context]) -> None:
         """Shows the drafter what it has yet to see of these."""
-        owed = [(c, self._backlogs.pop(c)) for c in contexts if c in self._backlogs]
-        committed = [
-            Committed(context, b.start, b.states[0] if len(b.states) == 1 else torch.cat(b.states))
-            for context, b in owed
-            if not context.draft_is_stale
-        ]
+        committed: list[Committed] = []
+        rows = 0
+        for context in contexts:
+            backlog = self._backlogs.pop(context, None)
+            if backlog is None or context.draft_is_stale:
+                continue
+            if rows + len(backlog) > self.rows_per_pass:
+                self._show(committed)
+                committed, rows = [], 0
+            states = backlog.states
+            aux = states[0] if len(states) == 1 else torch.cat(states)
+            committed.append(Committed(context, backlog.start, aux))
+            rows += len(backlog)
+        self._show(committed)
+
+    def _show(self, committed: list[Committed]) -> None:
         if self.drafter is None or not committed:
             return
         try:

@@ -33,7 +33,8 @@ _FIRST_CHILD_CHANCE = 0.6
 _DRAFT_SHARE = 0.1  # of a plain step, until it has been measured
 _MARGIN = 0.08  # tokens a sequence; a smaller gain is more often an error of measurement
 _RATE = 0.1  # at which averages follow the steps
-_PROBE_STEPS = 16  # a draft that doesn't pay is asked this rarely, in case it has come to
+_RETIMING_RATE = 0.5  # for a resting draft's times, which are seldom taken
+_PROBE_STEPS = 16  # for each sequence; a draft that doesn't pay is asked this rarely
 _TRIAL_STEPS = 47  # and this rarely a step is smaller or larger than seems best, to time it
 _GOOD_NEWS = 0.85  # a trial that takes less than this of its expected time is repeated
 
@@ -77,6 +78,8 @@ class TreePlanner:
         self._draft_times: dict[int, _DraftTimes] = {}  # by the batch's order of magnitude
         self._speed_up = 1.0
         self._steps = 0
+        self._last_drafting_step = 0
+        self._retiming_step = 0
         self._trial = 0
         self._plan: _Plan | None = None
 
@@ -158,7 +161,8 @@ class TreePlanner:
             > plain_worth * times.step + _MARGIN * count
         )
         # A larger batch's probe costs more and tells more.
-        if not (pays or is_trial or self._steps % (_PROBE_STEPS * count) == 0):
+        is_probe = self._steps % (_PROBE_STEPS * count) == 0
+        if not (pays or is_trial or is_probe or self._steps == self._retiming_step):
             return
         profits = _profits(earnings, delays, worth)
         best = 1 + profits.index(max(profits))
@@ -171,10 +175,20 @@ class TreePlanner:
         trees = draft(wanted)
         plan.drafting_seconds = self._clock() - started
         plan.drafted = {budget.context: tree for budget, tree in zip(wanted, trees, strict=True)}
-        seconds = min(plan.drafting_seconds, 2 * times.step)
         levels = max(1, *(len(path) for tree in trees for path in tree.paths))
-        times.step += _RATE * (seconds - times.step)
-        times.level += _RATE * (seconds / levels - times.level)
+        self._note_time(times, plan.drafting_seconds, levels, is_trial)
+
+    def _note_time(self, times: _DraftTimes, seconds: float, levels: int, is_trial: bool) -> None:
+        has_rested = self._steps > self._last_drafting_step + 1
+        self._last_drafting_step = self._steps
+        if has_rested:  # it was catching up too, so only the next step would show its usual time
+            if is_trial:
+                self._retiming_step = self._steps + 1
+            return
+        rate = _RETIMING_RATE if self._steps == self._retiming_step else _RATE
+        seconds = min(seconds, 2 * times.step)
+        times.step += rate * (seconds - times.step)
+        times.level += rate * (seconds / levels - times.level)
 
     def _auction(
         self, plan: _Plan, bids: list[tuple[float, Context, Path]], worth: float, extra: int
