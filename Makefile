@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 DEFAULT := models/smolvlm-256m-instruct
+TRAIN := $(BIN)/tgi-eagle train --work-dir build/draft-work --mixed-precision
 
 .PHONY: run test lint bench draft peers proto
 
@@ -25,8 +26,10 @@ bench: $(INSTALLED)
 # Rebuilds the default draft. Run it again to resume.
 draft: $(INSTALLED)
 	$(BIN)/python $(DEFAULT)/recipe/build_corpus.py --out build/corpus
-	$(BIN)/tgi-eagle train --data build/corpus/train.jsonl --work-dir build/draft-work \
-		--out $(DEFAULT)/draft --mixed-precision
+	test -e build/first-draft/finished || { $(TRAIN) --data build/corpus/whole.jsonl \
+		--out build/first-draft && touch build/first-draft/finished; }
+	$(TRAIN) --data build/corpus/all.jsonl --init build/first-draft --out $(DEFAULT)/draft \
+		--epochs 3 --batch-tokens 2048 --learning-rate 0.0015
 
 # Compares drafts with speculators, SpecForge and ModelOpt, in an environment of its own.
 peers:

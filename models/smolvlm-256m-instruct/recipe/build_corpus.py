@@ -8,15 +8,14 @@ from pathlib import Path
 from corpus import held_out, leaks, training
 from corpus.common import RecipeError
 from corpus.debian import PackageCache
+from corpus.request_file import write_requests
 
 HELD_OUT_FOLDER = Path(__file__).resolve().parent.parent / "held-out"
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, help="folder to write train.jsonl and pictures/ to")
-    parser.add_argument("--seed", type=int, default=0, help="seed of the training corpus")
-    parser.add_argument("--crop", action="store_true", help="take a part of each packaged picture")
+    parser.add_argument("--out", type=Path, help="folder to write the requests and pictures to")
     parser.add_argument(
         "--cache",
         type=Path,
@@ -32,14 +31,18 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def build_training_corpus(out: Path, packages: PackageCache, seed: int, crop: bool) -> None:
-    pictures = training.collect_pictures(packages, seed, crop)
-    requests = training.compose_requests(pictures, seed)
-    leaks.check_against_held_out(pictures, requests, HELD_OUT_FOLDER)
-    training.write_corpus(out, pictures, requests)
-    kinds = Counter(picture.kind for picture in pictures)
-    counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
-    print(f"{out}: {len(requests)} requests, {len(pictures)} pictures ({counts})")
+def build_training_corpus(out: Path, packages: PackageCache) -> None:
+    everything = []
+    for part in training.PARTS:
+        pictures = training.collect_pictures(packages, part)
+        requests = training.compose_requests(pictures, part)
+        leaks.check_against_held_out(pictures, requests, HELD_OUT_FOLDER)
+        training.write_part(out, part, pictures, requests)
+        everything += requests
+        kinds = Counter(picture.kind for picture in pictures)
+        counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+        print(f"{part.name}: {len(requests)} requests, {len(pictures)} pictures ({counts})")
+    write_requests(out / "all.jsonl", everything)
 
 
 def main() -> None:
@@ -49,7 +52,7 @@ def main() -> None:
         if arguments.rewrite_held_out:
             held_out.write_held_out(HELD_OUT_FOLDER, packages)
         if arguments.out is not None:
-            build_training_corpus(arguments.out, packages, arguments.seed, arguments.crop)
+            build_training_corpus(arguments.out, packages)
     except (RecipeError, OSError) as error:
         sys.exit(f"error: {error}")
 

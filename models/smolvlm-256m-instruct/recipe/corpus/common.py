@@ -24,6 +24,17 @@ class Picture:
     image: Image.Image
 
 
+@dataclass(frozen=True)
+class Part:
+    """One round through all the pictures."""
+
+    name: str
+    seed: int
+    is_cropped: bool
+    questions_per_picture: int
+    long_answer_share: float
+
+
 def read_toml(name: str) -> Table:
     return tomllib.loads((DATA_FOLDER / name).read_text(encoding="utf-8"))
 

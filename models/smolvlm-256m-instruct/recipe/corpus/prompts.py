@@ -2,20 +2,18 @@
 
 from random import Random
 
-from .common import read_lines, read_toml
+from .common import Part, read_lines, read_toml
 
-LONG_ANSWER_SHARE = 0.7
-QUESTIONS_PER_PICTURE = 8
 TEXT_PROMPT_COUNT = 250
 
 
-def choose_questions(kind: str, rng: Random) -> list[str]:
+def choose_questions(kind: str, part: Part, rng: Random) -> list[str]:
     """Return distinct questions: half suit any picture, and half only this kind."""
     questions: list[str] = []
     for pool_name in ("any", kind):
         pool = read_toml(f"questions/{pool_name}.toml")
-        count = QUESTIONS_PER_PICTURE // 2
-        long_count = sum(rng.random() < LONG_ANSWER_SHARE for _ in range(count))
+        count = part.questions_per_picture // 2
+        long_count = sum(rng.random() < part.long_answer_share for _ in range(count))
         questions += rng.sample(pool["long"].splitlines(), long_count)
         questions += rng.sample(pool["short"].splitlines(), count - long_count)
     rng.shuffle(questions)

@@ -6,7 +6,7 @@ from random import Random
 from PIL import Image
 
 from .charts import draw_chart
-from .common import Picture, read_toml
+from .common import Part, Picture, read_toml
 from .debian import PackageCache
 from .documents import draw_document
 from .prompts import choose_questions, choose_text_prompts
@@ -14,20 +14,24 @@ from .request_file import Request, write_requests
 from .screenshots import draw_screenshot
 
 DRAWERS = {"chart": draw_chart, "document": draw_document, "screenshot": draw_screenshot}
+PARTS = (
+    Part("whole", seed=0, is_cropped=False, questions_per_picture=8, long_answer_share=0.7),
+    Part("cropped", seed=1, is_cropped=True, questions_per_picture=12, long_answer_share=1.0),
+)
 
 
-def collect_pictures(packages: PackageCache, seed: int, crop: bool) -> list[Picture]:
+def collect_pictures(packages: PackageCache, part: Part) -> list[Picture]:
     images: list[tuple[str, Image.Image]] = []
-    crops = Random(f"crops {seed}")
+    crops = Random(f"crops {part.seed}")
     for source in read_toml("packaged_pictures.toml")["sources"]:
         for name in source["files"]:
             image = packages.read_picture(source["package"], source["folder"], name)
-            images.append((source["kind"], _cropped(image, crops) if crop else image))
-    rng = Random(f"pictures {seed}")
+            images.append((source["kind"], _cropped(image, crops) if part.is_cropped else image))
+    rng = Random(f"pictures {part.seed}")
     for kind, draw in DRAWERS.items():
         images += [(kind, draw(spec, rng)) for spec in read_toml(f"{kind}s.toml")["pictures"]]
     return [
-        Picture(f"pictures/{kind}-{number:03}.jpg", kind, image)
+        Picture(f"{part.name}/{kind}-{number:03}.jpg", kind, image)
         for number, (kind, image) in enumerate(images)
     ]
 
@@ -39,21 +43,22 @@ def _cropped(image: Image.Image, rng: Random) -> Image.Image:
     return image.crop((left, top, left + width, top + height))
 
 
-def compose_requests(pictures: list[Picture], seed: int) -> list[Request]:
+def compose_requests(pictures: list[Picture], part: Part) -> list[Request]:
     """Keep each picture's requests adjacent, in an order that makes any prefix a fair sample."""
-    rng = Random(f"requests {seed}")
+    rng = Random(f"requests {part.seed}")
     text_prompts = choose_text_prompts(rng)
     requests: list[Request] = []
     for position, picture in enumerate(rng.sample(pictures, len(pictures))):
-        requests += [Request(text, picture.path) for text in choose_questions(picture.kind, rng)]
+        questions = choose_questions(picture.kind, part, rng)
+        requests += [Request(text, picture.path) for text in questions]
         start = position * len(text_prompts) // len(pictures)
         stop = (position + 1) * len(text_prompts) // len(pictures)
         requests += [Request(text) for text in text_prompts[start:stop]]
     return requests
 
 
-def write_corpus(folder: Path, pictures: list[Picture], requests: list[Request]) -> None:
-    (folder / "pictures").mkdir(parents=True, exist_ok=True)
+def write_part(folder: Path, part: Part, pictures: list[Picture], requests: list[Request]) -> None:
+    (folder / part.name).mkdir(parents=True, exist_ok=True)
     for picture in pictures:
         picture.image.save(folder / picture.path, quality=92)
-    write_requests(folder / "train.jsonl", requests)
+    write_requests(folder / f"{part.name}.jsonl", requests)
