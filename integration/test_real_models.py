@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -104,9 +105,19 @@ def test_smolvlm_on_three_ranks_says_what_transformers_says(processor, model):
 
 def test_verify_passes_the_default_model_and_finds_a_planted_aux_offset():
     planted = ("--draft-override", "aux_boundaries=3,16,28", "--readings")
-    result = run_command("verify", "--limit", 2, "--max-new-tokens", 64, *planted)
-    assert (result.returncode, "2 identical" in result.stdout) == (0, True), result.stderr
+    result = run_command("verify", "--limit", 3, "--max-new-tokens", 128, *planted)
+    assert (result.returncode, "3 identical" in result.stdout) == (0, True), result.stderr
     assert "Use: --draft-override aux_boundaries=2,15,27\n" in result.stdout
+
+
+@pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the bench extra")
+def test_llama_cpp_is_timed_on_the_same_answer(tmp_path):
+    flags = ("--limit", 1, "--max-new-tokens", 16, "--llama-cpp", "f16", "--out", tmp_path)
+    result = run_command("bench", *flags)
+    assert result.returncode == 0, result.stderr
+    results = json.loads((tmp_path / "bench.json").read_text())["cases"][0]["results"]
+    theirs, ours = (results[name]["answers"][0]["text"] for name in ("llama.cpp f16", "plain"))
+    assert theirs.strip() == ours.strip() != ""
 
 
 def test_a_named_smolvlm_tiles_pictures_as_its_processor_does(processor):

@@ -80,7 +80,8 @@ class _Peer:
         for chunk in rows.split(_BATCH_TOKENS):
             batch = llama_cpp.llama_batch(n_tokens=len(chunk))
             if chunk.ndim == 1:
-                batch.token = ctypes.cast(chunk.data_ptr(), llama_cpp.llama_token_p)
+                tokens = chunk.int()  # named, so that it outlives the call
+                batch.token = ctypes.cast(tokens.data_ptr(), llama_cpp.llama_token_p)
             else:
                 batch.embd = ctypes.cast(chunk.data_ptr(), ctypes.POINTER(ctypes.c_float))
             if status := llama_cpp.llama_decode(self.context, batch):
@@ -96,7 +97,7 @@ _peer = cache(_Peer)
 def ask_llama_cpp(kind: str, options: ModelOptions, question: Question) -> Timed:
     peer = _peer(kind, options)
     target, prompt = peer.target, peer.target.prompter.encode_chat(question.messages)
-    rows = torch.tensor(prompt.tokens, dtype=torch.int32)
+    rows = torch.tensor(prompt.tokens)
     if prompt.images:
         prompt.overlay_images(rows := target.decoder.embed(rows), 0)
         time.sleep(0.3)  # until PyTorch's threads have stopped spinning
@@ -104,6 +105,6 @@ def ask_llama_cpp(kind: str, options: ModelOptions, question: Question) -> Timed
     asked, tokens = time.monotonic(), [peer.run(rows)]
     first = time.monotonic()
     while len(tokens) < question.max_new_tokens and tokens[-1] not in target.eos_token_ids:
-        tokens.append(peer.run(torch.tensor(tokens[-1:], dtype=torch.int32)))
+        tokens.append(peer.run(torch.tensor(tokens[-1:])))
     last, text = time.monotonic(), target.tokenizer.decode(tokens, skip_special_tokens=True)
     return Timed(text, len(tokens), asked, first, last)
