@@ -27,7 +27,7 @@ bench: $(INSTALLED)
 draft: $(INSTALLED)
 	$(BIN)/python $(DEFAULT)/recipe/build_corpus.py --out build/corpus
 	test -e build/first-draft/finished || { $(TRAIN) --data build/corpus/whole.jsonl \
-		--out build/first-draft && touch build/first-draft/finished; }
+		--lookback 256 --out build/first-draft && touch build/first-draft/finished; }
 	$(TRAIN) --data build/corpus/all.jsonl --init build/first-draft --out $(DEFAULT)/draft \
 		--epochs 3 --batch-tokens 2048 --learning-rate 0.0015
 

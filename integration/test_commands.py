@@ -28,10 +28,11 @@ def test_train_then_generate(zoo, tmp_path):
     data = write_prompts(tmp_path / "prompts.jsonl", "qwen2_5_vl", 60)
     trained = run_command(
         *("train", "--model-id", model, "--data", data, "--out", draft, "--image-rows", "vision"),
-        *("--max-new-tokens", 32, "--batch-tokens", 256, "--learning-rate", 0.02),
+        *("--max-new-tokens", 32, "--batch-tokens", 256, "--learning-rate", 0.02, "--lookback", 48),
     )
     assert trained.returncode == 0, trained.stderr
     assert "prompts that it never saw" in trained.stdout
+    assert json.loads((draft / "config.json").read_text())["lookback"] == 48
 
     image.write_bytes(picture(0))
     result = run_command(

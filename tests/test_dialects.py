@@ -245,6 +245,12 @@ def test_an_export_is_read_back_as_the_same_draft(zoo, tmp_path, family, layout)
     assert (settings[AUX_KEY], settings["eagle_config"][AUX_KEY]) == ([0, 2, 4], [-1, 1, 3])
 
 
+def test_an_export_keeps_its_lookback_and_says_who_ignores_it(llama, tmp_path):
+    notes = export_draft(random_draft(llama, lookback=9), llama, "specforge", tmp_path)
+    assert any("ignore lookback" in note for note in notes)
+    assert load_draft(tmp_path, llama).config.lookback == 9
+
+
 @pytest.mark.parametrize(
     ("changes", "layout", "pattern"),
     [

@@ -33,6 +33,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         ("qwen2_5_vl", 2, {"mrope_interleaved": True, "mrope_shifted": True}),
         ("gemma3", 1, {"image_rows": "blank", "scaled_embeddings": False, "rms_norm_eps": 1e-2}),
         ("llama", 0, {"windows": (3, None, 7), "query_key_norms": True, "logit_scale": 0.5}),
+        ("qwen2_5_vl", 1, {"lookback": 5}),
+        ("llama", 0, {"windows": (7, None), "lookback": 4}),
         ("llama", 0, {"fc_norm": False, "norm_before_fc": True, "norm_before_residual": True}),
         ("llama", 0, {"extra_input_norm": True, "final_norm": False, "rope_scaling": YARN}),
         ("llama", 0, {"hidden_size": 40, "biases": ("fc", "qkv", "output", "mlp")}),

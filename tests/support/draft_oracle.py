@@ -42,7 +42,9 @@ class _Draft:
                 )
                 inputs = torch.cat([self.norm(embeddings, f"{name}.input_layernorm"), state], dim=1)
                 hidden = state if config.norm_before_residual else hidden
-            hidden = hidden + self._attention(inputs, f"{name}.self_attn", angles, window)
+            hidden = hidden + self._attention(
+                inputs, f"{name}.self_attn", angles, window or config.lookback
+            )
             inner = self.norm(hidden, f"{name}.post_attention_layernorm")
             gate, up = (self.linear(inner, f"{name}.mlp.{part}_proj") for part in ("gate", "up"))
             hidden = hidden + self.linear(functional.silu(gate) * up, f"{name}.mlp.down_proj")

@@ -51,6 +51,7 @@ _SHAPE: flags.Flags = {
     "image_rows": _shape(ImageRows, "What it reads where the prompt has an image."),
     "mrope": _shape(bool, "Take the target's M-RoPE positions, if it has them."),
     "eagle31_norms": _shape(bool, "Norm each aux state, and the state that is passed on."),
+    "lookback": _shape(int | None, "It attends to only this many of the latest tokens.", min=1),
 }
 _LEARNING: flags.Flags = {
     "unroll_steps": _learning(int, "The depth of training-time test.", min=1, max=64),

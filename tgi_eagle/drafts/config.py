@@ -76,6 +76,7 @@ class EagleConfig(_Config):
     head_dim: int = Field(gt=0, multiple_of=2)
     rms_norm_eps: PositiveFloat
     windows: tuple[PositiveInt | None, ...] = Field((None,), min_length=1)  # one for each layer
+    lookback: PositiveInt | None = None  # a window for the other layers, which exports may drop
     biases: tuple[Literal["fc", "qkv", "output", "mlp"], ...] = ()
     query_key_norms: bool = False
 

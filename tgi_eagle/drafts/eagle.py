@@ -36,7 +36,7 @@ class _Layer:
             config.num_key_value_heads,
             config.head_dim,
             scale=config.head_dim**-0.5,
-            window=config.windows[index],
+            window=config.windows[index] or config.lookback,
             query_norm=parts.norm(f"{name}.self_attn.q_norm"),
             key_norm=parts.norm(f"{name}.self_attn.k_norm"),
         )

@@ -49,5 +49,7 @@ def export_draft(draft: Draft, target: StoredModel, layout_name: str, folder: Pa
     settings[common.OUR_KEY] = config.model_dump(include=set(common.OUR_FIELDS))
     write_files(folder, settings, tensors)
 
-    caveats = layout.caveats(config, sees_images=target.shim.vision is not None)
+    caveats = layout.caveats(config, sees_images=target.shim.vision is not None) | {
+        "other servers ignore lookback, which may cost acceptance on long texts": config.lookback
+    }
     return [text for text, applies in caveats.items() if applies]

@@ -20,6 +20,7 @@ READINGS = (
     "norm_before_residual",
     "norm_output",
     "passes_before_heads",
+    "lookback",
 )
 _LISTS = ("aux_boundaries", "mrope_section")
 

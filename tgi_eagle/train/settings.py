@@ -54,6 +54,7 @@ class DraftShape:
     image_rows: ImageRows = "placeholder"
     mrope: bool = True  # if the target has it
     eagle31_norms: bool = True  # `fc_norm` and `norm_output`
+    lookback: int | None = None
 
 
 @dataclass(frozen=True)

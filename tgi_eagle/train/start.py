@@ -49,6 +49,7 @@ def draft_config(
         "head_dim": spec.head_dim,
         "rms_norm_eps": spec.norm_eps,
         "windows": [None] * shape.layers,
+        "lookback": shape.lookback,
         "aux_boundaries": boundaries if is_eagle3 else (len(spec.layers),),
         "image_rows": shape.image_rows,
         "rope_theta": _ROPE_THETA,
