@@ -93,6 +93,10 @@ def test_metrics_tell_what_happened(server):
         **{"requests": 2, "successes": 1, "refusals": 1, "tokens": details["generated_tokens"]},
         **{"skipped": counts["accepted"], "text steps": 0, **counts},
     }
+    for seed, penalty in enumerate([1.0] * 8 + [10.0]):  # for deep hits, and then for misses
+        parameters = {"max_new_tokens": 40, "repetition_penalty": penalty}
+        body = {"inputs": inputs(chat_parts(1, seed)), "parameters": parameters}
+        server.http.post("/generate", json=body).raise_for_status()
     reached = [server.metric("tgi_eagle_depth_drafted_total", depth=depth) for depth in "12"]
     accepted = [server.metric("tgi_eagle_depth_accepted_total", depth=depth) for depth in "12"]
     assert reached[0] > accepted[0] > accepted[1] > 0 and reached[1] >= accepted[1]
