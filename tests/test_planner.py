@@ -31,12 +31,13 @@ def roofline(rows):
 
 
 class World:
-    def __init__(self):
+    def __init__(self, start_up=roofline, has_draft=True):
+        self._propose = self._draft if has_draft else None
         self.now, self.cost, self.luck, self.drafts = 0.0, roofline, 0.8, 0
         self.draft_seconds, self.catch_up_seconds, self._seen = 5e-4, 0.0, {}
         self._rng = random.Random(0)
         self._planner = TreePlanner(
-            StepCosts({n: roofline(n) for n in (1, 2, 4, 8, 16, 32)}), clock=lambda: self.now
+            StepCosts({n: start_up(n) for n in (1, 2, 4, 8, 16, 32)}), clock=lambda: self.now
         )
 
     def _draft(self, budgets):
@@ -68,7 +69,7 @@ class World:
         for _ in range(steps):
             started, before = self.now, sum(len(c.tokens) for c in contexts)
             trees = self._planner.plan(
-                [TreeBudget(c, 31, 99) for c in contexts], streams, self._draft
+                [TreeBudget(c, 31, 99) for c in contexts], streams, self._propose
             )
             nodes.append(sum(len(tree) - 1 for tree in trees.values()))
             for context in contexts:
@@ -87,6 +88,11 @@ class World:
             return context.tokens[-1]
 
         accept(tree, emit)
+
+
+def test_lookup_alone_recovers_from_a_stall_in_the_start_up_timing():
+    world = World(lambda rows: roofline(rows) * (10 if rows > 1 else 1), has_draft=False)
+    assert world.run(1, 600, period=20)[1] > 5
 
 
 def test_under_load_the_tree_shrinks_to_the_root_and_then_grows_back():

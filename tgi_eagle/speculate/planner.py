@@ -29,7 +29,6 @@ MOST_DRAFTED = 15  # nodes from the draft; lookup may add more
 
 _SPARE_NODES = 2  # drafted beyond the usual best size, so that there is a choice
 _LEAST_LOOKUP_CHANCE = 0.05
-_PRICED_ROWS = 4  # at least, since the time of any one size may be off
 _FIRST_CHILD_CHANCE = 0.6
 _DRAFT_SHARE = 0.1  # of a plain step, until it has been measured
 _MARGIN = 0.08  # tokens a sequence; a smaller gain is more often an error of measurement
@@ -99,7 +98,7 @@ class TreePlanner:
         if trial < 0:
             return {}
         worth = len(budgets) / plan.plain_seconds * self._speed_up  # tokens a second
-        looked_up = self._look_up(plan, budgets)
+        looked_up = self._lookup.propose([b._replace(floor=_LEAST_LOOKUP_CHANCE) for b in budgets])
         if draft is not None:
             # A match that promises twice what the draft does leaves it nothing to add.
             enough = 1 + 2 * sum(self._usual_chances[:4])
@@ -142,14 +141,6 @@ class TreePlanner:
             tokens = sum(len(context.tokens) - start for context, start in plan.starts.items())
             speed_up = tokens / len(plan.starts) * plan.plain_seconds / seconds
             self._speed_up = max(1.0, self._speed_up + _RATE / 2 * (speed_up - self._speed_up))
-
-    def _look_up(self, plan: _Plan, budgets: Sequence[TreeBudget]) -> list[Tree]:
-        """Under load rows are dear, and listing nodes that cannot win one would only cost time."""
-        more = max(len(budgets), _PRICED_ROWS)
-        delay = self._costs.seconds(plan.rows + more, plan.context) - plan.plain_seconds
-        price = len(budgets) / plan.plain_seconds * delay / more  # of a row, in tokens
-        floor = max(_LEAST_LOOKUP_CHANCE, price / 2)
-        return self._lookup.propose([budget._replace(floor=floor) for budget in budgets])
 
     def _corrected(self, context: Context, tree: Tree | None) -> Odds:
         return self._calibrations[context.noise is None].corrected(odds_of(tree)) if tree else {}
