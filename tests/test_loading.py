@@ -125,6 +125,8 @@ def test_an_option_that_cannot_be_honoured(zoo, options, pattern):
         ({"aux_boundaries": [0, 2, 5]}, "config.json: .*aux_boundaries"),
         ({"mrope_section": [1, 1, 1]}, "config.json: .*mrope_section"),
         ({"image_rows": "hidden"}, "config.json: image_rows"),
+        ({"lookback": True}, "config.json: lookback"),
+        ({"lookback": 2**64 - 5}, "config.json: lookback"),
         ({"colour": "red"}, "config.json: colour"),
         ({"kind": "eagle4"}, "config.json: kind must be"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "config.json: rope_scaling"),

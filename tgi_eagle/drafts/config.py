@@ -25,6 +25,7 @@ EMBEDDINGS = "embed_tokens.weight"
 
 Shapes = dict[str, tuple[int, ...]]
 Few = Annotated[int, Field(ge=1, le=64)]
+Window = Annotated[int, Field(ge=1, le=2**30, strict=True)]  # tokens
 
 
 class _Config(BaseModel):
@@ -75,8 +76,8 @@ class EagleConfig(_Config):
     num_key_value_heads: PositiveInt
     head_dim: int = Field(gt=0, multiple_of=2)
     rms_norm_eps: PositiveFloat
-    windows: tuple[PositiveInt | None, ...] = Field((None,), min_length=1)  # one for each layer
-    lookback: PositiveInt | None = None  # a window for the other layers, which exports may drop
+    windows: tuple[Window | None, ...] = Field((None,), min_length=1)  # one for each layer
+    lookback: Window | None = None  # a window for the other layers, which exports may drop
     biases: tuple[Literal["fc", "qkv", "output", "mlp"], ...] = ()
     query_key_norms: bool = False
 
