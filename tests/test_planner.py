@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 from statistics import mean
+from unittest import mock
 
 import pytest
 
@@ -22,6 +23,7 @@ from tgi_eagle.shims.prompt import Prompt
 from tgi_eagle.speculate.acceptance import accept
 from tgi_eagle.speculate.costs import StepCosts
 from tgi_eagle.speculate.drafter import Context, TreeBudget
+from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.planner import TreePlanner
 
 
@@ -150,6 +152,18 @@ def test_text_that_repeats_takes_long_strides_without_the_draft():
     world.cost = lambda rows: 8e-3 + 1e-4 * rows
     nodes, speed_up = world.run(1, 600, period=50)
     assert nodes > 20 and speed_up > 12 and world.drafts < 40
+
+
+@pytest.mark.parametrize(("streams", "least", "most"), [(1, 390, 400), (16, 20, 40)])
+def test_under_load_a_fruitless_lookup_rests_until_it_is_of_use(streams, least, most):
+    world = World(lambda rows: 8e-3 + 1e-4 * rows, has_draft=False)
+    world.cost = lambda rows: 8e-3 + 1e-4 * rows
+    with mock.patch.object(
+        LookupDrafter, "propose", autospec=True, side_effect=LookupDrafter.propose
+    ) as propose:
+        world.run(streams, 400)
+    assert least <= propose.call_count <= most
+    assert world.run(streams, 200, period=20)[1] > 3
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -80,6 +80,7 @@ class TreePlanner:
         self._steps = 0
         self._last_drafting_step = 0
         self._retiming_step = 0
+        self._next_lookup_step = 0
         self._trial = 0
         self._plan: _Plan | None = None
 
@@ -98,27 +99,33 @@ class TreePlanner:
         if trial < 0:
             return {}
         worth = len(budgets) / plan.plain_seconds * self._speed_up  # tokens a second
-        looked_up = self._lookup.propose([b._replace(floor=_LEAST_LOOKUP_CHANCE) for b in budgets])
+        looks_up = trial > 0 or self._steps >= self._next_lookup_step
+        looked_up = self._look_up(budgets) if looks_up else {}
         if draft is not None:
             # A match that promises twice what the draft does leaves it nothing to add.
             enough = 1 + 2 * sum(self._usual_chances[:4])
-            needy = [
-                b for b, tree in zip(budgets, looked_up, strict=True) if sum(tree.chances) < enough
-            ]
+            served = {own for own, chain in looked_up.items() if sum(chain.chances) >= enough}
+            needy = [budget for budget in budgets if budget.context not in served]
             self._draft(plan, needy, draft, worth, is_trial=trial > 0)
 
         trees: dict[Context, Tree] = {}
         bids: list[tuple[float, Context, Path]] = []
-        for budget, chain in zip(budgets, looked_up, strict=True):
-            own, drafted = budget.context, plan.drafted.get(budget.context)
+        for budget in budgets:
+            own = budget.context
+            drafted, chain = plan.drafted.get(own), looked_up.get(own)
             if isinstance(drafted, DeviceTree):
                 trees[own] = drafted
                 plan.rows += len(drafted) - 1
-            elif drafted or len(chain) > 1:
-                odds = either(self._corrected(own, drafted), odds_of(chain))
+            elif drafted or chain:
+                odds = either(self._corrected(own, drafted), odds_of(chain) if chain else {})
                 ranked = sorted(chances_of(odds).items(), key=lambda item: -item[1])
                 bids += [(chance, own, path) for path, chance in ranked[: budget.nodes]]
-        return trees | self._auction(plan, bids, worth, extra=max(2, len(budgets) // 4) * trial)
+        won, profit = self._auction(plan, bids, worth, extra=max(2, len(budgets) // 4) * trial)
+        if looks_up:
+            # Under load, a search that earns next to nothing is not worth making at every step.
+            rest = len(budgets) if profit < _MARGIN * len(budgets) else 0
+            self._next_lookup_step = self._steps + rest
+        return trees | won
 
     def learn(self, seconds: float | None) -> None:
         """Call it when the step's tokens are out. None is for a step whose time tells nothing."""
@@ -141,6 +148,10 @@ class TreePlanner:
             tokens = sum(len(context.tokens) - start for context, start in plan.starts.items())
             speed_up = tokens / len(plan.starts) * plan.plain_seconds / seconds
             self._speed_up = max(1.0, self._speed_up + _RATE / 2 * (speed_up - self._speed_up))
+
+    def _look_up(self, budgets: Sequence[TreeBudget]) -> dict[Context, Tree]:
+        chains = self._lookup.propose([b._replace(floor=_LEAST_LOOKUP_CHANCE) for b in budgets])
+        return {b.context: c for b, c in zip(budgets, chains, strict=True) if len(c) > 1}
 
     def _corrected(self, context: Context, tree: Tree | None) -> Odds:
         return self._calibrations[context.noise is None].corrected(odds_of(tree)) if tree else {}
@@ -192,9 +203,10 @@ class TreePlanner:
 
     def _auction(
         self, plan: _Plan, bids: list[tuple[float, Context, Path]], worth: float, extra: int
-    ) -> dict[Context, Tree]:
+    ) -> tuple[dict[Context, Tree], float]:
+        """The winners' trees, and the tokens that they should gain over a plain step."""
         if not bids:
-            return {}
+            return {}, 0.0
         bids.sort(key=lambda bid: -bid[0])  # stably, so a child never overtakes its parent
         earnings = list(accumulate((chance for chance, _, _ in bids), initial=0.0))
         seconds = [self._costs.seconds(plan.rows + n, plan.context) for n in range(len(earnings))]
@@ -204,7 +216,8 @@ class TreePlanner:
         paths: dict[Context, list[Path]] = defaultdict(list)
         for _, context, path in winners:
             paths[context].append(path)
-        return {context: tree_of(context.tokens[-1], own) for context, own in paths.items()}
+        trees = {context: tree_of(context.tokens[-1], own) for context, own in paths.items()}
+        return trees, max(profits) - profits[0]
 
 
 def _profits(earnings: list[float], seconds: list[float], worth: float) -> list[float]:
