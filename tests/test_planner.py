@@ -32,6 +32,10 @@ def roofline(rows):
     return 1e-3 * max(8.0 + 0.1 * rows, 1.1 * rows)
 
 
+def memory_bound(rows):
+    return 8e-3 + 1e-4 * rows
+
+
 class World:
     def __init__(self, start_up=roofline, has_draft=True):
         self._propose = self._draft if has_draft else None
@@ -149,15 +153,15 @@ def test_a_draft_that_was_rested_for_being_slow_is_timed_again():
 
 def test_text_that_repeats_takes_long_strides_without_the_draft():
     world = World()
-    world.cost = lambda rows: 8e-3 + 1e-4 * rows
+    world.cost = memory_bound
     nodes, speed_up = world.run(1, 600, period=50)
     assert nodes > 20 and speed_up > 12 and world.drafts < 40
 
 
 @pytest.mark.parametrize(("streams", "least", "most"), [(1, 390, 400), (16, 20, 40)])
 def test_under_load_a_fruitless_lookup_rests_until_it_is_of_use(streams, least, most):
-    world = World(lambda rows: 8e-3 + 1e-4 * rows, has_draft=False)
-    world.cost = lambda rows: 8e-3 + 1e-4 * rows
+    world = World(memory_bound, has_draft=False)
+    world.cost = memory_bound
     with mock.patch.object(
         LookupDrafter, "propose", autospec=True, side_effect=LookupDrafter.propose
     ) as propose:
