@@ -122,7 +122,7 @@ class TreePlanner:
                 bids += [(chance, own, path) for path, chance in ranked[: budget.nodes]]
         won, profit = self._auction(plan, bids, worth, extra=max(2, len(budgets) // 4) * trial)
         if looks_up:
-            # Under load, a search that earns next to nothing is not worth making at every step.
+            # Under load, searching at every step is wasted while all bids earn next to nothing.
             rest = len(budgets) if profit < _MARGIN * len(budgets) else 0
             self._next_lookup_step = self._steps + rest
         return trees | won
@@ -204,7 +204,7 @@ class TreePlanner:
     def _auction(
         self, plan: _Plan, bids: list[tuple[float, Context, Path]], worth: float, extra: int
     ) -> tuple[dict[Context, Tree], float]:
-        """The winners' trees, and the tokens that they should gain over a plain step."""
+        """The winners' trees, and the tokens that the best size should gain over a plain step."""
         if not bids:
             return {}, 0.0
         bids.sort(key=lambda bid: -bid[0])  # stably, so a child never overtakes its parent
