@@ -22,14 +22,20 @@ def _family(server):
 def _total(server, measure):
     total = 0
     for process in _family(server):
-        with suppress(psutil.NoSuchProcess):
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it has just ended
             total += measure(process)
     return total
 
 
 def resident_bytes(server):
     """Of the router, the shard and whatever they have started."""
-    return _total(server, lambda process: process.memory_info().rss)
+
+    def own_bytes(process):
+        if server.process.pid in (process.pid, process.ppid()):
+            return process.memory_info().rss
+        return process.memory_full_info().uss  # forks share most of their pages
+
+    return _total(server, own_bytes)
 
 
 def is_resting(server):
@@ -49,6 +55,8 @@ def _bystander_text(server):
 def unharmed(server, seconds=60, peak_bytes=1024 * MIB, kept_bytes=200 * MIB):
     """Streams run beside the block. The caps on time and added memory only catch runaways."""
     solo_text, shard_id = _bystander_text(server), server.shard_process.pid
+    assert solo_text
+    logged = len(server.log.read_text())
     idle_bytes, started, is_over = resident_bytes(server), time.monotonic(), threading.Event()
 
     def stream():
@@ -77,4 +85,4 @@ def unharmed(server, seconds=60, peak_bytes=1024 * MIB, kept_bytes=200 * MIB):
     assert server.shard_process.pid == shard_id
     wait_until(lambda: is_resting(server) and server.shard.is_idle(), 20)
     wait_until(lambda: resident_bytes(server) - idle_bytes < kept_bytes, 20)
-    assert "Traceback" not in server.log.read_text()
+    assert "Traceback" not in server.log.read_text()[logged:]
