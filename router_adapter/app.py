@@ -12,6 +12,7 @@ from router_adapter.errors import RouterError
 from router_adapter.gate import Gate
 from router_adapter.routes import chat, completions, playground, status, tgi
 from router_adapter.routes.endpoints import describe_bodies
+from router_adapter.routes.examples import add_examples
 from router_adapter.service import Service
 
 
@@ -38,6 +39,7 @@ def create_app(service: Service) -> FastAPI:
         return JSONResponse(body, error.status_code, error.headers)
 
     describe_bodies(app, [tgi.GenerateBody, chat.ChatBody, completions.CompletionBody])
+    add_examples(app.openapi(), service)
     app.add_middleware(Gate, service=service)
     if service.settings.cors_allow_origin:
         app.add_middleware(  # outermost, so that pages can read refusals too
