@@ -29,6 +29,7 @@ class ModelOptions:
     draft: str | None = (
         None  # a folder, a Hub id, LOOKUP or NO_DRAFT; None: the shipped one, if any
     )
+    draft_name: str | None = None  # what to call it, once `draft` has become a folder
     speculate: int | None = None  # draft nodes a step; None: as many as pay
     tree: str | None = None  # a fixed one, as JSON
     draft_override: Sequence[str] = ()

@@ -31,6 +31,7 @@ _SCORED_ROWS = 64  # of a prompt at a time, since each has a whole vocabulary of
 class Engine:
     def __init__(self, target: Target, drafter: Drafter | None, limits: Limits) -> None:
         self.target = target
+        self.draft_name = "none"  # for people to read; set by `build_engine`
         self.statistics = Statistics()
         self.head = SpeculativeHead(target, drafter)
         self.slot_bytes = target.decoder.slot_bytes + (drafter.slot_bytes if drafter else 0)

@@ -2,12 +2,14 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from tgi_eagle.backends import create_backend
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import ALONE, Group
 from tgi_eagle.core.options import AUTO_SPECULATE, LOOKUP, NO_DRAFT, ModelOptions
-from tgi_eagle.core.shipped import shipped_draft
+from tgi_eagle.core.shipped import SHIPPED_PREFIX, shipped_drafts
 from tgi_eagle.drafts.checkpoint import Draft, load_draft, locate_draft
 from tgi_eagle.drafts.dialects import medusa, mlp
 from tgi_eagle.drafts.overrides import parse_overrides
@@ -15,7 +17,7 @@ from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits, default_cache_tokens
 from tgi_eagle.engine.warm_up import fill_memory, time_steps
 from tgi_eagle.shims.checkpoint import Checkpoint
-from tgi_eagle.shims.stored import StoredModel
+from tgi_eagle.shims.stored import StoredModel, open_model
 from tgi_eagle.shims.target import Target, load_target
 from tgi_eagle.speculate import create_drafter
 from tgi_eagle.speculate.drafter import Drafter
@@ -26,6 +28,7 @@ from tgi_eagle.speculate.tree_search import parse_paths
 logger = logging.getLogger(__name__)
 
 _GPU_PREFILL_TOKENS = 4096
+_FALLBACK = "lookup, for want of a draft"  # as a `draft_name`: the user did not ask for lookup
 
 
 def load_engine(options: ModelOptions, group: Group = ALONE) -> Engine:
@@ -42,12 +45,15 @@ def resolved(options: ModelOptions) -> ModelOptions:
         if options.speculate not in (None, nodes):
             raise SetupError(f"--tree has {nodes} nodes, but --speculate is {options.speculate}")
         options = replace(options, speculate=nodes)
-    draft = options.draft
-    if draft and draft not in (LOOKUP, NO_DRAFT):
-        draft = str(locate_draft(draft))
-    options = _with_base_model(replace(options, draft=draft))
+    if options.draft and options.draft not in (LOOKUP, NO_DRAFT):
+        name = options.draft_name or options.draft
+        options = replace(options, draft=str(_draft_folder(options.draft)), draft_name=name)
+    checkpoint = Checkpoint.locate(options.model_id, options.revision, ("config.json",))
+    settings = checkpoint.read_json("config.json") if checkpoint.has("config.json") else {}
+    if medusa.DIALECT.claims(settings) or mlp.DIALECT.claims(settings):
+        options = _with_base_model(options, checkpoint, settings)
     if not options.draft:
-        options = replace(options, draft=str(shipped_draft(options.model_id) or LOOKUP))
+        options = _with_default_draft(options, settings)
 
     if options.draft == NO_DRAFT and options.speculate:
         raise SetupError("--speculate and --tree need a draft, but --draft is none")
@@ -111,6 +117,10 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
             "fit in memory; lower --max-batch-total-tokens"
         ) from error
 
+    if not is_off:
+        engine.draft_name = LOOKUP if draft is None else options.draft_name or str(options.draft)
+        if draft is None and options.draft_name == _FALLBACK:
+            _advise_on_drafts(target)
     if is_off:
         logger.info("No draft: decoding is plain")
     elif options.speculate is None:
@@ -137,19 +147,59 @@ def _drafter(options: ModelOptions, target: Target, draft: Draft | None) -> Draf
     return drafter
 
 
-def _with_base_model(options: ModelOptions) -> ModelOptions:
+def _draft_folder(name: str) -> Path:
+    if not name.startswith(SHIPPED_PREFIX):
+        return locate_draft(name)
+    folders = {draft.name: draft.folder for draft in shipped_drafts()}
+    if name not in folders:
+        raise SetupError(f"{name}: no such draft; these are shipped: {', '.join(folders)}")
+    return folders[name]
+
+
+def _with_default_draft(options: ModelOptions, settings: dict[str, Any]) -> ModelOptions:
+    """The shipped draft for this Hub id, or for these weights under any name; else lookup."""
+    text = settings.get("text_config")
+    text = text if isinstance(text, dict) else settings
+    shape = text.get("num_hidden_layers"), text.get("hidden_size"), text.get("vocab_size")
+    for draft in shipped_drafts():
+        if draft.target_model_id.lower() == options.model_id.lower() or (
+            draft.target_shape == shape  # first, since a fingerprint needs the weights
+            and draft.target_fingerprint
+            == open_model(options.model_id, options.revision).fingerprint
+        ):
+            return replace(options, draft=str(draft.folder), draft_name=draft.name)
+    return replace(options, draft=LOOKUP, draft_name=_FALLBACK)
+
+
+def _advise_on_drafts(target: Target) -> None:
+    spec = target.spec
+    advice = "Name a draft with --draft, or train one with `tgi-eagle train`"
+    for draft in shipped_drafts():
+        if draft.target_shape == (len(spec.layers), spec.hidden_size, spec.vocab_size):
+            advice += (
+                f". It has the shape of {draft.target_model_id} but other weights; "
+                f"if it is a fine-tune, try --draft {draft.name}"
+            )
+    logger.warning(
+        "This model has no draft, so lookup is at work, which speeds up only text that repeats "
+        "the prompt or the answer. %s",
+        advice,
+    )
+
+
+def _with_base_model(
+    options: ModelOptions, checkpoint: Checkpoint, settings: dict[str, Any]
+) -> ModelOptions:
     """As in TGI, a Medusa or MLP repository may stand for the model that it names."""
-    checkpoint = Checkpoint.locate(options.model_id, options.revision, ("config.json",))
-    settings = checkpoint.read_json("config.json") if checkpoint.has("config.json") else {}
-    if not (medusa.DIALECT.claims(settings) or mlp.DIALECT.claims(settings)):
-        return options
-    draft = options.draft or str(locate_draft(options.model_id, options.revision))
+    if not options.draft:
+        folder = locate_draft(options.model_id, options.revision)
+        options = replace(options, draft=str(folder), draft_name=options.model_id)
     if "medusa" in settings:  # ModelOpt saves the heads inside their model
-        return replace(options, draft=draft)
+        return options
     base = settings.get("base_model_name_or_path")
     if not base or not isinstance(base, str):
         raise SetupError(
             f"{checkpoint.require('config.json')}: base_model_name_or_path is missing; "
             "give this as --draft, and its target as --model-id"
         )
-    return replace(options, model_id=base, revision=None, draft=draft)
+    return replace(options, model_id=base, revision=None)
