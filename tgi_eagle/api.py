@@ -72,12 +72,19 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] = (),
         speculate: int | None = None,
+        continue_final_message: bool | None = None,
     ) -> Answer:
-        """Greedy at a temperature of 0. `speculate` changes the speed, and never the answer."""
+        """Greedy at a temperature of 0. `speculate` changes the speed, and never the answer.
+
+        A final turn of the assistant is continued, unless `continue_final_message` is false.
+        """
+        turns = _turns(chat)
+        if continue_final_message is None:
+            continue_final_message = turns[-1].role == "assistant"
         seed = secrets.randbits(64) if seed is None else seed
         sampling = SamplingOptions(True, seed, temperature or 1.0, top_p=top_p)
         request = Request(
-            self._prompt(_turns(chat), open_answer=True),
+            self._prompt(turns, open_answer=True, continue_final_message=continue_final_message),
             max_new_tokens,
             sampling if temperature else SamplingOptions(),
             stop_sequences=(stop,) if isinstance(stop, str) else tuple(stop),
@@ -125,9 +132,13 @@ class Model:
             for text, (hidden, aux) in zip(texts, states, strict=True)
         ]
 
-    def _prompt(self, turns: list[Turn], open_answer: bool) -> Prompt:
+    def _prompt(
+        self, turns: list[Turn], open_answer: bool, continue_final_message: bool = False
+    ) -> Prompt:
         messages = [chat.Message(turn.role, _parts(turn.content)) for turn in turns]
-        return self._engine.target.prompter.encode_chat(messages, open_answer)
+        return self._engine.target.prompter.encode_chat(
+            messages, open_answer, continue_final_message
+        )
 
 
 def load(

@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 import transformers
+from jinja2 import TemplateError
 from torch import Tensor
 
-from tgi_eagle.core.chat import Message
+from tgi_eagle.core.chat import Message, join_system_text, merge_same_role
+from tgi_eagle.shims.checkpoint import SETTINGS_FILES, Checkpoint
+from tgi_eagle.shims.generation_config import read_eos_token_ids
 from tgi_eagle.shims.images import decode_image, within_edge
 
 
@@ -34,11 +37,13 @@ class Baseline:
         if self._sees:
             kind = transformers.AutoModelForImageTextToText
         self.model = kind.from_pretrained(model_id, revision=revision, dtype=dtype).to(device)
-        # None of the checkpoint's own sampling defaults.
-        self.model.generation_config = transformers.GenerationConfig(
-            eos_token_id=self.model.generation_config.eos_token_id
-        )
         self._processor = _processor(model_id, revision, config.model_type, self._sees)
+        tokenizer = self._processor.tokenizer if self._sees else self._processor
+        checkpoint = Checkpoint.locate(model_id, revision, SETTINGS_FILES)
+        # None of the checkpoint's own sampling defaults, and the same ends of an answer as ours.
+        self.model.generation_config = transformers.GenerationConfig(
+            eos_token_id=sorted(read_eos_token_ids(checkpoint, config, tokenizer)) or None
+        )
 
     def inputs(self, messages: Sequence[Message[bytes]]) -> Any:
         processor, edge = self._processor, self._max_image_edge
@@ -50,8 +55,10 @@ class Baseline:
             for part in message.parts
             if isinstance(part, bytes)
         ]
-        chat = [{"role": m.role, "content": self._content(m.parts)} for m in messages]
-        text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        try:
+            text = self._render(messages)
+        except TemplateError:
+            text = self._render(merge_same_role(messages))
         images: dict[str, Any] = {"images": [pictures]} if pictures else {}
         if pictures and resizes and edge:
             images["size"] = {"longest_edge": edge}
@@ -79,6 +86,13 @@ class Baseline:
 
         self.greedy(inputs, len(answer), logits_processor=[lead])
         return shortfalls
+
+    def _render(self, messages: Sequence[Message[bytes]]) -> Any:
+        chat = [
+            {**message.extra, "role": message.role, "content": self._content(message.parts)}
+            for message in join_system_text(messages)
+        ]
+        return self._processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
 
     def _content(self, parts: list[str | bytes]) -> Any:
         if not self._sees:

@@ -83,10 +83,34 @@ class Prompter:
             tokens = tokens[:keep_bos] + tokens[len(tokens) - truncate + keep_bos :]
         return self._place(tokens, images) if images else Prompt(tokens)
 
-    def encode_chat(self, messages: Sequence[Message[Any]], open_answer: bool = True) -> Prompt:
+    def encode_chat(
+        self,
+        messages: Sequence[Message[Any]],
+        open_answer: bool = True,
+        continue_final_message: bool = False,
+    ) -> Prompt:
         """The messages' images are bytes, or have been prepared."""
-        parts = self.template.render(messages, open_answer=open_answer)
+        parts = self.template.render(
+            messages, open_answer=open_answer, continue_final_message=continue_final_message
+        )
         return self.encode(parts, add_special_tokens=False)
+
+    def from_token_ids(self, ids: Sequence[int]) -> Prompt:
+        """A prompt of exactly these tokens: no BOS is added."""
+        tokens, vocab_size = list(ids), self._spec.vocab_size
+        if not tokens:
+            raise RequestError("the prompt is empty")
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < vocab_size:
+                raise RequestError(
+                    f"token id {token} is outside the model's vocabulary, 0 to {vocab_size - 1}"
+                )
+        if self._vision is not None and self._vision.placeholder_id in tokens:
+            raise RequestError(
+                f"token id {self._vision.placeholder_id} is the image placeholder "
+                f"{self._vision.placeholder}, and a prompt of token ids carries no image"
+            )
+        return Prompt(tokens)
 
     def bidirectional_spans(self, positions: list[int]) -> list[range]:
         """The runs of these placeholders whose rows all see each other."""

@@ -17,6 +17,7 @@ from tgi_eagle.layers.stack import Stack
 from tgi_eagle.shims.adapters import load_adapter, locate_adapters
 from tgi_eagle.shims.base import VisionParts
 from tgi_eagle.shims.checkpoint import Checkpoint
+from tgi_eagle.shims.generation_config import read_eos_token_ids, read_generation_config
 from tgi_eagle.shims.image_cache import ImageCache
 from tgi_eagle.shims.prompter import Prompter
 from tgi_eagle.shims.stored import StoredModel, open_model
@@ -35,6 +36,7 @@ class Target(StoredModel):
     prompter: Prompter
     tokenizer: Any
     eos_token_ids: frozenset[int]
+    generation_config: dict[str, Any]  # what generation_config.json holds, if there is one
     max_image_edge: int | None
     adapters: tuple[str, ...]  # their names; the first is number 1
 
@@ -95,7 +97,8 @@ def load_target(options: ModelOptions, backend: Backend, group: Group = ALONE) -
         decoder=Decoder(stack, model.weights),
         prompter=Prompter(model.spec, tokenizer, template, vision, images),
         tokenizer=tokenizer,
-        eos_token_ids=_eos_token_ids(checkpoint, config, tokenizer),
+        eos_token_ids=read_eos_token_ids(checkpoint, config, tokenizer),
+        generation_config=read_generation_config(checkpoint),
         max_image_edge=edge,
         adapters=adapters,
     )
@@ -117,21 +120,3 @@ def _chat_template(checkpoint: Checkpoint, tokenizer: Any) -> str | None:
     else:
         template = tokenizer.chat_template
     return template.get("default") if isinstance(template, dict) else template
-
-
-def _eos_token_ids(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> frozenset[int]:
-    name = "generation_config.json"
-    for ids in (
-        checkpoint.read_json(name).get("eos_token_id") if checkpoint.has(name) else None,
-        getattr(config, "eos_token_id", None),
-        config.get_text_config().eos_token_id,
-        tokenizer.eos_token_id,
-    ):
-        if ids is not None:
-            ids = ids if isinstance(ids, list) else [ids]
-            if not all(isinstance(token, int) and token >= 0 for token in ids):
-                raise SetupError(
-                    f"{checkpoint.folder}: eos_token_id must hold token ids, not {ids}"
-                )
-            return frozenset(ids)
-    return frozenset()
