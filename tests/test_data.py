@@ -99,10 +99,10 @@ def image_row(url):
 BAD = [
     ("{,", "one JSON object a line"),
     ("[" * 100_000, "one JSON object a line"),
-    ('{"prompt": "x"}', '"messages" or "conversations" list'),
+    ('{"query": "x"}', '"messages" or "conversations" list.*keys are \\["query"'),
     ('{"messages": [{"role": "assistant", "content": "x"}]}', "role user"),
     ('{"messages": [{"role": "user"}]}', '"content"'),
-    ('{"messages": [{"role": "user", "content": [{"type": "audio"}]}]}', "content part"),
+    ('{"messages": [{"role": "user", "content": [{"type": "file"}]}]}', "content part"),
     ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "more places"),
     ('{"messages": [{"role": "user", "content": "\\ud800"}]}', "surrogate"),
     (image_row("gone.png"), "gone.png does not exist"),

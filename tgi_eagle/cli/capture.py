@@ -15,7 +15,7 @@ from tgi_eagle.train.data import Skips
 from tgi_eagle.train.records import read_records
 from tgi_eagle.train.settings import MOST_ANSWERS_PER_PROMPT, CaptureSettings
 
-DATA_HELP = "JSONL or JSON, with rows of `messages` or `conversations`."
+DATA_HELP = "JSONL, JSON or Parquet, with rows of `messages`, `conversations` or `prompt`."
 
 
 def _data_flag(meaning: str, *names: str, **options: Any) -> Any:

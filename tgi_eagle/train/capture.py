@@ -22,8 +22,9 @@ from tgi_eagle.engine.states import hidden_states
 from tgi_eagle.shims.prompt import PromptImage
 from tgi_eagle.shims.target import Target
 from tgi_eagle.speculate.drafter import Committed, Context, Drafter, TreeBudget
-from tgi_eagle.train.data import ImageSource, Row, Skips
+from tgi_eagle.train.data import Row, Skips
 from tgi_eagle.train.features import Features
+from tgi_eagle.train.image_source import ImageSource
 from tgi_eagle.train.settings import CaptureSettings
 
 _BATCH = 40

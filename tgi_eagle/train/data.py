@@ -1,6 +1,5 @@
-"""Reads chats as people have them: OpenAI's `messages` or ShareGPT's `conversations`."""
+"""Reads the rows of a data file as chats, and reports those that cannot be used."""
 
-import base64
 import hashlib
 import json
 import logging
@@ -13,8 +12,9 @@ from typing import Any
 
 from tgi_eagle.core.chat import Message
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.files import read_file
+from tgi_eagle.train.image_source import ImageSource, find_image
 from tgi_eagle.train.records import read_records
+from tgi_eagle.train.turns import UnreadMediumError, find_turns, refuse_unread_part
 
 logger = logging.getLogger(__name__)
 
@@ -26,21 +26,12 @@ _ROLES = {
 _IMAGE_MARK = "<image>"
 _LOGGED_SKIPS = 20  # for each reason
 
-
-@dataclass(frozen=True)
-class ImageSource:
-    content: Path | bytes
-
-    def read(self) -> bytes:
-        return self.content if isinstance(self.content, bytes) else read_file(self.content)
-
-
 Part = str | ImageSource
 
 
 @dataclass(frozen=True)
 class Row:
-    location: str  # file and line
+    location: str  # file and line, or row of a Parquet file
     messages: list[Message[ImageSource]]
 
     @property
@@ -108,6 +99,8 @@ def stream_rows(path: Path, skips: Skips, image_dir: Path | None = None) -> Iter
             row = Row(location, _RowReader(record, image_dir or path.parent).messages())
         except OSError as error:
             skips.note(location, "with a missing image", error)
+        except UnreadMediumError as error:
+            skips.note(location, f"with {error.medium}", error)
         except ValueError as error:
             skips.note(location, "malformed", error)
         else:
@@ -125,15 +118,12 @@ class _RowReader:
     def __init__(self, record: Any, folder: Path) -> None:
         if isinstance(record, ValueError):
             raise record
-        turns = isinstance(record, dict) and (record.get("messages") or record.get("conversations"))
-        if not isinstance(turns, list):
-            raise ValueError('expected an object with a "messages" or "conversations" list')
-        system = [{"role": "system", "content": record["system"]}] if record.get("system") else []
-        self._turns = [*system, *turns]
+        self._turns = find_turns(record)
         self._folder = folder
         listed = record.get("images") or record.get("image") or []
         # Listed beside the turns, to be placed at the marks in them.
-        self._unplaced = [*map(self._image, listed if isinstance(listed, list) else [listed])]
+        images = listed if isinstance(listed, list) else [listed]
+        self._unplaced = [find_image(image, folder) for image in images if image is not None]
         self._has_listed = bool(self._unplaced)
 
     def messages(self) -> list[Message[ImageSource]]:
@@ -149,24 +139,27 @@ class _RowReader:
         match turn:
             case {"tool_calls": [_, *_]}:
                 raise ValueError("tool calls are not supported")
-            case {"role": str(role), "content": content} | {"from": str(role), "value": content}:
-                if role in _ROLES and (content is not None or _ROLES[role] == "assistant"):
+            case {"role": str(name), "content": content} | {"from": str(name), "value": content}:
+                if not (role := _ROLES.get(name.strip().lower())):
+                    raise ValueError(f"the role {name[:50]!r} is not one of {', '.join(_ROLES)}")
+                if content is not None or role == "assistant":
                     given = content if isinstance(content, list) else [content or ""]
-                    return Message(_ROLES[role], [p for part in given for p in self._parts(part)])
-        raise ValueError(
-            'a message needs "role" and "content", or "from" and "value", '
-            f"with one of the roles {', '.join(_ROLES)}"
-        )
+                    return Message(role, [p for part in given for p in self._parts(part)])
+        raise ValueError('a message needs "role" and "content", or "from" and "value"')
 
     def _parts(self, part: Any) -> list[Part]:
         match part:
             case str(text) | {"type": "text", "text": str(text)}:
                 return self._text(text)
-            case {"type": "image_url", "image_url": {"url": url} | url}:
-                return [self._image(url)]
+            case {"type": "image_url", "image_url": image}:
+                return [find_image(image, self._folder)]
             case {"type": "image"}:
-                url = part.get("image") or part.get("path") or part.get("url")
-                return [self._image(url) if url else self._next_listed()]
+                image = part.get("image") or part.get("path") or part.get("url")
+                return [find_image(image, self._folder) if image else self._next_listed()]
+            case {"type": "text" | "image_url" as kind}:
+                raise ValueError(f'a content part of the type {kind} needs a "{kind}"')
+            case {"type": str(kind)}:
+                refuse_unread_part(kind)
         raise ValueError('a content part must be a "text", an "image_url" or an "image"')
 
     def _text(self, text: str) -> list[Part]:
@@ -186,18 +179,3 @@ class _RowReader:
         if not self._unplaced:
             raise ValueError("it has more places for images than images")
         return self._unplaced.pop(0)
-
-    def _image(self, url: Any) -> ImageSource:
-        if not isinstance(url, str):
-            raise ValueError("an image must be a path or a data URI")
-        if url.startswith("data:"):
-            payload = "".join(url.partition(";base64,")[2].split())
-            try:
-                return ImageSource(base64.b64decode(payload, validate=True))
-            except ValueError as error:
-                raise ValueError("an image's data URI is not valid base64") from error
-        if "://" in url:
-            raise ValueError(f"{url[:200]!r}: images must be files or data URIs")
-        if not (self._folder / url).is_file():
-            raise FileNotFoundError(f"the image {self._folder / url} does not exist")
-        return ImageSource(self._folder / url)

@@ -1,31 +1,52 @@
-"""Streams the values of a JSONL or JSON file, each with the line that it starts on."""
+"""Streams the values of a JSONL, JSON or Parquet file, each with its line or row number."""
 
 import codecs
+import gzip
 import json
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from tgi_eagle.core.errors import SetupError
 
 _CHUNK_CHARACTERS = 1 << 16
+_GZIP_MAGIC = b"\x1f\x8b"
+_PARQUET_MAGIC = b"PAR1"
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN is a blank cell of pandas
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Any]]:
     """A line of JSONL that is not JSON gives a ValueError in place of its value."""
     try:
         with path.open("rb") as file:
-            is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        encoding = "utf-16" if is_utf16 else "utf-8-sig"
-        with path.open(encoding=encoding, errors="surrogateescape") as text:
-            is_document = re.match(r"\s*(\[|\{\s*\n)", text.read(_CHUNK_CHARACTERS))
-            text.seek(0)
-            yield from _Document(path, text).values() if is_document else _lines(text)
+            magic = file.read(4)
+        if magic == _PARQUET_MAGIC:
+            from tgi_eagle.train.parquet import read_parquet  # pyarrow is slow to import
+
+            yield from enumerate(read_parquet(path), 1)
+        else:
+            yield from _read_json(path, gzip.open if magic.startswith(_GZIP_MAGIC) else open)
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise SetupError(f"{path}: the gzip file is damaged or cut short: {error}") from error
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror or 'it must be a regular file'}") from error
     except UnicodeError as error:
         raise SetupError(f"{path}: the text is damaged; save it as UTF-8") from error
+
+
+def _read_json(path: Path, opener: Callable[..., Any]) -> Iterator[tuple[int, Any]]:
+    with opener(path, "rb") as file:
+        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    encoding = "utf-16" if is_utf16 else "utf-8-sig"
+    with opener(path, "rt", encoding=encoding, errors="surrogateescape") as text:
+        start = text.read(_CHUNK_CHARACTERS)
+        if "\0" in start and not re.match(r'\s*(\[\s*)?\{\s*"', start):
+            raise SetupError(f"{path}: expected JSONL or JSON in UTF-8, gzipped or not, or Parquet")
+        text.seek(0)
+        is_document = re.match(r"\s*(\[|\{\s*\n)", start)
+        yield from _Document(path, text).values() if is_document else _lines(text)
 
 
 def _lines(text: TextIO) -> Iterator[tuple[int, Any]]:
@@ -33,7 +54,7 @@ def _lines(text: TextIO) -> Iterator[tuple[int, Any]]:
         # Files that were joined keep their byte order marks.
         if line := line.strip().removeprefix("\ufeff"):
             try:
-                yield number, json.loads(line)
+                yield number, _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 yield number, ValueError(f"expected one JSON object a line ({_problem(error)})")
 
@@ -63,7 +84,7 @@ class _Document:
     def _value(self) -> Any:
         while True:
             try:
-                value, end = json.JSONDecoder().raw_decode(self._buffer)
+                value, end = _DECODER.raw_decode(self._buffer)
             except (ValueError, RecursionError) as error:
                 if self._read_more():
                     continue
