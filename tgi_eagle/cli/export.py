@@ -9,6 +9,7 @@ from typer import Argument, Option
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.files import is_partial
 from tgi_eagle.core.options import ModelOptions
 
 
@@ -28,7 +29,7 @@ def export(
 ) -> None:
     """Write an EAGLE-3 draft in another project's layout."""
     configure_logging(verbose=False)
-    if out.exists() and any(out.iterdir()):
+    if out.exists() and not all(map(is_partial, out.iterdir())):
         raise SetupError(f"{out} is not empty; choose another --out")
 
     from tgi_eagle.drafts.checkpoint import locate_draft, named_target

@@ -15,6 +15,7 @@ from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.cli.progress import showing_progress
 from tgi_eagle.cli.ranks import leading_target
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.files import make_writable_folder
 from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
 from tgi_eagle.train.data import Skips
 from tgi_eagle.train.settings import (
@@ -143,7 +144,7 @@ def train(
     dataset = data and Dataset.survey(data, skips, image_dir)
     with leading_target(options) as (target, replicas), showing_progress(quiet) as progress:
         if not quiet:
-            out.mkdir(parents=True, exist_ok=True)
+            make_writable_folder(out)
         start = open_draft(replace(options, draft=init and str(init_folder)), target) or shape
         run = Run(
             target, start, settings, out, work_dir or out / "work", deadline, progress, replicas

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError, one_line
-from tgi_eagle.core.files import write_atomically
+from tgi_eagle.core.files import make_writable_folder, write_together
 from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION, HEAD, KINDS, DraftConfig, EagleConfig
 from tgi_eagle.drafts.dialects import Source, recognise
 from tgi_eagle.drafts.eagle import draft_rotary
@@ -22,10 +22,11 @@ from tgi_eagle.shims.checkpoint import Checkpoint
 from tgi_eagle.shims.stored import StoredModel
 
 _CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
 # In order of preference. Each may also be sharded.
 _WEIGHT_FILES = (
     "medusa_lm_head.safetensors",
-    "model.safetensors",
+    WEIGHTS,
     "pytorch_model.bin",
     "medusa_lm_head.pt",
 )
@@ -50,17 +51,26 @@ class Draft:
         return self.token_ids - torch.arange(len(self.token_ids))
 
 
-def save_draft(draft: Draft, folder: Path) -> None:
+def save_draft(draft: Draft, folder: Path, backup: Path | None = None) -> None:
+    """A draft that is already there is replaced, or else moved to `backup`."""
     settings = {"format": FORMAT, "format_version": FORMAT_VERSION, **draft.config.model_dump()}
-    write_files(folder, settings, {**draft.tensors, "d2t": draft.offsets()})
+    write_files(folder, settings, {**draft.tensors, "d2t": draft.offsets()}, backup)
 
 
-def write_files(folder: Path, settings: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    # The config goes first: it marks the folder as ours, should a crash call for a second run.
-    write_atomically(folder / _CONFIG, (json.dumps(settings, indent=2) + "\n").encode())
+def write_files(
+    folder: Path,
+    settings: dict[str, Any],
+    tensors: Mapping[str, Tensor],
+    backup: Path | None = None,
+) -> None:
+    make_writable_folder(folder)
     separate = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-    write_atomically(folder / "model.safetensors", save(separate, {"format": "pt"}))
+    # The config goes first: it marks the folder as ours, should a crash call for a second run.
+    contents = {
+        _CONFIG: (json.dumps(settings, indent=2) + "\n").encode(),
+        WEIGHTS: save(separate, {"format": "pt"}),
+    }
+    write_together(folder, contents, backup)
 
 
 def locate_draft(name: str, revision: str | None = None) -> Path:
@@ -81,7 +91,7 @@ def load_draft(
     checkpoint = Checkpoint(folder)
     path, settings = checkpoint.require(_CONFIG), checkpoint.read_json(_CONFIG)
     dialect = recognise(path, settings)
-    weights = checkpoint.weights(file_name=_weight_file(checkpoint) or "model.safetensors")
+    weights = checkpoint.weights(file_name=_weight_file(checkpoint) or WEIGHTS)
     source = Source(settings, dict(weights.stored), target.spec)
     try:
         fields = dialect.read(source)

@@ -12,11 +12,11 @@ import torch
 from tgi_eagle.core.deadline import Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import Group
-from tgi_eagle.drafts.checkpoint import save_draft
 from tgi_eagle.train.checkpoint import CheckpointFile
 from tgi_eagle.train.corpus import Corpus
 from tgi_eagle.train.judge import Judge
 from tgi_eagle.train.learner import Learner
+from tgi_eagle.train.output import replace_draft, weights_hash
 from tgi_eagle.train.settings import Progress, TrainSettings
 
 _WARM_UP_SHARE = 0.03
@@ -34,6 +34,7 @@ class Place:
     judgements: int = 0
     loss: float = math.nan
     best: float = 0.0  # tokens a step of the draft that has been written
+    written: str = ""  # the hash of its weights
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Loop:
         if saved is not None:
             self.learner.restore(saved)
             place = Place(**saved["place"])
+            if place.written and place.written != weights_hash(self.out):
+                place.best = 0.0  # the draft that scored it is no longer there
         total = settings.epochs * int(corpus.lengths[corpus.training].sum())
         batches = corpus.batches(settings.batch_tokens, settings.epochs, settings.seed)
         resumed_at, started = place.done, time.monotonic()
@@ -101,7 +104,7 @@ class Loop:
             except ArithmeticError as error:
                 raise SetupError(f"{error}; lower --learning-rate") from error
         if score >= place.best:
-            save_draft(draft, self.out)
+            place.written = replace_draft(draft, self.out, own=place.written)
             place.best = score
 
     def _save(self, place: Place) -> None:

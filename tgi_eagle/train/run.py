@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from dataclasses import asdict, dataclass, replace
-from itertools import count
 from pathlib import Path
 
 import torch
@@ -111,8 +110,6 @@ class Run:
         loop = Loop(
             learner, corpus, judge, settings, self.replicas, self.out, checkpoint, self.progress
         )
-        if saved is None and not self.replicas.rank:
-            _set_aside(self.out)
         place = loop.run(saved, self.deadline)
         if not self.replicas.rank:
             checkpoint.path.unlink(missing_ok=True)
@@ -125,16 +122,6 @@ class Run:
             tokens_per_step=place.best,
             vocabulary_coverage=judge.coverage(start),
         )
-
-
-def _set_aside(out: Path) -> None:
-    """A draft that an earlier run left there may have taken hours."""
-    if (out / "model.safetensors").exists():
-        place = next(path for n in count(1) if not (path := out / f"previous-{n}").exists())
-        place.mkdir()
-        for name in ("model.safetensors", "config.json"):
-            (out / name).rename(place / name)
-        logger.warning("The draft that was in %s is now in %s", out, place)
 
 
 def _identity(draft: Draft) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.files import write_atomically
+from tgi_eagle.core.files import make_writable_folder, write_atomically
 from tgi_eagle.core.group import Group
 from tgi_eagle.shims.checkpoint import Checkpoint
 from tgi_eagle.shims.target import Target
@@ -116,7 +116,7 @@ def share_folder(folder: Path, replicas: Group) -> None:
     """Makes the folder, and checks that all ranks see the same one."""
     mark = folder / replicas.agree(f".{secrets.token_hex(8)}")
     if not replicas.rank:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_writable_folder(folder)
         mark.touch()
     replicas.agree(None)
     is_shared = all(replicas.gather(mark.exists()))

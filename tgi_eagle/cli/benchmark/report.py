@@ -8,6 +8,7 @@ from rich import box
 from rich.table import Table
 
 from tgi_eagle.cli.benchmark.results import Case, Result
+from tgi_eagle.core.files import write_atomically
 
 SPECULATING = "speculate "  # how the names of those contenders begin
 _WORTH_IT = 1.05
@@ -80,7 +81,8 @@ def write_json(path: Path, setting: dict[str, Any], cases: list[Case]) -> None:
         }
         for c in cases
     ]
-    path.write_text(json.dumps({"format_version": 1, **setting, "cases": content}, indent=1) + "\n")
+    text = json.dumps({"format_version": 1, **setting, "cases": content}, indent=1) + "\n"
+    write_atomically(path, text.encode())
 
 
 def write_chart(path: Path, title: str, cases: list[Case]) -> None:
