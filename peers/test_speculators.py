@@ -66,6 +66,7 @@ def test_their_draft_gives_the_same_logits_here(zoo, tmp_path, kind, layer, flag
     [
         ("llama", {}),
         ("llama", {"windows": (None, None), "norm_before_residual": True, "norm_output": False}),
+        ("llama", {"lookback": 6}),
         ("gemma3", {}),
         ("qwen2_5_vl", {"mrope_section": None}),
     ],
@@ -77,4 +78,4 @@ def test_our_export_gives_the_same_logits_there(zoo, tmp_path, family, changes):
     config = Eagle3DraftModel.config_class.from_pretrained(tmp_path)
     config.transformer_layer_config._attn_implementation = "eager"
     model = SpeculatorModel.from_pretrained(tmp_path, config=config).float().eval()
-    assert_server_agrees(case, unrolled(model, case))
+    assert_server_agrees(case, unrolled(model, case), 1 if "lookback" in changes else STEPS)

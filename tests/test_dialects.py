@@ -171,7 +171,9 @@ def test_a_vocabulary_that_is_padded_otherwise_fits(llama, foreign):
         ({"architectures": ["X"], "speculators_model_type": "dflash"}, "dflash is not a drafter"),
         ({"quantization_config": {"bits": 8}}, "quantised drafts"),
         ({"hidden_size": None}, "config.json: hidden_size is missing"),
-        ({"hidden_size": "wide"}, "config.json: .*"),
+        ({"hidden_size": "wide"}, "config.json: .*hidden_size must be a number"),
+        ({"vocab_size": "279"}, "vocab_size must be a number, not '279'"),
+        ({"num_hidden_layers": 1.0}, "num_hidden_layers must be an integer"),
         ({"vocab_size": 32000}, "vocab_size is 32000, but the target has"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({AUX_KEY: [2, 16, 29]}, "aux_boundaries must not exceed the 4 layers"),
@@ -245,10 +247,53 @@ def test_an_export_is_read_back_as_the_same_draft(zoo, tmp_path, family, layout)
     assert (settings[AUX_KEY], settings["eagle_config"][AUX_KEY]) == ([0, 2, 4], [-1, 1, 3])
 
 
-def test_an_export_keeps_its_lookback_and_says_who_ignores_it(llama, tmp_path):
-    notes = export_draft(random_draft(llama, lookback=9), llama, "specforge", tmp_path)
-    assert any("ignore lookback" in note for note in notes)
-    assert load_draft(tmp_path, llama).config.lookback == 9
+@pytest.mark.parametrize("windows", [(None,), (None, None), (9, None)])
+def test_vllm_gets_a_lookback_as_a_sliding_window(llama, tmp_path, windows):
+    draft = random_draft(llama, lookback=9, windows=windows)
+    assert "lookback" not in str(export_draft(draft, llama, "speculators", tmp_path))
+    assert load_draft(tmp_path, llama).config == draft.config
+    layer = json.loads((tmp_path / "config.json").read_text())["transformer_layer_config"]
+    assert layer["layer_types"] == ["sliding_attention"] * len(windows)
+    assert layer["sliding_window"] == 9
+
+
+@pytest.mark.parametrize(
+    ("layout", "windows", "note"),
+    [
+        ("specforge", (None,), "--speculative-draft-window-size 9"),
+        ("speculators", (5, None), "will attend past this draft's lookback"),
+    ],
+)
+def test_a_lookback_that_a_layout_cannot_hold_is_noted(llama, tmp_path, layout, windows, note):
+    draft = random_draft(llama, lookback=9, windows=windows)
+    assert note in " ".join(export_draft(draft, llama, layout, tmp_path))
+    assert load_draft(tmp_path, llama).config == draft.config
+
+
+@pytest.mark.parametrize(
+    ("family", "unable"),
+    [
+        ("llama", []),
+        ("qwen2_5_vl", []),
+        ("gemma3", ["vLLM"]),
+        ("gemma3_text", ["vLLM"]),
+        ("idefics3", ["vLLM", "SGLang"]),
+    ],
+)
+def test_an_export_says_first_that_its_server_cannot_use_it(zoo, tmp_path, family, unable):
+    target = zoo.target(family)
+    for layout, server in (("speculators", "vLLM"), ("specforge", "SGLang")):
+        notes = export_draft(random_draft(target), target, layout, tmp_path / layout)
+        assert notes[0].startswith(f"{server} cannot use this draft") == (server in unable)
+
+
+@pytest.mark.parametrize(
+    ("layout", "least"), [("speculators", "vLLM 0.25"), ("specforge", "SGLang 0.5.12")]
+)
+def test_an_export_names_the_release_that_its_norms_need(llama, tmp_path, layout, least):
+    assert least in export_draft(random_draft(llama), llama, layout, tmp_path / "new")[0]
+    plain = random_draft(llama, fc_norm=False, norm_output=False)
+    assert export_draft(plain, llama, layout, tmp_path / "old") == []
 
 
 @pytest.mark.parametrize(

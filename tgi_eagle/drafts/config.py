@@ -77,7 +77,7 @@ class EagleConfig(_Config):
     head_dim: int = Field(gt=0, multiple_of=2)
     rms_norm_eps: PositiveFloat
     windows: tuple[Window | None, ...] = Field((None,), min_length=1)  # one for each layer
-    lookback: Window | None = None  # a window for the other layers, which exports may drop
+    lookback: Window | None = None  # a window for the other layers
     biases: tuple[Literal["fc", "qkv", "output", "mlp"], ...] = ()
     query_key_norms: bool = False
 

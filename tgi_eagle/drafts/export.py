@@ -15,7 +15,7 @@ LAYOUTS = {"speculators": speculators, "specforge": specforge}
 
 
 def export_draft(draft: Draft, target: StoredModel, layout_name: str, folder: Path) -> list[str]:
-    """Returns the ways in which that project will read it differently, at a cost in speed."""
+    """Returns notes on where that project's server cannot use it, or will feed it differently."""
     config, layout = draft.config, LAYOUTS[layout_name]
     if not isinstance(config, EagleConfig) or config.kind != "eagle3":
         raise SetupError(f"only EAGLE-3 drafts can be exported, and this one is {config.kind}")
@@ -49,7 +49,5 @@ def export_draft(draft: Draft, target: StoredModel, layout_name: str, folder: Pa
     settings[common.OUR_KEY] = config.model_dump(include=set(common.OUR_FIELDS))
     write_files(folder, settings, tensors)
 
-    caveats = layout.caveats(config, sees_images=target.shim.vision is not None) | {
-        "other servers ignore lookback, which may cost acceptance on long texts": config.lookback
-    }
+    caveats = layout.caveats(config, target.config.model_type, target.shim.vision is not None)
     return [text for text, applies in caveats.items() if applies]

@@ -14,7 +14,7 @@ from tgi_eagle.layers.weights import StoredTensor
 
 AUX_KEY = "eagle_aux_hidden_state_layer_ids"
 OUR_KEY = "tgi_eagle"  # our exports keep there what their layout has no words for
-OUR_FIELDS = ("target_model_id", "target_fingerprint", *READINGS)
+OUR_FIELDS = ("target_model_id", "target_fingerprint", "windows", *READINGS)
 
 _DEFAULT_ROPE_THETA = 10_000.0
 _VOCABULARY_PADDING = 0.01  # sizes this close belong to one tokenizer
@@ -95,6 +95,9 @@ def _read_layers(source: Source, layer: Settings) -> Fields:
     layer = {name: value for name, value in layer.items() if value is not None}
     if layer.get("hidden_act", "silu") != "silu":
         raise ValueError(f"hidden_act {layer['hidden_act']!r} is not supported")
+    for name in ("hidden_size", "num_attention_heads", "vocab_size", "target_vocab_size"):
+        if not isinstance(layer.get(name, 0), int | float):
+            raise ValueError(f"{name} must be a number, not {layer[name]!r}")
     _rename(source)
     hidden, heads = layer["hidden_size"], layer["num_attention_heads"]
     return (
@@ -136,8 +139,8 @@ def _rename(source: Source) -> None:
 def _windows(layer: Settings) -> list[Any]:
     """Servers and trainers alike pass over a `sliding_window` that no layer type asks for."""
     count = layer.get("num_hidden_layers", 1)
-    if not 1 <= count <= 64:
-        raise ValueError(f"num_hidden_layers must be from 1 to 64, not {count}")
+    if not isinstance(count, int) or not 1 <= count <= 64:
+        raise ValueError(f"num_hidden_layers must be an integer from 1 to 64, not {count!r}")
     kinds = layer.get("layer_types") or [None] * count
     return [
         layer["sliding_window"] if kinds[i] == "sliding_attention" else None for i in range(count)

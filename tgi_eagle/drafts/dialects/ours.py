@@ -6,7 +6,7 @@ from tgi_eagle.drafts.dialects.source import Dialect, Fields, Source
 
 def _read(source: Source) -> Fields:
     if (version := source.settings.get("format_version")) != FORMAT_VERSION:
-        raise ValueError(f"format_version is {version}, and this release reads {FORMAT_VERSION}")
+        raise ValueError(f"format_version is {version!r}, and this release reads {FORMAT_VERSION}")
     return {k: v for k, v in source.settings.items() if k not in ("format", "format_version")}
 
 

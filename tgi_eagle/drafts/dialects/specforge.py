@@ -6,6 +6,7 @@ from tgi_eagle.drafts.dialects.source import Dialect, Fields, Settings, Source, 
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 RENAMES = {r"layers\.0\.": "midlayer."}
+_UNSERVED_TARGETS = ("idefics3", "smolvlm")  # by `model_type`, in SGLang 1.0
 
 
 def _read(source: Source) -> Fields:
@@ -33,8 +34,17 @@ def obstacles(config: EagleConfig) -> dict[str, object]:
     }
 
 
-def caveats(config: EagleConfig, sees_images: bool) -> dict[str, object]:
+def caveats(config: EagleConfig, model_type: str, sees_images: bool) -> dict[str, object]:
     return {
+        f"SGLang cannot use this draft: as of 1.0, it has no {model_type} model with EAGLE-3": (
+            model_type in _UNSERVED_TARGETS
+        ),
+        "its EAGLE 3.1 norms need SGLang 0.5.12 or newer; an older one drops them silently": (
+            config.fc_norm or config.norm_output
+        ),
+        f"for its lookback, start SGLang with --speculative-draft-window-size {config.lookback}": (
+            config.lookback
+        ),
         "SGLang passes the normed state on, as this draft expects; SpecForge's trainer does not": (
             config.norm_output
         ),

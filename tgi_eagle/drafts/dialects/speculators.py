@@ -6,6 +6,8 @@ from tgi_eagle.drafts.dialects.source import Dialect, Fields, Settings, Source
 
 RENAMES: dict[str, str] = {}
 _SPECULATIVE_TOKENS = 3
+# By `model_type`. In vLLM 0.35 their classes lack `SupportsEagle3`.
+_TARGETS_WITHOUT_EAGLE3 = ("gemma3", "gemma3_text", "idefics3", "smolvlm")
 
 
 def _read(source: Source) -> Fields:
@@ -31,8 +33,15 @@ def obstacles(config: EagleConfig) -> dict[str, object]:
     }
 
 
-def caveats(config: EagleConfig, sees_images: bool) -> dict[str, object]:
+def caveats(config: EagleConfig, model_type: str, sees_images: bool) -> dict[str, object]:
     return {
+        f"vLLM cannot use this draft: as of 0.35, its {model_type} model has no EAGLE-3": (
+            model_type in _TARGETS_WITHOUT_EAGLE3
+        ),
+        "its EAGLE 3.1 norms need vLLM 0.25 or newer": config.fc_norm or config.norm_output,
+        "vLLM takes windows of one size, so it will attend past this draft's lookback": (
+            config.lookback and None in _windows(config)
+        ),
         "vLLM gives a draft no M-RoPE positions; train with --no-mrope": config.mrope_section,
         "vLLM shows a draft placeholders; train with --image-rows placeholder": (
             sees_images and config.image_rows != "placeholder"
@@ -42,8 +51,9 @@ def caveats(config: EagleConfig, sees_images: bool) -> dict[str, object]:
 
 def write(config: EagleConfig, architectures: list[str]) -> Settings:
     layer = common.write_layer(config)
-    if window := max(filter(None, config.windows), default=None):
-        kinds = ["sliding_attention" if size else "full_attention" for size in config.windows]
+    windows = _windows(config)
+    if window := max(filter(None, windows), default=None):
+        kinds = ["sliding_attention" if size else "full_attention" for size in windows]
         layer |= {"sliding_window": window, "use_sliding_window": True, "layer_types": kinds}
     greedy = {"proposal_type": "greedy", "speculative_tokens": _SPECULATIVE_TOKENS}
     flags = {"fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"}
@@ -58,6 +68,12 @@ def write(config: EagleConfig, architectures: list[str]) -> Settings:
         },
         "transformer_layer_config": layer,
     }
+
+
+def _windows(config: EagleConfig) -> tuple[int | None, ...]:
+    """With the lookback as a sliding window, unless that would make two sizes."""
+    windows = tuple(size or config.lookback for size in config.windows)
+    return windows if len(set(windows)) == 1 else config.windows
 
 
 DIALECT = Dialect("speculators", lambda s: s.get("speculators_model_type") == "eagle3", _read)
