@@ -6,6 +6,11 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
 
+# The package index of another build of PyTorch, such as the CPU-only one.
+ARG TORCH_INDEX_URL=
+RUN [ -z "$TORCH_INDEX_URL" ] \
+    || pip install --no-cache-dir --no-deps --index-url "$TORCH_INDEX_URL" torch
+
 COPY . /source
 RUN pip install --no-cache-dir /source && rm -rf /source
 

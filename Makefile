@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The package index of another build of PyTorch, such as the CPU-only one.
+TORCH_INDEX_URL ?=
 BIN := .venv/bin
 INSTALLED := .venv/installed
 DEFAULT := models/smolvlm-256m-instruct
@@ -34,6 +36,8 @@ draft: $(INSTALLED)
 # Compares drafts with speculators, SpecForge and ModelOpt, in an environment of its own.
 peers:
 	$(PYTHON) -m venv build/peers
+	$(if $(TORCH_INDEX_URL),build/peers/bin/pip install --quiet --no-deps \
+		--index-url '$(TORCH_INDEX_URL)' --constraint peers/dependencies.txt torch)
 	build/peers/bin/pip install --quiet --editable . pytest --requirement peers/dependencies.txt
 	build/peers/bin/pip install --quiet --no-deps --requirement peers/trainers.txt
 	TORCHDYNAMO_DISABLE=1 build/peers/bin/pytest peers
@@ -49,6 +53,7 @@ $(INSTALLED): pyproject.toml setup.py $(wildcard tgi_eagle/backends/cpu/kernels/
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"tgi-eagle needs Python 3.11 or newer; name one with make PYTHON=...")'
 	$(PYTHON) -m venv .venv
+	$(if $(TORCH_INDEX_URL),$(BIN)/pip install --no-deps --index-url '$(TORCH_INDEX_URL)' torch)
 	$(BIN)/pip install --editable '.[dev]'
 	@# TGI's client, for the tests. Its own requirements would downgrade huggingface_hub.
 	$(BIN)/pip install --no-deps text-generation==0.7.0
