@@ -66,7 +66,7 @@ def refusal(server, body, route=None, **options):
             chat_body(image_parts(data_uri(picture(0)[:200]))),
             "image 1 cannot be used: it is damaged",
         ),
-        (chat_body(image_parts(data_uri(declaring(50_000, 50_000)))), "limit of 64,000,000 pixels"),
+        (chat_body(image_parts(data_uri(declaring(50_000, 50_000)))), "limit of 70,000,000 pixels"),
         (chat_body(image_parts(*["data:"] * 65)), "65 images exceed the limit of 64"),
         ({"messages": []}, "`messages`"),
         ({"prompt": ["a"] * 17}, "limit of 16 (--max-client-batch-size)"),

@@ -7,6 +7,7 @@ from itertools import accumulate
 import grpc
 from prometheus_client import generate_latest
 
+from tgi_eagle.core.cancellation import cancellable
 from tgi_eagle.core.errors import RequestError, TemplateError
 from tgi_eagle.core.memory import peak_memory_bytes
 from tgi_eagle.engine.engine import Engine
@@ -23,7 +24,8 @@ Context = grpc.ServicerContext
 @contextmanager
 def _refusals(context: Context) -> Iterator[None]:
     try:
-        yield
+        with cancellable(context.is_active):
+            yield
     except TemplateError as error:
         context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:1000])
     except RequestError as error:
@@ -58,8 +60,9 @@ class EagleService:
         with _refusals(context):
             ids = self._reader.prompt(request).tokens
         text = "".join(chunk.text for chunk in request.input_chunks.chunks) or request.inputs
-        encoding = self._engine.target.tokenizer.backend_tokenizer.encode(
-            text, add_special_tokens=request.add_special_tokens
+        # Unlike `encode`, this frees the GIL.
+        [encoding] = self._engine.target.tokenizer.backend_tokenizer.encode_batch(
+            [text], add_special_tokens=request.add_special_tokens
         )
         spans = encoding.offsets if encoding.ids == ids else [(0, 0)] * len(ids)
         bytes_before = [0, *accumulate(len(character.encode()) for character in text)]

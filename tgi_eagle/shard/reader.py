@@ -43,7 +43,7 @@ class RequestReader:
             watermark=self._watermark if chooser.watermark else None,
         )
         return Request(
-            self.prompt(message),
+            self.prompt(message, self.max_input_tokens),
             max_new_tokens=stopping.max_new_tokens,
             sampling=sampling,
             stop_sequences=tuple(stopping.stop_sequences),
@@ -56,9 +56,11 @@ class RequestReader:
             adapter=self._adapters.get(message.adapter_id, 0),
         )
 
-    def prompt(self, message: v3.Request) -> Prompt:
+    def prompt(self, message: v3.Request, max_tokens: int | None = None) -> Prompt:
         parts = _parts(message.input_chunks) or [message.inputs]
-        return self._prompter.encode(parts, message.add_special_tokens, message.truncate or None)
+        return self._prompter.encode(
+            parts, message.add_special_tokens, message.truncate or None, max_tokens
+        )
 
     def render_chat(self, messages: Iterable[eagle.ChatMessage], tools_json: str) -> v3.Input:
         chat = [

@@ -69,8 +69,12 @@ class Vision(ABC):
         return self._backend.upload(pixels).to(self._backend.dtype)
 
     @abstractmethod
+    def resize(self, picture: Image.Image) -> Image.Image:
+        """The image processor's first step, to the bit, without its four full-size copies."""
+
+    @abstractmethod
     def prepare(self, picture: Image.Image) -> PromptImage:
-        """Runs the image processor. The tower runs when the features are first needed."""
+        """Runs the processor's other steps. The tower runs when the features are first needed."""
 
     def rotary_layout(self, images: list[PlacedImage]) -> RotaryLayout:
         return linear_layout

@@ -54,10 +54,16 @@ class Gemma3Vision(Vision):
         self._tower = parts.module("tower", lambda: AutoModel.from_config(config.vision_config))
         self._projector = parts.module("projector", lambda: Gemma3MultiModalProjector(config))
 
+    def resize(self, picture: Image.Image) -> Image.Image:
+        picture, processor = within_edge(picture, self._max_image_edge), self._processor
+        if not processor.do_resize:
+            return picture
+        return picture.resize((processor.size.width, processor.size.height), processor.resample)
+
     def prepare(self, picture: Image.Image) -> PromptImage:
-        # Like transformers' combined processor, whatever the image processor's own setting.
+        # No pan-and-scan, like transformers' combined processor, whatever this one's own setting.
         pixels = self._processor(
-            [within_edge(picture, self._max_image_edge)], do_pan_and_scan=False, return_tensors="pt"
+            [picture], do_resize=False, do_pan_and_scan=False, return_tensors="pt"
         )["pixel_values"]
         return PromptImage(self._text, [pixels], self._encode)
 

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from transformers import Idefics3ImageProcessorPil
+from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 from transformers.models.idefics3.modeling_idefics3 import (
     Idefics3Connector,
     Idefics3VisionTransformer,
@@ -39,10 +41,21 @@ class Idefics3Vision(Vision):
         self._tower = parts.module("tower", lambda: Idefics3VisionTransformer._from_config(tower))
         self._connector = parts.module("projector", lambda: Idefics3Connector(config))
 
-    def prepare(self, picture: Image.Image) -> PromptImage:
+    def resize(self, picture: Image.Image) -> Image.Image:
+        processor = self._processor
+        if not processor.do_resize:
+            return picture
         # This processor scales small pictures up as well, so the limit must replace its size.
-        size = {"size": {"longest_edge": self._max_image_edge}} if self._max_image_edge else {}
-        inputs = self._processor([[picture]], return_row_col_info=True, return_tensors="pt", **size)
+        height, width = processor.size.height, processor.size.width
+        if edge := self._max_image_edge or processor.size.longest_edge:
+            shape_only = np.broadcast_to(0, (picture.height, picture.width))
+            height, width = get_resize_output_image_size(shape_only, edge)
+        return picture.resize((width, height), processor.resample)
+
+    def prepare(self, picture: Image.Image) -> PromptImage:
+        inputs = self._processor(
+            [[picture]], do_resize=False, return_row_col_info=True, return_tensors="pt"
+        )
         rows, columns = int(inputs["rows"][0][0]), int(inputs["cols"][0][0])
         tiles = inputs["pixel_values"][0]  # [tiles, 3, height, width]; the whole picture is last
 

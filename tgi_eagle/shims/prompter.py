@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+from tgi_eagle.core.cancellation import RequestCancelledError
 from tgi_eagle.core.chat import Message
 from tgi_eagle.core.errors import RequestError, one_line
 from tgi_eagle.layers.spec import DecoderSpec
@@ -13,10 +14,10 @@ from tgi_eagle.shims.chat_template import TEXT_ONLY, ChatTemplate
 from tgi_eagle.shims.image_cache import ImageCache
 from tgi_eagle.shims.images import decode_image
 from tgi_eagle.shims.prompt import PlacedImage, Prompt, PromptImage
+from tgi_eagle.shims.text_encoder import MAX_CHARACTERS, TextEncoder
 
 # Checked first: a small request could otherwise ask for gigabytes of pixels.
 MAX_IMAGES = 64
-MAX_CHARACTERS = 2_000_000
 
 
 class Prompter:
@@ -31,7 +32,7 @@ class Prompter:
         self.template = ChatTemplate(tokenizer, chat_template, vision.marker if vision else None)
         self.image_cache = image_cache
         self._spec = spec
-        self._tokenizer = tokenizer
+        self._text = TextEncoder(tokenizer, spec.vocab_size)
         self._vision = vision
 
     @property
@@ -41,8 +42,14 @@ class Prompter:
     def prepare_image(self, data: bytes, label: str) -> PromptImage:
         vision = self._require_vision()
         try:
-            return self.image_cache.get(data, lambda: vision.prepare(decode_image(data)))
-        except (RequestError, ValueError) as error:
+            return self.image_cache.get(
+                data, lambda: vision.prepare(decode_image(data, vision.resize))
+            )
+        except RequestCancelledError:
+            raise
+        except MemoryError as error:
+            raise RequestError(f"{label} cannot be used: it does not fit in memory") from error
+        except (RequestError, ValueError, ArithmeticError) as error:
             raise RequestError(f"{label} cannot be used: {one_line(error)}") from error
 
     def encode(
@@ -50,8 +57,12 @@ class Prompter:
         parts: Sequence[str | bytes | PromptImage],
         add_special_tokens: bool,
         truncate: int | None = None,
+        max_tokens: int | None = None,
     ) -> Prompt:
-        """Builds a prompt. `truncate` keeps the last tokens, and a leading BOS."""
+        """Builds a prompt. `truncate` keeps the last tokens, and a leading BOS.
+
+        A long text far beyond `max_tokens` is refused early. The exact check is the caller's.
+        """
         if sum(not isinstance(part, str) for part in parts) > MAX_IMAGES:
             raise RequestError(f"the request exceeds the limit of {MAX_IMAGES} images")
         if sum(len(part) for part in parts if isinstance(part, str)) > MAX_CHARACTERS:
@@ -69,18 +80,7 @@ class Prompter:
                 images.append(self._next_image(part, images))
                 pieces[-1] += images[-1].text
 
-        tokens: list[int] = []
-        for index, piece in enumerate(pieces):
-            special = add_special_tokens and index == 0
-            tokens += self._tokenizer.encode(piece, add_special_tokens=special, verbose=False)
-        if not tokens:
-            raise RequestError("the prompt is empty")
-        if max(tokens) >= self._spec.vocab_size:
-            unknown = self._tokenizer.convert_ids_to_tokens(max(tokens))
-            raise RequestError(f"the model has no embedding for the token {unknown}")
-        if truncate is not None and len(tokens) > truncate:
-            keep_bos = truncate > 1 and tokens[0] == self._tokenizer.bos_token_id
-            tokens = tokens[:keep_bos] + tokens[len(tokens) - truncate + keep_bos :]
+        tokens = self._text.encode(pieces, add_special_tokens, truncate, max_tokens)
         return self._place(tokens, images) if images else Prompt(tokens)
 
     def encode_chat(

@@ -10,6 +10,7 @@ from transformers import Qwen2VLImageProcessorPil
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
     Qwen2_5_VisionTransformerPretrainedModel,
 )
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from tgi_eagle.core.step import RotaryLayout, RotaryPosition
 from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
@@ -45,8 +46,21 @@ class Qwen25Vision(Vision):
             lambda: Qwen2_5_VisionTransformerPretrainedModel._from_config(config.vision_config),
         )
 
+    def resize(self, picture: Image.Image) -> Image.Image:
+        picture, processor = within_edge(picture, self._max_image_edge), self._processor
+        if not processor.do_resize:
+            return picture
+        height, width = smart_resize(
+            picture.height,
+            picture.width,
+            factor=processor.patch_size * processor.merge_size,
+            min_pixels=processor.size.shortest_edge,
+            max_pixels=processor.size.longest_edge,
+        )
+        return picture.resize((width, height), processor.resample)
+
     def prepare(self, picture: Image.Image) -> PromptImage:
-        inputs = self._processor([within_edge(picture, self._max_image_edge)], return_tensors="pt")
+        inputs = self._processor([picture], do_resize=False, return_tensors="pt")
         pixels, patch_grid = inputs["pixel_values"], inputs["image_grid_thw"]
         height, width = (patch_grid[0, 1:] // self._processor.merge_size).tolist()
 

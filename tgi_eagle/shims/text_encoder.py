@@ -1,0 +1,96 @@
+"""Tokenizes a prompt's text, with bounds on what a very long one can cost."""
+
+import hashlib
+import threading
+from array import array
+from collections import OrderedDict
+from typing import Any
+
+from tgi_eagle.core.cancellation import raise_if_cancelled
+from tgi_eagle.core.errors import RequestError
+from tgi_eagle.core.semaphore import WeightedSemaphore
+
+MAX_CHARACTERS = 2_000_000
+
+_LONG_CHARACTERS = 65_536
+_SLICE_CHARACTERS = 16_384
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two adds to its tokens
+_REMEMBERED_TEXTS = 128  # as many as the router's queue holds by default
+
+# The tokenizer frees the GIL, but needs up to 700 bytes for each character.
+_characters_in_flight = WeightedSemaphore(MAX_CHARACTERS, exempt=_LONG_CHARACTERS)
+
+
+class TextEncoder:
+    """Safe across threads."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        # A request is read twice: when it is checked, and again while running answers wait.
+        self._long_texts: OrderedDict[bytes, array[int]] = OrderedDict()  # the newest last
+        self._lock = threading.Lock()
+
+    def encode(
+        self,
+        pieces: list[str],  # tokenized apart from each other
+        add_special_tokens: bool,
+        truncate: int | None,
+        max_tokens: int | None,
+    ) -> list[int]:
+        characters = sum(map(len, pieces))
+        if characters <= _LONG_CHARACTERS:
+            return self._encode(pieces, add_special_tokens, truncate)
+
+        key = hashlib.sha256(repr((pieces, add_special_tokens, truncate)).encode()).digest()
+        with self._lock:
+            if key in self._long_texts:
+                return self._long_texts[key].tolist()
+        if max_tokens is not None and (truncate is None or truncate > max_tokens):
+            self._refuse_if_far_too_long("".join(pieces), max_tokens)
+        with _characters_in_flight.hold(characters):
+            tokens = self._encode(pieces, add_special_tokens, truncate)
+        if max_tokens is not None and len(tokens) <= max_tokens:
+            self._remember(key, tokens)
+        return tokens
+
+    def _encode(
+        self, pieces: list[str], add_special_tokens: bool, truncate: int | None
+    ) -> list[int]:
+        tokens: list[int] = []
+        for index, piece in enumerate(pieces):
+            tokens += self._tokenize(piece, add_special_tokens and index == 0)
+        if not tokens:
+            raise RequestError("the prompt is empty")
+        if max(tokens) >= self._vocab_size:
+            unknown = self._tokenizer.convert_ids_to_tokens(max(tokens))
+            raise RequestError(f"the model has no embedding for the token {unknown}")
+        if truncate is not None and len(tokens) > truncate:
+            keep_bos = truncate > 1 and tokens[0] == self._tokenizer.bos_token_id
+            tokens = tokens[:keep_bos] + tokens[len(tokens) - truncate + keep_bos :]
+        return tokens
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        raise_if_cancelled()
+        tokens: list[int] = self._tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, verbose=False
+        )
+        return tokens
+
+    def _refuse_if_far_too_long(self, text: str, max_tokens: int) -> None:
+        """Reads only as far as it takes to be sure."""
+        at_least = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            tokens = self._tokenize(text[start : start + _SLICE_CHARACTERS], False)
+            at_least += len(tokens) - _TOKENS_PER_CUT
+            if at_least > max_tokens:
+                raise RequestError(
+                    f"at least {at_least} prompt tokens exceed the limit of {max_tokens} "
+                    "(--max-input-tokens)"
+                )
+
+    def _remember(self, key: bytes, tokens: list[int]) -> None:
+        with self._lock:
+            self._long_texts[key] = array("i", tokens)
+            if len(self._long_texts) > _REMEMBERED_TEXTS:
+                self._long_texts.popitem(last=False)
