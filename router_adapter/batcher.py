@@ -105,7 +105,7 @@ class Batcher:
     async def _validate(
         self, method: Callable[[ShardClient, Any], Coroutine[None, None, Result]], request: Any
     ) -> Result:
-        """The shard's thread works on if the client leaves, so the turn lasts until it is done."""
+        """If the client leaves, the call is cancelled, which stops the shard's work on it."""
 
         async def ask() -> Result:
             return await method(self.shard, request)
@@ -118,7 +118,11 @@ class Batcher:
         await self._workers.acquire()
         call = asyncio.create_task(ask())
         call.add_done_callback(end_turn)
-        await asyncio.wait([call])
+        try:
+            await asyncio.wait([call])
+        except asyncio.CancelledError:
+            call.cancel()
+            raise
         if call.cancelled():  # by the closing of its channel
             raise ShardLostError("the shard stopped answering")
         return call.result()
