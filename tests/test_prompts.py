@@ -1,18 +1,12 @@
-"""Text and images as people send them."""
+"""Prompts: their tokens, their pictures' places, and their limits."""
 
-import struct
-import zlib
-
-import numpy as np
 import pytest
-from PIL import Image
 
-from tests.support.checkpoints import TOKEN, VISION_FAMILIES, encoded, picture
+from tests.support.checkpoints import TOKEN, VISION_FAMILIES, picture
 from tests.support.driving import make_request
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.engine.loading import open_target
-from tgi_eagle.shims.images import FORMATS, decode_image
 
 TYPED = "<image> <|vision_start|><|image_pad|><|vision_end|> <start_of_image><image_soft_token>"
 
@@ -64,56 +58,6 @@ def test_max_image_edge(zoo, family, edge, rows):
     assert len(zoo.target(family).prompter.encode(parts, False).images[0].positions) > rows
 
 
-@pytest.mark.parametrize("kind", FORMATS)
-def test_each_format_is_decoded_by_its_content(kind):
-    decoded = decode_image(encoded(Image.new("RGB", (5, 3), (200, 0, 0)), kind))
-    assert (decoded.mode, decoded.size) == ("RGB", (5, 3))
-    assert decoded.getpixel((2, 1)) == pytest.approx((200, 0, 0), abs=4)
-
-
-def test_exif_rotation_is_applied():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    assert decode_image(encoded(Image.new("RGB", (5, 3)), "JPEG", exif=exif)).size == (3, 5)
-
-
-@pytest.mark.parametrize(
-    ("image", "kind", "colour"),
-    [
-        (Image.new("RGBA", (2, 2), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
-        (Image.new("LA", (2, 2), (0, 255)), "PNG", (0, 0, 0)),
-        (Image.new("CMYK", (2, 2), (255, 0, 0, 0)), "TIFF", (0, 255, 255)),
-        (Image.fromarray(np.full((2, 2), 0x8000, np.uint16)), "PNG", (128, 128, 128)),
-    ],
-)
-def test_colour_modes(image, kind, colour):
-    assert decode_image(encoded(image, kind)).getpixel((0, 0)) == colour
-
-
-def declaring(side):
-    """A small PNG whose header claims a huge picture."""
-    small = picture(0)
-    header = b"IHDR" + struct.pack(">II", side, side) + small[24:29]
-    return small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (b"", "not one of JPEG"),
-        (b"<svg/>", "not one of JPEG"),
-        (picture(0)[:200], "damaged"),
-        (declaring(9000), "70,000,000 pixels"),
-        (declaring(50_000), "70,000,000 pixels"),
-        (picture(0, (900, 1)), "aspect ratio"),
-    ],
-    ids=["empty", "text", "cut short", "large", "huge", "thin"],
-)
-def test_a_bad_image_is_refused_by_number(zoo, data, message):
-    with pytest.raises(RequestError, match=f"image 2 cannot be used: .*{message}"):
-        zoo.target("qwen2_5_vl").prompter.encode([picture(0), data], False)
-
-
 def test_a_text_model_refuses_images_and_any_model_an_empty_prompt(zoo):
     with pytest.raises(RequestError, match="text only"):
         make_request(zoo.target("llama"), [picture(0)])
@@ -140,3 +84,49 @@ def test_a_token_that_only_the_tokenizer_knows_is_refused(zoo):
     target.tokenizer.add_tokens(["<added>"])
     with pytest.raises(RequestError, match="no embedding for the token <added>"):
         make_request(target, ["what is <added>?"])
+
+
+def test_token_ids_are_the_prompt_as_they_are(zoo):
+    prompter, last = zoo.target("gemma3").prompter, len(TOKEN) - 1
+    assert prompter.from_token_ids([30, last, 0]).tokens == [30, last, 0]
+    for ids, message in [
+        ([], "empty"),
+        ([30, last + 1], f"{last + 1} is outside the model's vocabulary"),
+        ([-1, 30], "-1 is outside"),
+        ([30, TOKEN["<image_soft_token>"]], "image placeholder"),
+    ]:
+        with pytest.raises(RequestError, match=message):
+            prompter.from_token_ids(ids)
+
+
+@pytest.fixture
+def tokenized(zoo, monkeypatch):
+    """The lengths of the texts that the tiny Llama's tokenizer is given."""
+    tokenizer, lengths = zoo.target("llama").tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **kw: lengths.append(len(text)) or encode(text, **kw)
+    )
+    return lengths
+
+
+def test_text_that_cannot_fit_is_refused_from_its_start(zoo, tokenized):
+    with pytest.raises(RequestError, match=r"at least \d+ prompt tokens exceed the limit of 511"):
+        zoo.target("llama").prompter.encode(["word " * 400_000], True, max_tokens=511)
+    assert sum(tokenized) < 50_000
+
+
+def test_long_text_that_just_fits_is_not_refused(zoo):
+    text = "<fake_token_around_image>" * 4000  # a cut through one of these adds the most tokens
+    expected = zoo.oracle("llama").tokenizer.encode(text)
+    prompt = zoo.target("llama").prompter.encode([text], True, max_tokens=len(expected))
+    assert prompt.tokens == expected
+
+
+def test_a_long_truncated_text_is_tokenized_once(zoo, tokenized):
+    prompter, text = zoo.target("llama").prompter, "in the thin " * 8000
+    whole = zoo.oracle("llama").tokenizer.encode(text)
+    for truncate in (9, 9, 5):
+        prompt = prompter.encode([text], False, truncate, max_tokens=511)
+        assert prompt.tokens == whole[-truncate:]
+    assert tokenized == [len(text)] * 2

@@ -1,4 +1,4 @@
-"""Bounds the size of the work that threads have in flight together."""
+"""Bounds the memory that the work of several threads takes at once."""
 
 import threading
 from collections import deque
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tgi_eagle.core.cancellation import raise_if_cancelled
+from tgi_eagle.core.memory import release_free_memory
 
 _POLL_SECONDS = 0.1  # how soon a waiter notices that it was cancelled
 
@@ -31,6 +32,7 @@ class WeightedSemaphore:
         try:
             yield
         finally:
+            release_free_memory()  # before another thread takes its own
             with self._changed:
                 self._held -= weight
                 self._changed.notify_all()

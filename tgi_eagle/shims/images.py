@@ -53,10 +53,11 @@ def decode_image(
             raise_if_cancelled()
             if transpose is not None:
                 picture = picture.transpose(transpose)
-            return resize(picture)
+            picture = resize(picture)  # the last reference to the full size goes within the turn
         except BaseException:
             picture.close()  # or the traceback would keep its pixels beyond the turn
             raise
+    return picture
 
 
 def within_edge(picture: Image.Image, max_edge: int | None) -> Image.Image:
