@@ -48,3 +48,18 @@ def test_mistakes_get_the_public_errors(model):
         model.capture(["a"], boundaries=[5])
     with pytest.raises(api.SetupError, match="no such folder"):
         api.load("/no/such/model")
+
+
+def test_generate_continues_a_final_answer(zoo, model):
+    oracle, turns = zoo.oracle("qwen2_5_vl"), [api.Turn("user", "Go"), api.Turn("assistant", "1,")]
+    chat = [{"role": turn.role, "content": turn.content} for turn in turns]
+    for given, continues in ((None, True), (False, False)):
+        inputs = oracle.tokenizer.apply_chat_template(
+            chat,
+            continue_final_message=continues,
+            add_generation_prompt=not continues,
+            return_tensors="pt",
+        )
+        output = oracle.model.generate(**inputs, max_new_tokens=8, do_sample=False)
+        answer = model.generate(turns, max_new_tokens=8, continue_final_message=given)
+        assert answer.tokens == output[0, inputs["input_ids"].shape[1] :].tolist()

@@ -7,12 +7,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import edit_json, save_checkpoint
+from tests.support.checkpoints import TOKEN, edit_json, save_checkpoint
 from tests.support.driving import random_draft
+from tgi_eagle.core import shipped
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import AUTO_SPECULATE, ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft, save_draft
-from tgi_eagle.engine.loading import load_engine
+from tgi_eagle.engine.loading import load_engine, open_target, resolved
+from tgi_eagle.shims import checkpoint
+from tgi_eagle.shims.baseline import Baseline
 
 
 @pytest.fixture
@@ -163,3 +166,119 @@ def test_a_saved_draft_opens_whole_and_stores_offsets(zoo, draft):
 def test_speculate_sets_the_tree_size(model, draft, speculate, nodes):
     engine = load_engine(ModelOptions(str(model), draft=str(draft), speculate=speculate))
     assert (engine.limits.speculate, engine.head.drafter is not None) == (nodes, nodes > 0)
+
+
+@pytest.mark.parametrize("file_name", ["tiny-Q4_K_M.gguf", "sha256-0f3a"])
+def test_a_gguf_file_is_refused_as_such(model, tmp_path, file_name):
+    (tmp_path / file_name).write_bytes(b"GGUF\x03\0\0\0")
+    assert_refused(f"{file_name} is GGUF, .*safetensors", tmp_path / file_name)
+    assert_refused("is GGUF", model, draft=str(tmp_path / file_name))
+
+
+def test_a_folder_of_gguf_is_refused_as_such(model):
+    (model / "tiny.gguf").write_bytes(b"GGUF\x03\0\0\0")
+    assert open_target(ModelOptions(str(model))).prompter.takes_images
+    for name in ("model.safetensors", "config.json"):
+        (model / name).unlink()
+        assert_refused("model holds only GGUF", model)
+
+
+def test_a_repository_of_gguf_is_refused_as_such(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "snapshot_download", lambda *_, **__: tmp_path / "empty")
+    monkeypatch.setattr(checkpoint, "list_repo_files", lambda *_, **__: ["README.md", "Q8/a.gguf"])
+    assert_refused("someone/tiny holds only GGUF", "someone/tiny")
+    assert_refused("is GGUF", "someone/tiny-GGUF:Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "pattern"),
+    [
+        ("config.json", "utf-8-sig", "without a byte-order mark"),
+        ("config.json", "utf-16", "not UTF-8"),
+        ("tokenizer_config.json", "utf-8-sig", "without a byte-order mark"),
+        ("preprocessor_config.json", "utf-8-sig", "without a byte-order mark"),
+        ("chat_template.jinja", "utf-16", "not UTF-8"),
+    ],
+)
+def test_a_file_in_an_encoding_that_transformers_cannot_read(model, name, encoding, pattern):
+    (model / name).write_text((model / name).read_text(), encoding=encoding)
+    assert_refused(f"/{name}: .*{pattern}", model)
+
+
+def test_an_answer_ends_at_an_eos_id_from_any_file(model):
+    (model / "generation_config.json").write_text('{"eos_token_id": 40, "top_k": 5}', "utf-8-sig")
+    text = json.loads((model / "config.json").read_text())["text_config"]
+    edit_json(
+        model / "config.json", eos_token_id=[41, 128001], text_config=text | {"eos_token_id": 42}
+    )
+    edit_json(model / "tokenizer_config.json", eos_token="<end_of_utterance>")
+    target, expected = (
+        open_target(ModelOptions(str(model))),
+        {40, 41, 42, TOKEN["<end_of_utterance>"]},
+    )
+    assert target.eos_token_ids == expected
+    assert target.generation_config == {"eos_token_id": 40, "top_k": 5}
+    assert set(Baseline(str(model), None, None).model.generation_config.eos_token_id) == expected
+
+
+def test_a_config_that_names_no_eos_adds_none(zoo, tmp_path):
+    model = shutil.copytree(zoo.folder("llama"), tmp_path / "model")
+    (model / "generation_config.json").unlink()
+    config = json.loads((model / "config.json").read_text())
+    del config["eos_token_id"]  # transformers' default for a Llama is 2
+    (model / "config.json").write_text(json.dumps(config))
+    edit_json(model / "tokenizer_config.json", eos_token="<end_of_turn>")
+    target = open_target(ModelOptions(str(model)))
+    assert (target.eos_token_ids, target.generation_config) == ({TOKEN["<end_of_turn>"]}, {})
+
+
+@pytest.fixture
+def shipped_for_tiny(zoo, tmp_path, monkeypatch):
+    target = zoo.target("idefics3")
+    folder = tmp_path / "models" / "tiny" / "draft"
+    save_draft(random_draft(target), folder)
+    edit_json(
+        folder / "config.json", target_model_id="us/tiny", target_fingerprint=target.fingerprint
+    )
+    monkeypatch.setattr(shipped, "MODELS", tmp_path / "models")
+
+
+def test_a_copy_of_a_model_finds_its_shipped_draft(model, shipped_for_tiny, caplog):
+    engine = load_engine(resolved(ModelOptions(str(model), speculate=3)))
+    assert (engine.draft_name, engine.head.boundaries != ()) == ("shipped:tiny", True)
+    assert "lookup" not in caplog.text
+
+
+def test_a_fine_tune_is_only_offered_the_shipped_draft(model, shipped_for_tiny, caplog):
+    name = "model.text_model.layers.1.mlp.up_proj.weight"
+    edit_tensors(model, {name: load_file(model / "model.safetensors")[name] * 1.05})
+    assert load_engine(ModelOptions(str(model), speculate=3)).draft_name == "lookup"
+    assert "shape of us/tiny but other weights" in caplog.text
+    assert "--draft shipped:tiny" in caplog.text
+
+    engine = load_engine(ModelOptions(str(model), speculate=3, draft="shipped:tiny"))
+    assert engine.draft_name == "shipped:tiny"
+    assert "trained for other weights" in caplog.text
+    assert_refused("these are shipped: shipped:tiny", model, draft="shipped:huge")
+
+
+@pytest.mark.parametrize(
+    ("given", "speculate", "name", "advises"),
+    [
+        (None, 3, "lookup", True),
+        (None, 0, "none", False),
+        ("lookup", 3, "lookup", False),
+        ("none", None, "none", False),
+        ("./draft/", 3, "./draft/", False),
+    ],
+)
+def test_the_drafts_name_and_advice_for_want_of_one(
+    model, draft, monkeypatch, caplog, given, speculate, name, advises
+):
+    monkeypatch.chdir(draft.parent)
+    options = resolved(
+        ModelOptions(str(model), draft=given, speculate=speculate)
+    )  # as a shard does
+    assert load_engine(options).draft_name == name
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert sum("lookup is at work" in w and "tgi-eagle train" in w for w in warnings) == advises

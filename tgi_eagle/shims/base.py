@@ -36,6 +36,9 @@ class VisionParts:
             return kind.from_pretrained(self.checkpoint.folder)
         except (OSError, ValueError) as error:
             self.checkpoint.require("preprocessor_config.json")
+            self.checkpoint.check_for_transformers(
+                "preprocessor_config.json", "processor_config.json"
+            )
             raise SetupError(f"{self.checkpoint.folder}: {one_line(error)}") from error
 
     def module(self, prefix: str, build: Callable[[], Module]) -> Module:

@@ -38,6 +38,8 @@ class Baseline:
             kind = transformers.AutoModelForImageTextToText
         self.model = kind.from_pretrained(model_id, revision=revision, dtype=dtype).to(device)
         self._processor = _processor(model_id, revision, config.model_type, self._sees)
+        if isinstance(self._processor.chat_template, str):
+            self._processor.chat_template = self._processor.chat_template.removeprefix("\ufeff")
         tokenizer = self._processor.tokenizer if self._sees else self._processor
         checkpoint = Checkpoint.locate(model_id, revision, SETTINGS_FILES)
         # None of the checkpoint's own sampling defaults, and the same ends of an answer as ours.

@@ -4,13 +4,14 @@ import json
 import pickle
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -20,11 +21,13 @@ from tgi_eagle.layers.weights import Part, StoredTensor, Weights
 _WEIGHTS = "model.safetensors"
 SETTINGS_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 WEIGHT_FILES = ("model*.safetensors",)
+_NO_GGUF = "which is not supported; give the safetensors checkpoint that it was converted from"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    repo_id: str | None = None  # if it is from the Hub, and so holds only the files asked for
 
     @classmethod
     def locate(cls, name: str, revision: str | None, files: Sequence[str]) -> "Checkpoint":
@@ -34,14 +37,18 @@ class Checkpoint:
             if revision is not None:
                 raise SetupError(f"--revision applies to Hub models, and {name} is a folder")
             return cls(path)
+        # A file, or one of a repository's files in llama.cpp's spelling.
+        if _is_gguf_file(path) or re.search(r"\.gguf$|gguf:\w+$", name, re.IGNORECASE):
+            raise SetupError(f"{name} is GGUF, {_NO_GGUF}")
         if path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise SetupError(f"{name}: no such folder")
         try:
-            return cls(Path(snapshot_download(name, revision=revision, allow_patterns=list(files))))
+            folder = snapshot_download(name, revision=revision, allow_patterns=list(files))
         except Exception as error:  # the Hub's client raises its HTTP library's errors too
             raise SetupError(
                 f"{name} is not a folder, and the Hub did not provide it: {one_line(error)}"
             ) from error
+        return cls(Path(folder), name)
 
     @property
     def commit(self) -> str | None:
@@ -53,8 +60,18 @@ class Checkpoint:
 
     def require(self, name: str) -> Path:
         if not self.has(name):
+            if self._holds_only_gguf():
+                raise SetupError(f"{self.repo_id or self.folder} holds only GGUF, {_NO_GGUF}")
             raise SetupError(f"{self.folder / name}: no such file")
         return self.folder / name
+
+    def _holds_only_gguf(self) -> bool:
+        names = [path.name for pattern in ("*", "*/*") for path in self.folder.glob(pattern)]
+        if self.repo_id is not None:
+            with suppress(Exception):  # offline, the plainer message will do
+                names = list_repo_files(self.repo_id, revision=self.commit)
+        suffixes = {Path(name).suffix.lower() for name in names}
+        return ".gguf" in suffixes and ".safetensors" not in suffixes
 
     def read_json(self, name: str) -> dict[str, Any]:
         path = self.require(name)
@@ -65,6 +82,19 @@ class Checkpoint:
         if not isinstance(content, dict):
             raise SetupError(f"{path}: expected a JSON object")
         return content
+
+    def check_for_transformers(self, *names: str) -> None:
+        """Its errors for these files, once edited, name neither the cause nor the right file."""
+        for name in filter(self.has, names):
+            path = self.folder / name
+            try:
+                text = path.read_text(encoding="utf-8")
+            except UnicodeDecodeError as error:
+                raise SetupError(f"{path}: it is not UTF-8; save it as that") from error
+            if path.suffix == ".json":
+                self.read_json(name)
+                if text.startswith("\ufeff"):
+                    raise SetupError(f"{path}: save it as UTF-8 without a byte-order mark (BOM)")
 
     def weights(
         self,
@@ -86,6 +116,14 @@ class Checkpoint:
         }
         source = self.folder / file_name if names == [file_name] else self.folder
         return Weights(str(source), stored)
+
+
+def _is_gguf_file(path: Path) -> bool:
+    """By its content, since Ollama names its files by their hashes."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def read_pickled(source: Path | BinaryIO, path: Path) -> dict[str, Any]:

@@ -73,6 +73,7 @@ def _describe(checkpoint: Checkpoint) -> tuple[Shim, Any, DecoderSpec]:
         config = AutoConfig.from_pretrained(checkpoint.folder)
         return SHIMS[model_type], config, SHIMS[model_type].describe_decoder(config)
     except Exception as error:  # transformers' validators have no common base class
+        checkpoint.check_for_transformers("config.json")
         raise SetupError(f"{path}: {one_line(error)}") from error
 
 

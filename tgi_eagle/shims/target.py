@@ -21,6 +21,7 @@ from tgi_eagle.shims.generation_config import read_eos_token_ids, read_generatio
 from tgi_eagle.shims.image_cache import ImageCache
 from tgi_eagle.shims.prompter import Prompter
 from tgi_eagle.shims.stored import StoredModel, open_model
+from tgi_eagle.shims.template_file import check_chat_template, read_chat_template
 
 _DTYPES = {
     None: None,
@@ -88,14 +89,15 @@ def load_target(options: ModelOptions, backend: Backend, group: Group = ALONE) -
                 f"{checkpoint.require('config.json')}: the vision settings cannot be used: "
                 f"{one_line(error)}"
             ) from error
-    template, images = (
-        _chat_template(checkpoint, tokenizer),
-        ImageCache(options.image_cache_mib << 20),
-    )
+    template_path, template = read_chat_template(checkpoint, tokenizer)
+    images = ImageCache(options.image_cache_mib << 20)
+    prompter = Prompter(model.spec, tokenizer, template, vision, images)
+    if template is not None:
+        check_chat_template(prompter, template_path)
     return Target(
         **vars(model),
         decoder=Decoder(stack, model.weights),
-        prompter=Prompter(model.spec, tokenizer, template, vision, images),
+        prompter=prompter,
         tokenizer=tokenizer,
         eos_token_ids=read_eos_token_ids(checkpoint, config, tokenizer),
         generation_config=read_generation_config(checkpoint),
@@ -110,13 +112,7 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
     try:
         return AutoTokenizer.from_pretrained(checkpoint.folder)
     except Exception as error:  # the tokenizers library raises plain Exception
+        checkpoint.check_for_transformers(
+            "chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json"
+        )
         raise SetupError(f"{path}: {one_line(error)}") from error
-
-
-def _chat_template(checkpoint: Checkpoint, tokenizer: Any) -> str | None:
-    """The processor's template, which in older checkpoints is not the tokenizer's."""
-    if checkpoint.has("chat_template.json") and not checkpoint.has("chat_template.jinja"):
-        template = checkpoint.read_json("chat_template.json").get("chat_template")
-    else:
-        template = tokenizer.chat_template
-    return template.get("default") if isinstance(template, dict) else template
