@@ -2,12 +2,14 @@
 
 import json
 import re
-import threading
 from itertools import cycle
 
 import jsonschema
+import psutil
 import pytest
 
+from integration.support.processes import wait_until
+from router_adapter.routes.formats import OutputFormat
 from router_adapter.routes.tools import CallReader, Tool, call_grammar
 from tests.support.checkpoints import TOKEN
 from tests.support.driving import (
@@ -19,6 +21,7 @@ from tests.support.driving import (
     make_engine,
     make_request,
 )
+from tests.support.grammars import RUNAWAY, fits, has_ended
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine import grammar as grammar_module
 from tgi_eagle.engine.grammar import GrammarCompiler
@@ -37,9 +40,17 @@ SCHEMA = {
 }
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def compiler(zoo):
     return GrammarCompiler(zoo.target("llama"))
+
+
+def fresh_compiler(zoo):
+    """With one grammar compiled, and the process that its others descend from."""
+    compiler, before = GrammarCompiler(zoo.target("llama")), set(psutil.Process().children())
+    compiler.compile("regex", "a")
+    (first,) = set(psutil.Process().children()) - before
+    return compiler, first
 
 
 def constrained(zoo, grammar, **sampling):
@@ -89,7 +100,16 @@ def test_requests_that_share_a_grammar_do_not_share_its_state(zoo, compiler):
     [
         ("regex", "(a", "unclosed group"),
         ("regex", r"(a)\1", "backreferences"),
-        ("json", "{", "cannot be used"),
+        ("regex", "a" * 900 + "(", "unclosed group"),
+        ("regex", "a\\", "lone backslash"),
+        ("regex", "a$b", "not supported"),
+        ("regex", r"[^\s\S]", "no text fits it"),
+        ("regex", "(" * 50_000 + ")" * 50_000, "nested"),
+        ("json", "{", "not valid JSON"),
+        ("json", "[]", "must be a JSON object"),
+        ("json", '{"items":' * 200 + "{}" + "}" * 200, "nested too deeply"),
+        ("json", '{"items":' * 50_000 + "{}" + "}" * 50_000, "nested too deeply"),
+        ("json", '{"$ref": "#"}', "no text fits it"),
         ("json", '{"type": "mystery"}', "mystery"),
         ("json", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
         ("json", '{"$ref": "#/nowhere"}', "nowhere"),
@@ -100,27 +120,141 @@ def test_requests_that_share_a_grammar_do_not_share_its_state(zoo, compiler):
     ids=lambda value: value[:20],
 )
 def test_a_bad_grammar_is_refused_with_its_cause(compiler, notation, source, message):
-    with pytest.raises(RequestError, match=message):
+    with pytest.raises(RequestError, match=message) as refusal:
         compiler.compile(notation, source)
+    assert "start:" not in str(refusal.value)
 
 
-def test_a_slow_grammar_is_refused_at_its_deadline(compiler, monkeypatch):
-    released = threading.Event()
+@pytest.mark.parametrize(
+    "source",
+    [
+        "start: " + "(" * 50_000 + '"a"' + ")" * 50_000,
+        "start: T0\n" + "".join(f'T{i}: "a" T{i + 1}\n' for i in range(30_000)) + 'T30000: "a"',
+    ],
+    ids=["brackets", "chain"],
+)
+def test_deep_lark_is_refused(compiler, source):
+    with pytest.raises(RequestError, match="nested"):
+        compiler.compile("lark", source)
+
+
+def test_a_slow_grammar_is_stopped_at_its_deadline(zoo, monkeypatch):
+    compiler, first = fresh_compiler(zoo)
+    before = set(first.children())
     monkeypatch.setattr(grammar_module, "MAX_GRAMMAR_SECONDS", 0.05)
-    monkeypatch.setattr(grammar_module, "_translated", lambda *_: released.wait(60) and "")
+    monkeypatch.setattr(grammar_module, "MAX_GRAMMAR_BYTES", 2 << 30)
     with pytest.raises(RequestError, match=r"limit of 0\.05 seconds"):
-        compiler.compile("regex", "a")
-    released.set()
+        compiler.compile("regex", RUNAWAY)
+    assert not psutil.wait_procs(set(first.children()) - before, timeout=2)[1]
 
 
-def test_a_grammar_that_turns_slow_fails_its_own_request_alone(zoo, compiler, monkeypatch):
-    engine = make_engine(zoo.target("llama"))
-    slow = admit(engine, constrained(zoo, compiler.compile("regex", "a+")))
-    other = admit(engine, constrained(zoo, None))
-    monkeypatch.setattr(grammar_module, "MAX_GRAMMAR_SECONDS", -1)
+@pytest.mark.parametrize(
+    ("notation", "source", "message"),
+    [
+        ("regex", "[0-9]{5}" + RUNAWAY, "takes longer than the limit"),
+        ("lark", "start: s /a{200}/\ns: s s s s | /[a-z]/ |", r"0\.001 seconds a token"),
+    ],
+    ids=["one-token", "every-token"],
+)
+def test_a_grammar_that_turns_slow_fails_its_own_request_alone(
+    zoo, compiler, monkeypatch, notation, source, message
+):
+    engine, grammar = make_engine(zoo.target("llama")), compiler.compile(notation, source)
+    monkeypatch.setattr(grammar_module, "MAX_GRAMMAR_SECONDS", 0.3)
+    monkeypatch.setattr(grammar_module, "MAX_MEAN_TOKEN_SECONDS", 0.001)
+    slow, other = admit(engine, constrained(zoo, grammar)), admit(engine, constrained(zoo, None))
     finish(engine, slow, other)
-    assert "takes longer than the limit" in slow.error
+    assert re.search(message, slow.error)
     assert_same_answer(other, answer(make_engine(engine.target), other.request))
+
+
+def test_a_crash_in_one_answer_spares_another_with_the_same_grammar(compiler):
+    grammar = compiler.compile("regex", "yes|x[0-9]{5}" + RUNAWAY)
+    begun = grammar.copy()
+    with pytest.raises(RequestError, match="the limit of"):
+        fits(grammar, "x12345a")
+    assert fits(begun, "yes")
+    assert fits(grammar, "yes")
+
+
+def test_the_cache_is_bounded_and_its_processes_end_with_it(zoo, monkeypatch):
+    compiler, first = fresh_compiler(zoo)
+    monkeypatch.setattr(grammar_module, "_CACHED_GRAMMARS", 3)
+    running = compiler.compile("regex", "old").copy()
+    for count in range(8):
+        newest = compiler.compile("regex", f"a{{{count}}}")
+    assert compiler.compile("regex", "a{7}") is newest
+    assert fits(running, "old")
+    del running, newest
+    wait_until(lambda: len(first.children(recursive=True)) == 3)
+
+    monkeypatch.setattr(grammar_module, "_CACHED_BYTES", 1 << 20)
+    compiler.compile("json", json.dumps({"enum": [*map(str, range(10_000))]}))
+    wait_until(lambda: len(first.children(recursive=True)) == 1)
+    del compiler
+    assert not first.is_running()
+
+
+def test_workers_that_were_killed_are_replaced(zoo):
+    compiler, first = fresh_compiler(zoo)
+    for process in [*first.children(), first]:
+        process.kill()
+        wait_until(lambda process=process: has_ended(process))
+    assert fits(compiler.compile("regex", "a"), "a")
+
+
+def test_workers_load_no_torch(zoo):
+    compiler, first = fresh_compiler(zoo)
+    paths = [region.path for region in first.children()[0].memory_maps()]
+    assert any("llguidance" in path for path in paths)
+    assert not any("libtorch" in path for path in paths)
+    del compiler
+
+
+def test_a_copy_goes_on_from_where_its_original_is(compiler):
+    original = compiler.compile("regex", "a(b|c)d").copy()
+    original.advance(TOKEN["a"])
+    assert [fits(original, rest) for rest in ("bd", "cd", "abd")] == [True, True, False]
+
+
+def test_thousands_of_optional_properties_are_served(compiler):
+    inner = {"properties": {f"p{i}": {"type": "null"} for i in range(2000)}}
+    schema = {"type": "object", "properties": {"o": inner | {"additionalProperties": False}}}
+    grammar = compiler.compile("json", json.dumps(schema))
+    assert fits(grammar, '{"o": {"p0": null, "p7": null, "p1999": null}}')
+    assert not fits(grammar, '{"o": {"p0": null, "p2000": null}}')
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"whitespace_flexible": True}, {"whitespace_pattern": "[ x]*"}, {"item_separator": "[;,] *"}],
+)
+def test_x_guidance_does_not_change_the_spacing(compiler, options):
+    schema = {"type": "array", "x-guidance": options}
+    for strict in (True, False):
+        grammar = compiler.compile(*named_format(schema, strict=strict).grammar())
+        texts = ["[1, 2]", "[1,  2]", "[ 1, 2]", "[1; 2]", "[x1]"]
+        assert [text for text in texts if fits(grammar, text)] == ["[1, 2]"]
+
+
+def named_format(schema, **fields):
+    return OutputFormat(type="json_schema", json_schema={"schema": schema, **fields})
+
+
+def test_only_openais_format_is_relaxed_and_only_if_it_is_not_strict(compiler):
+    schema = {"type": "array", "uniqueItems": True, "maxItems": 2, "x-guidance": {"lenient": True}}
+    for relaxed in (named_format(schema), named_format(schema, strict=False)):
+        grammar = compiler.compile(*relaxed.grammar())
+        assert fits(grammar, "[1, 1]")
+        assert not fits(grammar, "[1, 2, 3]")
+    for grammar in (
+        named_format(schema, strict=True).grammar(),
+        named_format(schema).grammar(may_relax=False),
+        OutputFormat(type="json", value=schema).grammar(),
+        OutputFormat(type="json_schema", value={"schema": schema}).grammar(),
+    ):
+        with pytest.raises(RequestError, match="`uniqueItems` at #: it is not supported"):
+            compiler.compile(*grammar)
 
 
 CALL = '{"name": "a.b", "arguments": {"name": "ox", "legs": 4}}'
@@ -140,12 +274,10 @@ CALL = '{"name": "a.b", "arguments": {"name": "ox", "legs": 4}}'
     ],
 )
 @pytest.mark.parametrize("optional", [True, False])
-def test_the_tool_grammar_and_its_reader_agree(zoo, compiler, optional, text, is_allowed, is_call):
+def test_the_tool_grammar_and_its_reader_agree(compiler, optional, text, is_allowed, is_call):
     functions = [{"name": "a.b", "parameters": SCHEMA}, {"name": "noop"}]
     tools = [Tool(type="function", function=function) for function in functions]
-    matcher = compiler.compile(*call_grammar(tools, optional)).copy()._matcher
-    tokens = zoo.target("llama").tokenizer.encode(text, add_special_tokens=False)
-    accepted = matcher.consume_tokens(tokens) and matcher.is_accepting()
+    accepted = fits(compiler.compile(*call_grammar(tools, optional)), text)
     assert accepted == (is_allowed and (optional or is_call))
     if accepted:
         reader = CallReader()

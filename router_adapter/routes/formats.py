@@ -21,10 +21,10 @@ _FIELDS: dict[str, list[set[str]]] = {
 
 class NamedSchema(Body):
     schema_: Json = Field(default_factory=dict, alias="schema")
-    # Labels for people. The schema is always enforced, so `strict` has nothing to add.
+    strict: bool = False  # unless true, keywords that no grammar can hold are relaxed
+    # Labels for people.
     name: str = ""
     description: str = ""
-    strict: bool = True
 
 
 class OutputFormat(Body):
@@ -44,13 +44,18 @@ class OutputFormat(Body):
             raise ValueError("a regex must be a string")
         return self
 
-    def grammar(self) -> Grammar | None:
+    def grammar(self, may_relax: bool = True) -> Grammar | None:
+        """Only OpenAI's form can be relaxed, since only it has a `strict` to forbid that."""
         if self.type == "text":
             return None
         if isinstance(self.value, str):
             return Grammar("regex" if self.type == "regex" else "json", self.value)
         if self.json_schema is not None:
-            return Grammar("json", to_json(self.json_schema.schema_))
+            schema = self.json_schema.schema_
+            if self.json_schema.strict or not may_relax:
+                return Grammar("json", to_json(schema))
+            relaxed = {"json_schema": schema, "strict": False}
+            return Grammar("lark", to_json({"grammars": [relaxed]}))
         if self.value is None:
             return Grammar("json", to_json({"type": "object"}))
         if self.type != "json_schema":

@@ -158,7 +158,7 @@ def _job(service: Service, body: GenerateBody) -> Job:
         repetition_penalty=given.repetition_penalty,
         frequency_penalty=given.frequency_penalty,
         watermark=given.watermark,
-        grammar=given.grammar.grammar() if given.grammar else None,
+        grammar=given.grammar.grammar(may_relax=False) if given.grammar else None,
         top_n_tokens=given.top_n_tokens,
         prompt_logprobs=given.decoder_input_details,
         adapter=given.adapter_id,

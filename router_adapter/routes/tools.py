@@ -29,7 +29,7 @@ class Function(Body):
     name: Name
     description: str | None = None
     parameters: Json | None = None
-    strict: bool | None = None  # the schema is enforced either way
+    strict: bool | None = None  # unless true, keywords that no grammar can hold are relaxed
 
 
 class Tool(Body):
@@ -75,13 +75,28 @@ def call_grammar(tools: Sequence[Tool], optional: bool) -> Grammar:
     """Each schema is a grammar of its own, so that its `$ref`s keep their meaning."""
     starts = [f"call_{index}" for index in range(len(tools))]
     rules = [f"start: {' | '.join(starts)}{' | TEXT?' * optional}", f"TEXT: /{_NOT_A_CALL}/"]
+    schemas = []
     for index, tool in enumerate(tools):
-        opening = _OPENING.format(name=tool.function.name.replace(".", r"\."))
-        schema = {"type": "object", **(tool.function.parameters or {"additionalProperties": False})}
-        spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        rules.append(f'call_{index}: /{opening}/ arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: %json {to_json({**schema, 'x-guidance': spacing})}")
-    return Grammar("lark", "\n".join(rules))
+        function = tool.function
+        opening = _OPENING.format(name=function.name.replace(".", r"\."))
+        rules.append(f'call_{index}: /{opening}/ @arguments_{index} "}}"')
+        schemas.append(
+            {
+                "name": f"arguments_{index}",
+                "json_schema": _arguments_schema(function),
+                "label": f"tool `{function.name}`",
+                "strict": bool(function.strict),
+            }
+        )
+    return Grammar("lark", to_json({"grammars": [{"lark_grammar": "\n".join(rules)}, *schemas]}))
+
+
+def _arguments_schema(function: Function) -> Json:
+    schema = function.parameters or {"additionalProperties": False}
+    types = schema.get("type") or "object"
+    if "object" not in (types if isinstance(types, list) else [types]):
+        raise ToolError(f"tool `{function.name}`: the `type` of its `parameters` must be object")
+    return {**schema, "type": "object"}
 
 
 def _closes_the_call(arguments: str) -> bool:

@@ -1,110 +1,204 @@
-"""Holds an answer to a JSON schema, a regular expression or a Lark grammar, with llguidance."""
+"""Holds an answer to a JSON schema, a regular expression or a Lark grammar, with llguidance.
 
+llguidance can overflow its stack or run away, while it compiles and again at any token. A thread
+cannot be stopped and shares its crash, so llguidance runs only in the processes of
+`grammar_worker`: one for each grammar, and a fork of that for each answer.
+"""
+
+import json
 import math
+import os
+import socket
+import subprocess
+import sys
 import threading
 import time
-from concurrent.futures import Future
-from functools import cached_property, lru_cache
+import weakref
+from collections import OrderedDict
+from contextlib import suppress
 from typing import Literal
 
+import numpy as np
 import torch
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from torch import Tensor
 
-from tgi_eagle.core.errors import RequestError, one_line
+from tgi_eagle.core.errors import RequestError
+from tgi_eagle.engine.grammar_channel import Channel, Kind
 from tgi_eagle.shims.target import Target
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
+MAX_GRAMMAR_BYTES = 256 << 20
 MAX_GRAMMAR_SECONDS = 5.0  # to compile it, and again for any one token
+MAX_MEAN_TOKEN_SECONDS = 0.25  # since every answer in the batch waits for the mask
 
 Notation = Literal["json", "regex", "lark"]
 
-_LIMITS = LLParserLimits(verbose_errors=False)
-_MESSAGE_CHARACTERS = 300
+_CACHED_GRAMMARS = 32
+_CACHED_BYTES = 128 << 20
+_START_SECONDS = 60.0
+_WORKER_MODULE = "tgi_eagle.engine.grammar_worker"
+
+
+class _Worker:
+    """A process, which ends once nothing refers to this."""
+
+    def __init__(self, end: socket.socket, parent: "_Worker | None" = None) -> None:
+        end.settimeout(_START_SECONDS)
+        self._channel = Channel(end)
+        self._parent = parent  # it reaps this process, so it must stay
+        self._deadline = math.inf
+        self._seconds = _START_SECONDS
+        weakref.finalize(self, end.close)
+
+    @classmethod
+    def start(cls) -> "_Worker":
+        ours, theirs = socket.socketpair()
+        worker = cls(ours)
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", _WORKER_MODULE, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "TOKENIZERS_PARALLELISM": "false"},  # threads do not fork
+                start_new_session=True,  # Ctrl-C must not end the answers that are draining
+            )
+        weakref.finalize(worker, _reap, ours, process)
+        return worker
+
+    @property
+    def is_alive(self) -> bool:
+        """Only for a worker that owes no reply."""
+        return not self._channel.is_readable()
+
+    def fork(self) -> "_Worker":
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError as error:
+            raise _unusable(f"no process could be started: {error}") from error
+        with theirs, suppress(OSError):  # the fork's first reply will tell
+            self._channel.send_fork(theirs)
+        return _Worker(ours, parent=self)
+
+    def ask(self, kind: Kind, seconds: float, *arguments: object) -> None:
+        self._deadline, self._seconds = time.monotonic() + seconds, seconds
+        with suppress(OSError):  # the reply will tell
+            self._channel.send(kind, json.dumps([seconds, *arguments]).encode())
+
+    def reply(self) -> bytearray:
+        self._channel.socket.settimeout(self._seconds)
+        try:
+            kind, body, _ = self._channel.receive()
+        except OSError:
+            raise _unusable(self._cause_of_silence()) from None
+        if kind == Kind.REFUSAL:
+            raise _unusable(body.decode())
+        return body
+
+    def _cause_of_silence(self) -> str:
+        if time.monotonic() < self._deadline:
+            limit = f"{MAX_GRAMMAR_BYTES >> 20} MiB"
+            return f"it is nested too deeply, or needs more memory than the limit of {limit}"
+        if self._seconds < MAX_GRAMMAR_SECONDS:
+            return f"it takes longer than the limit of {MAX_MEAN_TOKEN_SECONDS:g} seconds a token"
+        return f"it takes longer than the limit of {self._seconds:g} seconds"
+
+
+def _reap(end: socket.socket, process: subprocess.Popen[bytes]) -> None:
+    end.close()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(MAX_GRAMMAR_SECONDS)
 
 
 class Constraint:
     """A grammar, and how far one answer has got in it."""
 
-    def __init__(self, matcher: LLMatcher, eos_token_ids: frozenset[int]) -> None:
-        self._matcher = matcher
+    def __init__(self, worker: _Worker, mask: bytearray, eos_token_ids: frozenset[int]) -> None:
+        self._worker = worker
+        self._mask: bytearray | None = mask  # None while the worker computes it
         self._eos_token_ids = eos_token_ids
+        self._seconds_left = MAX_GRAMMAR_SECONDS
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._eos_token_ids)
+        mask = self._await_mask()
+        return Constraint(self._worker.fork(), mask, self._eos_token_ids)
 
     def masked(self, logits: Tensor) -> Tensor:
         """`[vocab_size]`, with minus infinity for each token that may not come next."""
-        started = time.monotonic()
-        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
-        if self._matcher.is_error():
-            raise _unusable(self._matcher.get_error())
-        if time.monotonic() - started > MAX_GRAMMAR_SECONDS:
-            raise _too_slow()
-        return logits.masked_fill(allowed[: len(logits)] == 0, -math.inf)
+        bits = np.frombuffer(self._await_mask(), dtype=np.uint8)
+        allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
+        return logits.masked_fill(torch.from_numpy(allowed == 0), -math.inf)
 
     def advance(self, token: int) -> None:
-        if token not in self._eos_token_ids and not self._matcher.consume_token(token):
-            raise _unusable(self._matcher.get_error())
+        """Does not wait: the next mask is computed while the model runs."""
+        if token not in self._eos_token_ids:
+            self._await_mask()
+            self._mask = None
+            earned = self._seconds_left + MAX_MEAN_TOKEN_SECONDS
+            self._seconds_left = min(earned, MAX_GRAMMAR_SECONDS)
+            self._worker.ask(Kind.ADVANCE, self._seconds_left, token)
+
+    def _await_mask(self) -> bytearray:
+        if self._mask is None:
+            started = time.monotonic()
+            self._mask = self._worker.reply()
+            self._seconds_left = max(0, self._seconds_left - (time.monotonic() - started))
+        return self._mask
 
 
 class GrammarCompiler:
     def __init__(self, target: Target) -> None:
         self._target = target
+        self._first_worker: _Worker | None = None
+        self._start_lock, self._cache_lock = threading.Lock(), threading.Lock()
         # A request is read once to check it, and again for each of its choices.
-        self.compile = lru_cache(maxsize=32)(self._compile)
+        # Each constraint comes with its bytes of memory.
+        self._cache: OrderedDict[tuple[Notation, str], tuple[Constraint, int]] = OrderedDict()
 
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        target = self._target
-        try:
-            return LLTokenizer(
-                target.tokenizer.backend_tokenizer.to_str(),
-                n_vocab=max(target.spec.vocab_size, len(target.tokenizer)),
-                eos_token=sorted(target.eos_token_ids),
-            )
-        except ValueError as error:
-            raise _unusable(f"this model's tokenizer is not supported: {error}") from error
-
-    def _compile(self, notation: Notation, source: str) -> Constraint:
+    def compile(self, notation: Notation, source: str) -> Constraint:
+        """The result is shared, so an answer advances a copy."""
         if len(source) > MAX_GRAMMAR_CHARACTERS:
             raise _unusable(f"it exceeds the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
-        tokenizer, compiled = self._tokenizer, Future[LLMatcher]()
-
-        def build() -> None:
-            try:
-                grammar = _translated(notation, source)
-                compiled.set_result(LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS))
-            except ValueError as error:
-                compiled.set_exception(_unusable(str(error)))
-
-        # A thread cannot be stopped, only left behind; llguidance's own limits then end it.
-        threading.Thread(target=build, daemon=True).start()
-        try:
-            matcher = compiled.result(MAX_GRAMMAR_SECONDS)
-        except TimeoutError:
-            raise _too_slow() from None
-        constraint = Constraint(matcher, self._target.eos_token_ids)
-        constraint.masked(torch.zeros(1))  # some faults show only in the first mask
+        key = (notation, source)
+        with self._cache_lock:
+            if (cached := self._cache.get(key)) and cached[0]._worker.is_alive:
+                self._cache.move_to_end(key)
+                return cached[0]
+        worker = self._with_tokenizer().fork()
+        worker.ask(Kind.COMPILE, MAX_GRAMMAR_SECONDS, MAX_GRAMMAR_BYTES, notation, source)
+        size = int(worker.reply())
+        constraint = Constraint(worker, worker.reply(), self._target.eos_token_ids)
+        with self._cache_lock:
+            self._cache[key] = (constraint, size)
+            self._cache.move_to_end(key)
+            while len(self._cache) > 1 and self._is_overfull():
+                self._cache.popitem(last=False)
         return constraint
 
+    def _is_overfull(self) -> bool:
+        total = sum(size for _, size in self._cache.values())
+        return len(self._cache) > _CACHED_GRAMMARS or total > _CACHED_BYTES
 
-def _translated(notation: Notation, source: str) -> str:
-    if notation == "json":
-        # Fixed spacing: given the freedom, small models write whitespace until they run out.
-        return LLMatcher.grammar_from_json_schema(
-            source,
-            defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-        )
-    if notation == "regex":  # as in TGI, \d, \w and \s stand for ASCII characters only
-        source = f"start: /{regex_to_lark(source, 'dws')}/"
-    return LLMatcher.grammar_from_lark(source)
+    def _with_tokenizer(self) -> _Worker:
+        """The worker that all others descend from. It starts when the first grammar comes."""
+        target = self._target
+        with self._start_lock:
+            if self._first_worker is None or not self._first_worker.is_alive:
+                try:
+                    worker = _Worker.start()
+                except OSError as error:
+                    raise _unusable(f"no process could be started: {error}") from error
+                worker.ask(
+                    Kind.LOAD,
+                    _START_SECONDS,
+                    target.tokenizer.backend_tokenizer.to_str(),
+                    max(target.spec.vocab_size, len(target.tokenizer)),
+                    sorted(target.eos_token_ids),
+                )
+                worker.reply()
+                self._first_worker = worker
+            return self._first_worker
 
 
 def _unusable(cause: str) -> RequestError:
-    cause = one_line(ValueError(cause))[:_MESSAGE_CHARACTERS]
     return RequestError(f"the grammar cannot be used: {cause}")
-
-
-def _too_slow() -> RequestError:
-    return _unusable(f"it takes longer than the limit of {MAX_GRAMMAR_SECONDS:g} seconds")

@@ -86,7 +86,7 @@ class Batches:
         for request_id, arrival in arrivals.items():
             try:
                 if isinstance(arrival, RequestError):
-                    raise arrival
+                    raise RequestError(str(arrival))  # or it would hold this frame in a cycle
                 batch[request_id] = self._engine.admit(arrival)
             except RequestError as error:
                 self._report_failure(result, request_id, str(error))

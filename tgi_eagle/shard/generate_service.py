@@ -154,7 +154,7 @@ class GenerateService:
         try:
             request = self._reader.read(message, options)
         except RequestError as error:
-            return error
+            return RequestError(str(error))  # its traceback would keep the whole batch alive
         except Exception as error:
             logger.exception("Request %d could not be read", message.id)
             return RequestError(f"the request could not be read: {one_line(error)}")
