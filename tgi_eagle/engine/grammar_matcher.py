@@ -18,7 +18,7 @@ from tgi_eagle.core.errors import RequestError
 
 Json = dict[str, Any]
 
-# The defaults for one token end an answer midway if an object has some 400 optional properties.
+# The defaults for one token end an answer midway if an object has 500 optional properties.
 # The worker's limits on time and memory stand in for them.
 _LIMITS = LLParserLimits(
     max_items_in_row=1_000_000,
