@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, chat_parts
+from tests.support.checkpoints import EOS_IDS, FAMILIES, VISION_FAMILIES, chat_parts
 from tests.support.driving import admit, answer, finish, make_engine, make_request, token_ids
 from tests.support.gpu import PLACES, HostReads, cuda_backend, cuda_target
 from tgi_eagle.backends.reference import ReferenceBackend
@@ -70,6 +70,15 @@ def test_a_changing_batch_gives_the_references_tokens(zoo, family):
     assert sum(sequence.stats.accepted for sequence in running) > 3
     assert (engine.head.failures, engine.pool.free_slots) == (0, engine.pool.capacity)
     assert target.backend.recorder.replays > target.backend.recorder.graphs > 2
+
+
+@pytest.mark.interpreted
+def test_a_bias_and_min_tokens_hold_on_the_device(zoo):
+    target = cuda_target(zoo, "llama", "cpu")
+    options = {"ignore_eos": False, "min_tokens": 3, "sampling": {"logit_bias": {EOS_IDS[0]: 100}}}
+    sequence = answer(make_engine(target), make_request(target, ["a"], 9, **options))
+    theirs = {"min_new_tokens": 3, "sequence_bias": {(EOS_IDS[0],): 100.0}}
+    assert token_ids(sequence) == zoo.oracle("llama").greedy(["a"], 9, **theirs)
 
 
 @pytest.mark.gpu
@@ -141,8 +150,10 @@ def test_the_device_chooses_as_the_host_does(place):
         {"top_p": 0.6},
         {"typical_p": 0.5},
         {"top_k": 900, "top_p": 0.95, "typical_p": 0.8},
+        {"min_p": 0.1},
+        {"min_p": 0.02, "top_k": 200, "top_p": 0.8},
     ]
-    options = [SamplingOptions(True, seed, 0.8, **shapes[seed % 5]) for seed in range(200)] + [
+    options = [SamplingOptions(True, seed, 0.8, **shapes[seed % 7]) for seed in range(200)] + [
         SamplingOptions()
     ] * 2
     logits = 2 * torch.randn(len(options), 300, generator=generator)

@@ -72,16 +72,21 @@ def test_a_running_answer_goes_on_between_the_tiles_of_a_picture(zoo):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_prompt_logprobs_are_the_targets_even_if_the_prompt_is_cached(zoo, family, budget):
     parts = [*chat_parts(2 if family in VISION_FAMILIES else 0), " and on" * 12]
-    request = make_request(zoo.target(family), parts, 2, prompt_logprobs=True)
+    request = make_request(
+        zoo.target(family), parts, 2, prompt_logprobs=True, prompt_top_n_tokens=3
+    )
     engine = make_engine(zoo.target(family), max_prefill_tokens=budget)
     tokens = torch.tensor(request.prompt.tokens)
-    expected = (
-        zoo.oracle(family).run(parts, []).logits.log_softmax(1)[:-1].gather(1, tokens[1:, None])
-    )
+    logprobs = zoo.oracle(family).run(parts, []).logits.log_softmax(1)[:-1]
+    expected = logprobs.gather(1, tokens[1:, None])
     for _ in range(2):
         first, *rest = answer(engine, request).scored_prompt()
         assert (first.id, math.isnan(first.logprob)) == (tokens[0], True)
         assert [token.logprob for token in rest] == pytest.approx(expected[:, 0].tolist(), abs=1e-3)
+        top_ids = torch.tensor([[each.id for each in token.top] for token in rest])
+        top = torch.tensor([[each.logprob for each in token.top] for token in rest])
+        for theirs in (logprobs.topk(3).values, logprobs.gather(1, top_ids)):
+            torch.testing.assert_close(top, theirs, atol=1e-3, rtol=0)
 
 
 def test_max_batch_size_holds_the_others_back(zoo):

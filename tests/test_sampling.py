@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.checkpoints import chat_parts
+from tests.support.checkpoints import EOS_IDS, chat_parts
 from tests.support.driving import (
     ScriptedDrafter,
     answer,
@@ -26,9 +26,13 @@ from tgi_eagle.engine.request import SamplingOptions, Watermark
 from tgi_eagle.engine.sampling import Sampler
 from tgi_eagle.speculate.eagle import EagleDrafter
 
-PROCESSORS = {
+PROCESSORS = {  # in vLLM's order
+    "logit_bias": lambda biases: transformers.SequenceBiasLogitsProcessor(
+        {(token,): bias for token, bias in biases.items()}
+    ),
     "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
     "temperature": transformers.TemperatureLogitsWarper,
+    "min_p": transformers.MinPLogitsWarper,
     "top_k": transformers.TopKLogitsWarper,
     "top_p": transformers.TopPLogitsWarper,
     "typical_p": transformers.TypicalLogitsWarper,
@@ -70,6 +74,10 @@ def assert_frequencies_fit(counts, probabilities):
         {"top_p": 0.3},
         {"top_p": 0.97},  # a nucleus of several hundred
         {"typical_p": 0.4},
+        {"min_p": 0.05},
+        {"min_p": 1.0},
+        {"temperature": 2.0, "min_p": 0.2, "top_k": 500, "top_p": 0.7},
+        {"logit_bias": {5: 4.0, 7: -100.0, 999: 9.5}, "repetition_penalty": 1.5},
         {"repetition_penalty": 1.7},
         {
             "repetition_penalty": 1.3,
@@ -160,6 +168,21 @@ def test_the_watermark_is_that_of_transformers_with_a_draft_too(zoo, gamma, delt
     )
 
 
+def test_bias_and_min_tokens_are_those_of_transformers_with_a_draft_too(zoo):
+    target, oracle, parts = zoo.target("llama"), zoo.oracle("llama"), chat_parts(0)
+    biases = {EOS_IDS[0]: 100.0, oracle.greedy(parts, 1)[0]: -100.0}
+    request = make_request(
+        target, parts, 40, ignore_eos=False, min_tokens=9, sampling={"logit_bias": biases}
+    )
+    plain = answer(make_engine(target), request)
+    theirs = {(token,): bias for token, bias in biases.items()}
+    assert token_ids(plain) == oracle.greedy(parts, 40, sequence_bias=theirs, min_new_tokens=9)
+    assert len(plain.answer) == 10
+    speculated = answer(make_engine(target, ScriptedDrafter([plain], repeat(4))), request)
+    assert speculated.stats.accepted > 5
+    assert_same_answer(speculated, plain)
+
+
 def test_the_repetition_penalty_over_a_whole_answer(zoo):
     target, parts = zoo.target("llama"), chat_parts(0)
     request = make_request(
@@ -177,6 +200,7 @@ def test_the_repetition_penalty_over_a_whole_answer(zoo):
         {"temperature": math.nan},
         {"top_p": 1.5},
         {"typical_p": -1},
+        {"min_p": 1.5},
         {"repetition_penalty": math.inf},
         {"frequency_penalty": math.nan},
         {"seed": 2**64},

@@ -1,6 +1,6 @@
 """Chooses a token at every node at once, on the device, and reads a whole step back in one go.
 
-It follows `Sampler`, for the requests whose choices do not depend on the tokens before them.
+It follows `Sampler`, for the requests that have no penalty, bias or mask.
 """
 
 import math
@@ -43,7 +43,7 @@ def settle(batch: Sequence[Rows], step: Step, logits: Tensor, backend: Backend) 
     first = 0
     for rows in batch:
         own, request = slice(first, first := first + len(rows.tree_rows)), rows.sequence.request
-        if request.grammar or request.sampling.reads_history:
+        if rows.sequence.sampler.changes_logits:
             outcomes.append(logits[own].cpu())
         else:
             outcomes.append([_as_choice(line, top_n, request.top_n_tokens) for line in chosen[own]])
@@ -79,6 +79,9 @@ def _choose(
         ]
         samples, heat, top_k, top_p, typical_p = backend.upload(torch.tensor(settings)).T[..., None]
         scores = (logits - best) / heat
+        if any(each.min_p for each in options):
+            min_p = backend.upload(torch.tensor([each.min_p for each in options]))[:, None]
+            scores = scores.masked_fill(scores < min_p.log(), -math.inf)
         if any(each.top_k or each.top_p < 1 for each in options):
             ranked, order = scores.sort(dim=1, descending=True)
             scores = scores.masked_fill(scores < ranked.gather(1, top_k.long() - 1), -math.inf)

@@ -185,9 +185,8 @@ class Engine:
         offset, stop = rows.first - sequence.cached, min(wanted.stop, sequence.cached + rows.chain)
         for start in range(wanted.start, stop, _SCORED_ROWS):
             end = min(start + _SCORED_ROWS, stop)
-            logits = self.head.logits(hidden[offset + start : offset + end]).cpu()
-            pairs = zip(logits, sequence.context.tokens[start + 1 : end + 1], strict=True)
-            sequence.prompt_logprobs += [float(row.log_softmax(0)[token]) for row, token in pairs]
+            for logits in self.head.logits(hidden[offset + start : offset + end]).cpu():
+                sequence.score_prompt_token(logits)
 
     def _accept(self, rows: Rows, outcomes: Outcomes) -> list[int]:
         """Emits tokens. Returns the accepted nodes below the root."""

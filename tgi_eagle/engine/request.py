@@ -1,6 +1,7 @@
 """What a caller asks of the engine, and what it gets back."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -17,7 +18,7 @@ class Watermark(NamedTuple):
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    """TGI's parameters, and OpenAI's two penalties."""
+    """TGI's parameters, OpenAI's two penalties and bias, and vLLM's `min_p`."""
 
     do_sample: bool = False
     seed: int = 0
@@ -30,6 +31,8 @@ class SamplingOptions:
     answer_count_penalty: float = 0.0  # times its count in the answer
     answer_presence_penalty: float = 0.0  # once, if it is in the answer
     watermark: Watermark | None = None
+    min_p: float = 0.0  # the least share of the likeliest token's probability
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, valid, rule in (
@@ -38,6 +41,7 @@ class SamplingOptions:
             ("top_k", self.top_k >= 0, "0 or more"),
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("typical_p", 0 < self.typical_p <= 1, "above 0 and at most 1"),
+            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
             ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0"),
             ("frequency_penalty", math.isfinite(self.frequency_penalty), "finite"),
             ("answer_count_penalty", math.isfinite(self.answer_count_penalty), "finite"),
@@ -55,7 +59,7 @@ class SamplingOptions:
 
     @property
     def narrows(self) -> bool:
-        return (self.top_k, self.top_p, self.typical_p) != (0, 1, 1)
+        return (self.min_p, self.top_k, self.top_p, self.typical_p) != (0, 0, 1, 1)
 
     @property
     def reads_history(self) -> bool:
@@ -80,10 +84,18 @@ class Request:
     grammar: Constraint | None = None
     prompt_logprobs: bool = False
     adapter: int = 0  # its number among the target's; 0: none
+    prompt_top_n_tokens: int = 0  # with `prompt_logprobs`
+    min_tokens: int = 0  # nothing but the length limit ends an answer within these
+    stop_token_ids: frozenset[int] = frozenset()  # end the answer as EOS does
+    skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
             raise RequestError("`max_new_tokens` must be at least 1")
+        if self.min_tokens > self.max_new_tokens:
+            raise RequestError(
+                f"`min_tokens` is {self.min_tokens}, and the answer may have {self.max_new_tokens}"
+            )
         if "" in self.stop_sequences:
             raise RequestError("a stop sequence must not be empty")
 

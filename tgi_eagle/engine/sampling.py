@@ -25,6 +25,13 @@ class Choice(NamedTuple):
     top: list[tuple[int, float]]
 
 
+class MinTokens(NamedTuple):
+    """Tokens that may not be chosen until the answer has some length."""
+
+    length: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+
+
 class Sampler:
     def __init__(
         self,
@@ -33,6 +40,7 @@ class Sampler:
         top_n: int,
         grammar: Constraint | None = None,
         ranker: Ranker | None = None,
+        min_tokens: MinTokens | None = None,
     ) -> None:
         self._ranker = ranker or Ranker()
         self._options = options
@@ -42,6 +50,22 @@ class Sampler:
         self._length = len(prompt_tokens)
         self._counts = Counter(prompt_tokens)
         self._answer_counts: Counter[int] = Counter()
+        min_tokens = min_tokens or MinTokens()
+        self._min_length = len(prompt_tokens) + min_tokens.length
+        self._stop_ids = torch.tensor(list(min_tokens.stop_token_ids), dtype=torch.long)
+        self._bias_ids = torch.tensor(list(options.logit_bias), dtype=torch.long)
+        self._biases = torch.tensor(list(options.logit_bias.values()), dtype=torch.float32)
+
+    @property
+    def changes_logits(self) -> bool:
+        """Whether the next choices need more than a temperature and a narrowing."""
+        options = self._options
+        return (
+            self._grammar is not None
+            or options.reads_history
+            or bool(options.logit_bias)
+            or self._length < self._min_length
+        )
 
     def choose(self, logits: Tensor | Choice) -> Choice:
         """Picks the next token from `[vocab_size]`, unless that is done, and remembers it."""
@@ -61,9 +85,13 @@ class Sampler:
         temperature = options.temperature if options.samples else 1.0
         if options.watermark is not None:
             logits = _watermarked(logits, self._previous, options.watermark)
+        if options.logit_bias:
+            logits = logits.index_add(0, self._bias_ids, self._biases)
         scores = self._penalised(logits)
         if self._grammar is not None:
             scores = self._grammar.masked(scores)
+        if self._length < self._min_length:
+            scores = _without(scores, self._stop_ids)
         if not (ranked := ranker.likeliest(scores, 1, temperature)):
             return Choice(NO_TOKEN, math.nan, [])
 
@@ -112,14 +140,21 @@ def _watermarked(logits: Tensor, previous: int, watermark: Watermark) -> Tensor:
     return logits.index_put((green,), logits[green] + watermark.delta)
 
 
+def _without(scores: Tensor, token_ids: Tensor) -> Tensor:
+    """Unless they are all that is left: a finished grammar allows only EOS."""
+    rest = scores.index_fill(0, token_ids[token_ids < len(scores)], -math.inf)
+    return scores if rest.max() == -math.inf else rest
+
+
 def _as_tensors(counts: Counter[int]) -> tuple[Tensor, Tensor]:
     return torch.tensor(list(counts)), torch.tensor(list(counts.values()), dtype=torch.float32)
 
 
 def _narrowed(scores: Tensor, options: SamplingOptions) -> tuple[Tensor, Tensor]:
-    """The ids and scores of the tokens that top-k, top-p and typical-p leave, in that order."""
+    """The ids and scores of the tokens that min-p, top-k, top-p and typical-p leave, in turn."""
     token_ids = torch.arange(len(scores))
     for applies, keep, setting in (
+        (options.min_p > 0, _min_p, options.min_p),
         (0 < options.top_k < len(scores), _top_k, options.top_k),
         (options.top_p < 1, _top_p, options.top_p),
         (options.typical_p < 1, _typical, options.typical_p),
@@ -130,8 +165,13 @@ def _narrowed(scores: Tensor, options: SamplingOptions) -> tuple[Tensor, Tensor]
     return token_ids, scores
 
 
+def _min_p(scores: Tensor, share: float) -> Tensor:
+    return (scores >= scores.max() + math.log(share)).nonzero().flatten()
+
+
 def _top_k(scores: Tensor, count: float) -> Tensor:
-    return (scores >= scores.topk(int(count)).values[-1]).nonzero().flatten()
+    least = scores.topk(min(int(count), len(scores))).values[-1]
+    return (scores >= least).nonzero().flatten()
 
 
 def _top_p(scores: Tensor, mass: float) -> Tensor:

@@ -61,6 +61,7 @@ class Scheduler:
                 return False
         self.prefixes.restore(sequence)
         if not sequence.answer:
+            sequence.reused_prompt_tokens = sequence.cached
             self._statistics.reused_prompt_tokens += sequence.cached
         return True
 
