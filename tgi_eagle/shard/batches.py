@@ -117,6 +117,7 @@ class Batches:
                 report, stats = result.reports.by_request[request_id], batch.pop(request_id).stats
                 report.steps, report.drafted = stats.steps, stats.drafted
                 report.accepted = stats.accepted
+                report.cached_tokens = sequence.reused_prompt_tokens
 
     def _merge(self, batch_id: int, running_ids: list[int], new_ids: Collection[int]) -> _Batch:
         if unknown := set(running_ids) - self._batches.keys():

@@ -1,8 +1,8 @@
 """The calls of eagle.v1. None of them waits for a step."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 
 import grpc
 from prometheus_client import generate_latest
@@ -11,25 +11,17 @@ from tgi_eagle.core.cancellation import cancellable
 from tgi_eagle.core.errors import RequestError, TemplateError
 from tgi_eagle.core.memory import peak_memory_bytes
 from tgi_eagle.engine.engine import Engine
+from tgi_eagle.engine.text import Vocabulary
 from tgi_eagle.shard.batches import Batches
 from tgi_eagle.shard.metrics import engine_registry
 from tgi_eagle.shard.reader import RequestReader
 from tgi_eagle.shims.prompter import MAX_IMAGES
+from tgi_eagle.shims.text_encoder import token_spans
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
+from tgi_eagle.wire.transport import REVISION
 
 Context = grpc.ServicerContext
-
-
-@contextmanager
-def _refusals(context: Context) -> Iterator[None]:
-    try:
-        with cancellable(context.is_active):
-            yield
-    except TemplateError as error:
-        context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:1000])
-    except RequestError as error:
-        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
 
 
 class EagleService:
@@ -37,40 +29,41 @@ class EagleService:
         self._engine = engine
         self._reader = reader
         self._batches = batches
+        self._vocabulary = Vocabulary(engine.target.tokenizer)
+        self._checks: set[Context] = set()
         self._registry = engine_registry(engine)
 
     def Check(self, request: eagle.CheckRequest, context: Context) -> eagle.CheckResponse:
         message, reader = request.request, self._reader
         stopping = message.stopping_parameters
         fill = stopping.max_new_tokens == 0
-        stopping.max_new_tokens = max(stopping.max_new_tokens, 1)
-        with _refusals(context):
+        if fill:
+            stopping.max_new_tokens = max(request.options.min_tokens, 1)
+        with self._checking(context):
             if request.messages:
-                content = reader.render_chat(request.messages, request.tools_json)
-                message.input_chunks.CopyFrom(content)
+                message.input_chunks.CopyFrom(reader.render_chat(request))
                 message.add_special_tokens = False
             checked = reader.read(message, request.options)
             reader.check_lengths(checked)
             self._engine.limits.check(checked)
         if fill:
             stopping.max_new_tokens = reader.max_total_tokens - len(checked.prompt.tokens)
-        return eagle.CheckResponse(request=message, prompt_tokens=len(checked.prompt.tokens))
+        response = eagle.CheckResponse(request=message, prompt_tokens=len(checked.prompt.tokens))
+        if request.options.prompt_token_ids:
+            response.prompt_text = self._vocabulary.decode(checked.prompt.tokens)
+        return response
 
     def Tokenize(self, request: v3.Request, context: Context) -> eagle.TokenizeResponse:
-        with _refusals(context):
-            ids = self._reader.prompt(request).tokens
         text = "".join(chunk.text for chunk in request.input_chunks.chunks) or request.inputs
-        # Unlike `encode`, this frees the GIL.
-        [encoding] = self._engine.target.tokenizer.backend_tokenizer.encode_batch(
-            [text], add_special_tokens=request.add_special_tokens
-        )
-        spans = encoding.offsets if encoding.ids == ids else [(0, 0)] * len(ids)
-        bytes_before = [0, *accumulate(len(character.encode()) for character in text)]
-        return eagle.TokenizeResponse(
-            ids=ids,
-            starts=[bytes_before[start] for start, _ in spans],
-            stops=[bytes_before[stop] for _, stop in spans],
-        )
+        with self._checking(context):
+            ids = self._reader.prompt(request).tokens
+            spans = token_spans(
+                self._engine.target.tokenizer, text, request.add_special_tokens, ids
+            )
+        response = eagle.TokenizeResponse(ids=ids)
+        response.starts.extend(spans[:, 0].tolist())
+        response.stops.extend(spans[:, 1].tolist())
+        return response
 
     def Metrics(self, request: eagle.MetricsRequest, context: Context) -> eagle.MetricsResponse:
         return eagle.MetricsResponse(exposition=generate_latest(self._registry))
@@ -93,4 +86,21 @@ class EagleService:
             cache_tokens=engine.pool.capacity,
             free_cache_tokens=engine.pool.free_slots,
             peak_memory_bytes=peak_memory_bytes(),
+            revision=REVISION,
+            draft=engine.draft_name,
+            generation_config_json=json.dumps(target.generation_config),
+            abandoned_checks=sum(not check.is_active() for check in self._checks.copy()),
         )
+
+    @contextmanager
+    def _checking(self, context: Context) -> Iterator[None]:
+        self._checks.add(context)
+        try:
+            with cancellable(context.is_active):
+                yield
+        except TemplateError as error:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:1000])
+        except RequestError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
+        finally:
+            self._checks.discard(context)

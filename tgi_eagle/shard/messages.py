@@ -17,10 +17,13 @@ def write_generation(request_id: int, sequence: Sequence, first: int) -> v3.Gene
     """The answer's tokens from number `first` on, of a sequence that has not failed."""
     tokens = sequence.answer[first:]
     generation = v3.Generation(request_id=request_id, tokens=_tokens(tokens))
-    if first == 0 and sequence.request.prompt_logprobs:
-        generation.prefill_tokens.CopyFrom(_tokens(sequence.scored_prompt()))
     if sequence.request.top_n_tokens:
         generation.top_tokens.extend(_tokens(token.top) for token in tokens)
+    if first == 0 and sequence.request.prompt_logprobs:
+        prompt = sequence.scored_prompt()
+        generation.prefill_tokens.CopyFrom(_tokens(prompt))
+        if sequence.request.prompt_top_n_tokens:
+            generation.top_tokens.extend(_tokens(token.top) for token in prompt)
     if sequence.finish_reason:
         ending = generation.generated_text
         ending.text, ending.generated_tokens = sequence.text, len(sequence.answer)

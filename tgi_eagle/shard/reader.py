@@ -1,7 +1,7 @@
 """Reads protobuf requests as the engine's."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from tgi_eagle.core.chat import Message
 from tgi_eagle.core.errors import RequestError
@@ -23,12 +23,15 @@ class RequestReader:
         self.max_total_tokens = engine.limits.max_total_tokens
         self.max_input_tokens = self.max_total_tokens - 1
         self._prompter = engine.target.prompter
+        self._vocab_size = engine.target.spec.vocab_size
         self._grammars = GrammarCompiler(engine.target)
         self._watermark = watermark
         self._adapters = {name: number for number, name in enumerate(engine.target.adapters, 1)}
 
     def read(self, message: v3.Request, options: eagle.Options) -> Request:
         chooser, stopping = message.parameters, message.stopping_parameters
+        self._check_token_ids("logit_bias", options.logit_bias)
+        self._check_token_ids("stop_token_ids", options.stop_token_ids)
         sampling = SamplingOptions(
             do_sample=chooser.do_sample,
             seed=chooser.seed,
@@ -41,9 +44,14 @@ class RequestReader:
             answer_count_penalty=options.answer_count_penalty,
             answer_presence_penalty=options.answer_presence_penalty,
             watermark=self._watermark if chooser.watermark else None,
+            min_p=options.min_p,
+            logit_bias=dict(options.logit_bias),
         )
+        token_ids = options.prompt_token_ids
         return Request(
-            self.prompt(message, self.max_input_tokens),
+            self._prompter.from_token_ids(token_ids)
+            if token_ids
+            else self.prompt(message, self.max_input_tokens),
             max_new_tokens=stopping.max_new_tokens,
             sampling=sampling,
             stop_sequences=tuple(stopping.stop_sequences),
@@ -54,6 +62,10 @@ class RequestReader:
             prompt_logprobs=message.prefill_logprobs,
             # TGI sends a chat's `model` here, and means the base model by any other name.
             adapter=self._adapters.get(message.adapter_id, 0),
+            prompt_top_n_tokens=message.top_n_tokens if options.prompt_top_tokens else 0,
+            min_tokens=options.min_tokens,
+            stop_token_ids=frozenset(options.stop_token_ids),
+            skip_special_tokens=not options.keep_special_tokens,
         )
 
     def prompt(self, message: v3.Request, max_tokens: int | None = None) -> Prompt:
@@ -62,12 +74,20 @@ class RequestReader:
             parts, message.add_special_tokens, message.truncate or None, max_tokens
         )
 
-    def render_chat(self, messages: Iterable[eagle.ChatMessage], tools_json: str) -> v3.Input:
+    def render_chat(self, check: eagle.CheckRequest) -> v3.Input:
         chat = [
-            Message(m.role, _parts(m.content), json.loads(m.extra_json or "{}")) for m in messages
+            Message(m.role, _parts(m.content), json.loads(m.extra_json or "{}"))
+            for m in check.messages
         ]
+        parts = self._prompter.template.render(
+            chat,
+            json.loads(check.tools_json or "null"),
+            open_answer=check.chat_ending == eagle.CHAT_ENDING_NEW_TURN,
+            continue_final_message=check.chat_ending == eagle.CHAT_ENDING_OPEN,
+            variables=json.loads(check.template_variables_json or "null"),
+        )
         content = v3.Input()
-        for part in self._prompter.template.render(chat, json.loads(tools_json or "null")):
+        for part in parts:
             if isinstance(part, str):
                 content.chunks.add(text=part)
             else:
@@ -85,6 +105,12 @@ class RequestReader:
             raise RequestError(
                 f"{prompt} prompt tokens and {answer} new tokens exceed the limit of "
                 f"{self.max_total_tokens} total tokens (--max-total-tokens)"
+            )
+
+    def _check_token_ids(self, field: str, token_ids: Collection[int]) -> None:
+        if (token := max(token_ids, default=0)) >= self._vocab_size:
+            raise RequestError(
+                f"`{field}` has the token id {token}, and the last is {self._vocab_size - 1}"
             )
 
     def _grammar(

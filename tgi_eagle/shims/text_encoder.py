@@ -6,6 +6,9 @@ from array import array
 from collections import OrderedDict
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tgi_eagle.core.cancellation import raise_if_cancelled
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.semaphore import WeightedSemaphore
@@ -94,3 +97,22 @@ class TextEncoder:
             self._long_texts[key] = array("i", tokens)
             if len(self._long_texts) > _REMEMBERED_TEXTS:
                 self._long_texts.popitem(last=False)
+
+
+def token_spans(
+    tokenizer: Any, text: str, add_special_tokens: bool, tokens: list[int]
+) -> NDArray[np.int64]:
+    """`[tokens, 2]`: where each starts and stops in the text's UTF-8. Zero if they are not its."""
+    spans = np.zeros((len(tokens), 2), np.int64)
+    with _characters_in_flight.hold(len(text)):
+        # Unlike `encode` and `offsets`, these calls let other threads run.
+        (encoding,) = tokenizer.backend_tokenizer.encode_batch(
+            [text], add_special_tokens=add_special_tokens
+        )
+        if encoding.ids == tokens:
+            for index in range(len(tokens)):
+                spans[index] = encoding.token_to_chars(index) or (0, 0)
+        del encoding  # while its memory is still counted
+    data = np.frombuffer(text.encode(), np.uint8)
+    character_starts = np.append(np.flatnonzero(data & 0xC0 != 0x80), len(data))
+    return character_starts[spans]

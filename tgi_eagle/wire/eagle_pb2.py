@@ -25,45 +25,51 @@ _sym_db = _symbol_database.Default()
 from tgi_eagle.wire import generate_pb2 as tgi__eagle_dot_wire_dot_generate__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atgi_eagle/wire/eagle.proto\x12\x08\x65\x61gle.v1\x1a\x1dtgi_eagle/wire/generate.proto\"\x84\x01\n\x07Options\x12\x16\n\tspeculate\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x14\x61nswer_count_penalty\x18\x02 \x01(\x02\x12\x1f\n\x17\x61nswer_presence_penalty\x18\x03 \x01(\x02\x12\x14\n\x0clark_grammar\x18\x04 \x01(\x08\x42\x0c\n\n_speculate\"\xa5\x01\n\x0c\x42\x61tchOptions\x12\x39\n\nby_request\x18\x01 \x03(\x0b\x32%.eagle.v1.BatchOptions.ByRequestEntry\x12\x15\n\rburst_seconds\x18\x02 \x01(\x02\x1a\x43\n\x0e\x42yRequestEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.eagle.v1.Options:\x02\x38\x01\"T\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12#\n\x07\x63ontent\x18\x02 \x01(\x0b\x32\x12.generate.v3.Input\x12\x12\n\nextra_json\x18\x03 \x01(\t\"\x96\x01\n\x0c\x43heckRequest\x12%\n\x07request\x18\x01 \x01(\x0b\x32\x14.generate.v3.Request\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.eagle.v1.ChatMessage\x12\"\n\x07options\x18\x03 \x01(\x0b\x32\x11.eagle.v1.Options\x12\x12\n\ntools_json\x18\x04 \x01(\t\"M\n\rCheckResponse\x12%\n\x07request\x18\x01 \x01(\x0b\x32\x14.generate.v3.Request\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\">\n\x10TokenizeResponse\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x0e\n\x06starts\x18\x02 \x03(\r\x12\r\n\x05stops\x18\x03 \x03(\r\"\x10\n\x0eMetricsRequest\"%\n\x0fMetricsResponse\x12\x12\n\nexposition\x18\x01 \x01(\x0c\"I\n\x06Report\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0f\n\x07\x64rafted\x18\x03 \x01(\r\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x04 \x01(\r\"\x8b\x01\n\x0bStepReports\x12\x38\n\nby_request\x18\x01 \x03(\x0b\x32$.eagle.v1.StepReports.ByRequestEntry\x1a\x42\n\x0e\x42yRequestEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.eagle.v1.Report:\x02\x38\x01\"\x0f\n\rStatusRequest\"\xd2\x02\n\x0eStatusResponse\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\x14\n\x0ctakes_images\x18\x02 \x01(\x08\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0f\n\x07threads\x18\x04 \x01(\r\x12\x11\n\tspeculate\x18\x05 \x01(\r\x12\x16\n\x0e\x64raft_failures\x18\x06 \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x07 \x01(\r\x12\x19\n\x11\x66ree_cache_tokens\x18\x08 \x01(\r\x12\x19\n\x11peak_memory_bytes\x18\t \x01(\x04\x12\x11\n\tmodel_sha\x18\n \x01(\t\x12\x1c\n\x14template_takes_tools\x18\x0b \x01(\x08\x12\x12\n\nmax_images\x18\x0c \x01(\r\x12\x10\n\x08requests\x18\r \x01(\r\x12\x16\n\x0emax_batch_size\x18\x0e \x01(\r\x12\x10\n\x08\x61\x64\x61pters\x18\x0f \x03(\t2\x83\x02\n\x0c\x45\x61gleService\x12\x38\n\x05\x43heck\x12\x16.eagle.v1.CheckRequest\x1a\x17.eagle.v1.CheckResponse\x12<\n\x08Tokenize\x12\x14.generate.v3.Request\x1a\x1a.eagle.v1.TokenizeResponse\x12>\n\x07Metrics\x12\x18.eagle.v1.MetricsRequest\x1a\x19.eagle.v1.MetricsResponse\x12;\n\x06Status\x12\x17.eagle.v1.StatusRequest\x1a\x18.eagle.v1.StatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atgi_eagle/wire/eagle.proto\x12\x08\x65\x61gle.v1\x1a\x1dtgi_eagle/wire/generate.proto\"\xf9\x02\n\x07Options\x12\x16\n\tspeculate\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x14\x61nswer_count_penalty\x18\x02 \x01(\x02\x12\x1f\n\x17\x61nswer_presence_penalty\x18\x03 \x01(\x02\x12\x14\n\x0clark_grammar\x18\x04 \x01(\x08\x12\r\n\x05min_p\x18\x05 \x01(\x02\x12\x34\n\nlogit_bias\x18\x06 \x03(\x0b\x32 .eagle.v1.Options.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x07 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x1b\n\x13keep_special_tokens\x18\t \x01(\x08\x12\x18\n\x10prompt_token_ids\x18\n \x03(\r\x12\x19\n\x11prompt_top_tokens\x18\x0b \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0c\n\n_speculate\"\xa5\x01\n\x0c\x42\x61tchOptions\x12\x39\n\nby_request\x18\x01 \x03(\x0b\x32%.eagle.v1.BatchOptions.ByRequestEntry\x12\x15\n\rburst_seconds\x18\x02 \x01(\x02\x1a\x43\n\x0e\x42yRequestEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.eagle.v1.Options:\x02\x38\x01\"T\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12#\n\x07\x63ontent\x18\x02 \x01(\x0b\x32\x12.generate.v3.Input\x12\x12\n\nextra_json\x18\x03 \x01(\t\"\xe2\x01\n\x0c\x43heckRequest\x12%\n\x07request\x18\x01 \x01(\x0b\x32\x14.generate.v3.Request\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.eagle.v1.ChatMessage\x12\"\n\x07options\x18\x03 \x01(\x0b\x32\x11.eagle.v1.Options\x12\x12\n\ntools_json\x18\x04 \x01(\t\x12)\n\x0b\x63hat_ending\x18\x05 \x01(\x0e\x32\x14.eagle.v1.ChatEnding\x12\x1f\n\x17template_variables_json\x18\x06 \x01(\t\"b\n\rCheckResponse\x12%\n\x07request\x18\x01 \x01(\x0b\x32\x14.generate.v3.Request\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x13\n\x0bprompt_text\x18\x03 \x01(\t\">\n\x10TokenizeResponse\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x0e\n\x06starts\x18\x02 \x03(\r\x12\r\n\x05stops\x18\x03 \x03(\r\"\x10\n\x0eMetricsRequest\"%\n\x0fMetricsResponse\x12\x12\n\nexposition\x18\x01 \x01(\x0c\"`\n\x06Report\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0f\n\x07\x64rafted\x18\x03 \x01(\r\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x04 \x01(\r\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\"\x8b\x01\n\x0bStepReports\x12\x38\n\nby_request\x18\x01 \x03(\x0b\x32$.eagle.v1.StepReports.ByRequestEntry\x1a\x42\n\x0e\x42yRequestEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.eagle.v1.Report:\x02\x38\x01\"\x0f\n\rStatusRequest\"\xad\x03\n\x0eStatusResponse\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\x14\n\x0ctakes_images\x18\x02 \x01(\x08\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0f\n\x07threads\x18\x04 \x01(\r\x12\x11\n\tspeculate\x18\x05 \x01(\r\x12\x16\n\x0e\x64raft_failures\x18\x06 \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x07 \x01(\r\x12\x19\n\x11\x66ree_cache_tokens\x18\x08 \x01(\r\x12\x19\n\x11peak_memory_bytes\x18\t \x01(\x04\x12\x11\n\tmodel_sha\x18\n \x01(\t\x12\x1c\n\x14template_takes_tools\x18\x0b \x01(\x08\x12\x12\n\nmax_images\x18\x0c \x01(\r\x12\x10\n\x08requests\x18\r \x01(\r\x12\x16\n\x0emax_batch_size\x18\x0e \x01(\r\x12\x10\n\x08\x61\x64\x61pters\x18\x0f \x03(\t\x12\x10\n\x08revision\x18\x10 \x01(\r\x12\r\n\x05\x64raft\x18\x11 \x01(\t\x12\x1e\n\x16generation_config_json\x18\x12 \x01(\t\x12\x18\n\x10\x61\x62\x61ndoned_checks\x18\x13 \x01(\r*T\n\nChatEnding\x12\x18\n\x14\x43HAT_ENDING_NEW_TURN\x10\x00\x12\x14\n\x10\x43HAT_ENDING_OPEN\x10\x01\x12\x16\n\x12\x43HAT_ENDING_CLOSED\x10\x02\x32\x83\x02\n\x0c\x45\x61gleService\x12\x38\n\x05\x43heck\x12\x16.eagle.v1.CheckRequest\x1a\x17.eagle.v1.CheckResponse\x12<\n\x08Tokenize\x12\x14.generate.v3.Request\x1a\x1a.eagle.v1.TokenizeResponse\x12>\n\x07Metrics\x12\x18.eagle.v1.MetricsRequest\x1a\x19.eagle.v1.MetricsResponse\x12;\n\x06Status\x12\x17.eagle.v1.StatusRequest\x1a\x18.eagle.v1.StatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tgi_eagle.wire.eagle_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_OPTIONS_LOGITBIASENTRY']._loaded_options = None
+  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_BATCHOPTIONS_BYREQUESTENTRY']._loaded_options = None
   _globals['_BATCHOPTIONS_BYREQUESTENTRY']._serialized_options = b'8\001'
   _globals['_STEPREPORTS_BYREQUESTENTRY']._loaded_options = None
   _globals['_STEPREPORTS_BYREQUESTENTRY']._serialized_options = b'8\001'
+  _globals['_CHATENDING']._serialized_start=1844
+  _globals['_CHATENDING']._serialized_end=1928
   _globals['_OPTIONS']._serialized_start=72
-  _globals['_OPTIONS']._serialized_end=204
-  _globals['_BATCHOPTIONS']._serialized_start=207
-  _globals['_BATCHOPTIONS']._serialized_end=372
-  _globals['_BATCHOPTIONS_BYREQUESTENTRY']._serialized_start=305
-  _globals['_BATCHOPTIONS_BYREQUESTENTRY']._serialized_end=372
-  _globals['_CHATMESSAGE']._serialized_start=374
-  _globals['_CHATMESSAGE']._serialized_end=458
-  _globals['_CHECKREQUEST']._serialized_start=461
-  _globals['_CHECKREQUEST']._serialized_end=611
-  _globals['_CHECKRESPONSE']._serialized_start=613
-  _globals['_CHECKRESPONSE']._serialized_end=690
-  _globals['_TOKENIZERESPONSE']._serialized_start=692
-  _globals['_TOKENIZERESPONSE']._serialized_end=754
-  _globals['_METRICSREQUEST']._serialized_start=756
-  _globals['_METRICSREQUEST']._serialized_end=772
-  _globals['_METRICSRESPONSE']._serialized_start=774
-  _globals['_METRICSRESPONSE']._serialized_end=811
-  _globals['_REPORT']._serialized_start=813
-  _globals['_REPORT']._serialized_end=886
-  _globals['_STEPREPORTS']._serialized_start=889
-  _globals['_STEPREPORTS']._serialized_end=1028
-  _globals['_STEPREPORTS_BYREQUESTENTRY']._serialized_start=962
-  _globals['_STEPREPORTS_BYREQUESTENTRY']._serialized_end=1028
-  _globals['_STATUSREQUEST']._serialized_start=1030
-  _globals['_STATUSREQUEST']._serialized_end=1045
-  _globals['_STATUSRESPONSE']._serialized_start=1048
-  _globals['_STATUSRESPONSE']._serialized_end=1386
-  _globals['_EAGLESERVICE']._serialized_start=1389
-  _globals['_EAGLESERVICE']._serialized_end=1648
+  _globals['_OPTIONS']._serialized_end=449
+  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_start=387
+  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_end=435
+  _globals['_BATCHOPTIONS']._serialized_start=452
+  _globals['_BATCHOPTIONS']._serialized_end=617
+  _globals['_BATCHOPTIONS_BYREQUESTENTRY']._serialized_start=550
+  _globals['_BATCHOPTIONS_BYREQUESTENTRY']._serialized_end=617
+  _globals['_CHATMESSAGE']._serialized_start=619
+  _globals['_CHATMESSAGE']._serialized_end=703
+  _globals['_CHECKREQUEST']._serialized_start=706
+  _globals['_CHECKREQUEST']._serialized_end=932
+  _globals['_CHECKRESPONSE']._serialized_start=934
+  _globals['_CHECKRESPONSE']._serialized_end=1032
+  _globals['_TOKENIZERESPONSE']._serialized_start=1034
+  _globals['_TOKENIZERESPONSE']._serialized_end=1096
+  _globals['_METRICSREQUEST']._serialized_start=1098
+  _globals['_METRICSREQUEST']._serialized_end=1114
+  _globals['_METRICSRESPONSE']._serialized_start=1116
+  _globals['_METRICSRESPONSE']._serialized_end=1153
+  _globals['_REPORT']._serialized_start=1155
+  _globals['_REPORT']._serialized_end=1251
+  _globals['_STEPREPORTS']._serialized_start=1254
+  _globals['_STEPREPORTS']._serialized_end=1393
+  _globals['_STEPREPORTS_BYREQUESTENTRY']._serialized_start=1327
+  _globals['_STEPREPORTS_BYREQUESTENTRY']._serialized_end=1393
+  _globals['_STATUSREQUEST']._serialized_start=1395
+  _globals['_STATUSREQUEST']._serialized_end=1410
+  _globals['_STATUSRESPONSE']._serialized_start=1413
+  _globals['_STATUSRESPONSE']._serialized_end=1842
+  _globals['_EAGLESERVICE']._serialized_start=1931
+  _globals['_EAGLESERVICE']._serialized_end=2190
 # @@protoc_insertion_point(module_scope)

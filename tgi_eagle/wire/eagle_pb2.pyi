@@ -13,27 +13,100 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import sys
 import tgi_eagle.wire.generate_pb2
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _ChatEnding:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ChatEndingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ChatEnding.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    CHAT_ENDING_NEW_TURN: _ChatEnding.ValueType  # 0
+    """The start of an assistant's turn."""
+    CHAT_ENDING_OPEN: _ChatEnding.ValueType  # 1
+    """Nothing, not even the message's own end."""
+    CHAT_ENDING_CLOSED: _ChatEnding.ValueType  # 2
+    """The message's own end alone."""
+
+class ChatEnding(_ChatEnding, metaclass=_ChatEndingEnumTypeWrapper):
+    """What follows a chat's last message in the prompt."""
+
+CHAT_ENDING_NEW_TURN: ChatEnding.ValueType  # 0
+"""The start of an assistant's turn."""
+CHAT_ENDING_OPEN: ChatEnding.ValueType  # 1
+"""Nothing, not even the message's own end."""
+CHAT_ENDING_CLOSED: ChatEnding.ValueType  # 2
+"""The message's own end alone."""
+global___ChatEnding = ChatEnding
 
 @typing.final
 class Options(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LogitBiasEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SPECULATE_FIELD_NUMBER: builtins.int
     ANSWER_COUNT_PENALTY_FIELD_NUMBER: builtins.int
     ANSWER_PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
     LARK_GRAMMAR_FIELD_NUMBER: builtins.int
+    MIN_P_FIELD_NUMBER: builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    KEEP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    PROMPT_TOP_TOKENS_FIELD_NUMBER: builtins.int
     speculate: builtins.int
     """Draft nodes a step, up to the shard's own setting."""
     answer_count_penalty: builtins.float
     """OpenAI's frequency and presence penalties, which count the answer alone."""
     answer_presence_penalty: builtins.float
     lark_grammar: builtins.bool
-    """The request's `grammar` is in llguidance's Lark notation, whatever its `grammar_type`."""
+    """The request's `grammar` is in llguidance's Lark notation, whatever its `grammar_type`. From
+    revision 1, it may also be llguidance's JSON list of grammars.
+    """
+    min_p: builtins.float
+    """From here on, revision 1. The sampling options have vLLM's meanings."""
+    min_tokens: builtins.int
+    keep_special_tokens: builtins.bool
+    """Special tokens come as ordinary ones, unless they end the answer."""
+    prompt_top_tokens: builtins.bool
+    """With `prefill_logprobs`: the first Generation's `top_tokens` goes on with one entry for each of
+    its `prefill_tokens`.
+    """
+    @property
+    def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]: ...
+    @property
+    def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def prompt_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """If there are any, they are the whole prompt."""
+
     def __init__(
         self,
         *,
@@ -41,9 +114,16 @@ class Options(google.protobuf.message.Message):
         answer_count_penalty: builtins.float = ...,
         answer_presence_penalty: builtins.float = ...,
         lark_grammar: builtins.bool = ...,
+        min_p: builtins.float = ...,
+        logit_bias: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        min_tokens: builtins.int = ...,
+        stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        keep_special_tokens: builtins.bool = ...,
+        prompt_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        prompt_top_tokens: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_speculate", b"_speculate", "speculate", b"speculate"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_speculate", b"_speculate", "answer_count_penalty", b"answer_count_penalty", "answer_presence_penalty", b"answer_presence_penalty", "lark_grammar", b"lark_grammar", "speculate", b"speculate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_speculate", b"_speculate", "answer_count_penalty", b"answer_count_penalty", "answer_presence_penalty", b"answer_presence_penalty", "keep_special_tokens", b"keep_special_tokens", "lark_grammar", b"lark_grammar", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "prompt_token_ids", b"prompt_token_ids", "prompt_top_tokens", b"prompt_top_tokens", "speculate", b"speculate", "stop_token_ids", b"stop_token_ids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_speculate", b"_speculate"]) -> typing.Literal["speculate"] | None: ...
 
 global___Options = Options
@@ -120,8 +200,14 @@ class CheckRequest(google.protobuf.message.Message):
     MESSAGES_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     TOOLS_JSON_FIELD_NUMBER: builtins.int
+    CHAT_ENDING_FIELD_NUMBER: builtins.int
+    TEMPLATE_VARIABLES_JSON_FIELD_NUMBER: builtins.int
     tools_json: builtins.str
     """A JSON array of tools for the template; or empty."""
+    chat_ending: global___ChatEnding.ValueType
+    """From here on, revision 1."""
+    template_variables_json: builtins.str
+    """A JSON object of variables for the template; or empty."""
     @property
     def request(self) -> tgi_eagle.wire.generate_pb2.Request:
         """Here a `max_new_tokens` of zero asks for as many as fit."""
@@ -139,9 +225,11 @@ class CheckRequest(google.protobuf.message.Message):
         messages: collections.abc.Iterable[global___ChatMessage] | None = ...,
         options: global___Options | None = ...,
         tools_json: builtins.str = ...,
+        chat_ending: global___ChatEnding.ValueType = ...,
+        template_variables_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options", "request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "options", b"options", "request", b"request", "tools_json", b"tools_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chat_ending", b"chat_ending", "messages", b"messages", "options", b"options", "request", b"request", "template_variables_json", b"template_variables_json", "tools_json", b"tools_json"]) -> None: ...
 
 global___CheckRequest = CheckRequest
 
@@ -151,7 +239,10 @@ class CheckResponse(google.protobuf.message.Message):
 
     REQUEST_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    PROMPT_TEXT_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
+    prompt_text: builtins.str
+    """What `prompt_token_ids` decode to."""
     @property
     def request(self) -> tgi_eagle.wire.generate_pb2.Request:
         """Ready for Prefill."""
@@ -161,9 +252,10 @@ class CheckResponse(google.protobuf.message.Message):
         *,
         request: tgi_eagle.wire.generate_pb2.Request | None = ...,
         prompt_tokens: builtins.int = ...,
+        prompt_text: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["prompt_tokens", b"prompt_tokens", "request", b"request"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["prompt_text", b"prompt_text", "prompt_tokens", b"prompt_tokens", "request", b"request"]) -> None: ...
 
 global___CheckResponse = CheckResponse
 
@@ -231,6 +323,7 @@ class Report(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     DRAFTED_FIELD_NUMBER: builtins.int
     ACCEPTED_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
     error: builtins.str
     """Empty unless it failed. generate.v3 shows a failure as one last token and the EOS reason."""
     steps: builtins.int
@@ -238,6 +331,8 @@ class Report(google.protobuf.message.Message):
     drafted: builtins.int
     accepted: builtins.int
     """Tokens gained beyond one a step."""
+    cached_tokens: builtins.int
+    """Prompt tokens that were found in the prefix cache."""
     def __init__(
         self,
         *,
@@ -245,8 +340,9 @@ class Report(google.protobuf.message.Message):
         steps: builtins.int = ...,
         drafted: builtins.int = ...,
         accepted: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "drafted", b"drafted", "error", b"error", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "drafted", b"drafted", "error", b"error", "steps", b"steps"]) -> None: ...
 
 global___Report = Report
 
@@ -313,6 +409,10 @@ class StatusResponse(google.protobuf.message.Message):
     REQUESTS_FIELD_NUMBER: builtins.int
     MAX_BATCH_SIZE_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    DRAFT_FIELD_NUMBER: builtins.int
+    GENERATION_CONFIG_JSON_FIELD_NUMBER: builtins.int
+    ABANDONED_CHECKS_FIELD_NUMBER: builtins.int
     model_id: builtins.str
     takes_images: builtins.bool
     backend: builtins.str
@@ -331,6 +431,14 @@ class StatusResponse(google.protobuf.message.Message):
     """Unfinished ones, waiting or running."""
     max_batch_size: builtins.int
     """Zero if there is no limit."""
+    revision: builtins.int
+    """Of this file. A shard would ignore the fields of a later one, so a router must not send them."""
+    draft: builtins.str
+    """"none", "lookup", or the draft's name."""
+    generation_config_json: builtins.str
+    """The checkpoint's generation_config.json, or an empty object."""
+    abandoned_checks: builtins.int
+    """Calls of Check and Tokenize that were cancelled, and whose work has yet to notice."""
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The names that `adapter_id` may have."""
@@ -353,7 +461,11 @@ class StatusResponse(google.protobuf.message.Message):
         requests: builtins.int = ...,
         max_batch_size: builtins.int = ...,
         adapters: collections.abc.Iterable[builtins.str] | None = ...,
+        revision: builtins.int = ...,
+        draft: builtins.str = ...,
+        generation_config_json: builtins.str = ...,
+        abandoned_checks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "requests", b"requests", "speculate", b"speculate", "takes_images", b"takes_images", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandoned_checks", b"abandoned_checks", "adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "draft", b"draft", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "generation_config_json", b"generation_config_json", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "requests", b"requests", "revision", b"revision", "speculate", b"speculate", "takes_images", b"takes_images", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
 
 global___StatusResponse = StatusResponse

@@ -4,10 +4,12 @@
 OPTIONS_KEY = "eagle-options-bin"
 REPORTS_KEY = "eagle-reports-bin"
 
+REVISION = 1  # of proto/eagle.proto
+
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", 2**31 - 1),
     ("grpc.max_send_message_length", 2**31 - 1),
-    ("grpc.max_metadata_size", 1 << 20),
+    ("grpc.max_metadata_size", 16 << 20),  # options may hold a prompt's token ids
 )
 
 
