@@ -13,9 +13,10 @@ from integration.support.held_router import held_engine, router, until
 from router_adapter import batcher as batcher_module
 from router_adapter.errors import ClientLeftError
 from router_adapter.jobs import Job
-from router_adapter.routes import bodies, streams
+from router_adapter.routes import receiving, streams
 from router_adapter.service import Service
 from router_adapter.settings import Settings
+from router_adapter.ticket import Ticket
 from tests.support.checkpoints import TOKEN
 
 LONG = {"inputs": "a", "parameters": {"max_new_tokens": 400}}
@@ -88,7 +89,7 @@ def test_ten_times_the_limit_gets_429_at_once_and_the_admitted_finish(engine):
 
 
 def test_a_body_that_never_arrives_gives_its_place_up(engine, monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_BODY_SECONDS", 0.1)
+    monkeypatch.setattr(receiving, "MAX_BODY_SECONDS", 0.1)
 
     async def scenario():
         async with router(engine) as (client, _):
@@ -125,10 +126,10 @@ def test_a_stream_whose_socket_stays_full_is_dropped(engine, monkeypatch):
     async def scenario():
         async with router(engine) as (_, batcher):
             dialect = streams.Dialect(lambda update: [{}], str)
-            stream = await streams.EventStream.open(
-                Service(batcher, Settings()), [ENDLESS], dialect
-            )
-            await asyncio.wait_for(stream({}, never, never), 60)
+            service = Service(batcher, Settings())
+            stream = await streams.event_stream(service, Ticket("/"), [ENDLESS], dialect)
+            with pytest.raises(ClientLeftError, match="stopped reading"):
+                await asyncio.wait_for(stream({}, never, never), 60)
             assert not (batcher.waiting or batcher.running)
 
     asyncio.run(scenario())

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -25,6 +26,14 @@ def is_gone(process):
     return not process.is_running() or process.status() == "zombie"
 
 
+def poll(server, path, shard):
+    """The statuses that a route gives until the shard is gone."""
+    statuses = set()
+    while not is_gone(shard):
+        statuses.add(server.http.get(path).status_code)
+    return statuses
+
+
 def test_a_killed_and_then_a_frozen_shard_are_replaced(zoo):
     expected = expected_text(zoo.oracle("llama"), ["b"])
     with start_tiny_server(zoo, "llama", "--max-step-seconds", 4) as server:
@@ -33,8 +42,13 @@ def test_a_killed_and_then_a_frozen_shard_are_replaced(zoo):
             stream, shard = paused_stream(server)
             if fate == "killed":
                 shard.kill()
-            with pytest.raises(openai.APIError, match=cause):
-                list(stream)
+            with ThreadPoolExecutor() as clients:
+                polls = [
+                    clients.submit(poll, server, path, shard) for path in ("/health", "/metrics")
+                ]
+                with pytest.raises(openai.APIError, match=cause):
+                    list(stream)
+            assert polls[0].result() <= {200, 503} and polls[1].result() <= {200}
             health = server.http.get("/health")
             assert (health.status_code, health.json()["error_type"]) == (503, "healthcheck")
             assert server.http.post("/generate", json={"inputs": "a"}).status_code == 503
@@ -56,11 +70,12 @@ def test_the_server_ends_if_no_new_shard_will_start(zoo, tmp_path):
         assert server.log.read_text().count("no such folder") == 3
 
 
-def test_sigterm_drains_running_requests_and_takes_no_new_ones(zoo):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name)
+def test_a_signal_drains_running_requests_and_takes_no_new_ones(zoo, number):
     with start_tiny_server(zoo, "llama") as server:
         socket_path = server.shard.path
         stream, shard = paused_stream(server)
-        server.process.terminate()
+        server.process.send_signal(number)
 
         def is_closed():
             try:
@@ -75,10 +90,27 @@ def test_sigterm_drains_running_requests_and_takes_no_new_ones(zoo):
         assert is_gone(shard) and not socket_path.exists()
 
 
+def test_requests_that_outlast_the_drain_are_told_so(zoo):
+    with (
+        start_tiny_server(zoo, "llama", "--graceful-termination-timeout", 1) as server,
+        ThreadPoolExecutor() as clients,
+    ):
+        stream, shard = paused_stream(server)
+        whole = clients.submit(server.http.post, "/generate", json={"inputs": "a"})
+        wait_until(lambda: "tgi_request_count 2" in server.http.get("/metrics").text)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="the server shut down"):
+            list(stream)
+        assert (whole.result().status_code, "shut down" in whole.result().text) == (503, True)
+        shard.resume()
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log.read_text()
+
+
 def test_a_shard_does_not_outlive_a_killed_router(zoo):
     with start_tiny_server(zoo, "llama") as server:
         shard, socket_path = server.shard_process, server.shard.path
         server.process.kill()
         assert server.process.wait(60) == -signal.SIGKILL
         wait_until(lambda: is_gone(shard))
-        assert not socket_path.exists()
+        assert not socket_path.parent.exists()

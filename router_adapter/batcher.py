@@ -5,9 +5,9 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from router_adapter import messages
 from router_adapter.entry import Entry, Outbox
@@ -19,15 +19,19 @@ from router_adapter.errors import (
     UnhealthyError,
 )
 from router_adapter.jobs import Job, Update
+from router_adapter.messages import Checked
 from router_adapter.metrics import Metrics
 from router_adapter.settings import Settings
 from router_adapter.shard_client import ShardClient, Stepped
+from router_adapter.workers import in_worker
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 
 logger = logging.getLogger(__name__)
 
 MAX_UNREAD_UPDATES = 4096  # of one request, beyond what its socket's buffers hold
+_POLL_SECONDS = 0.1
+_PREFILL_BYTES = 4 << 20  # of one call, unless its only request is larger
 _RESTARTING = "the shard is restarting"
 
 Result = TypeVar("Result")
@@ -50,6 +54,7 @@ class Batcher:
         # On few cores, the router's turn after every step would take a fifth of the time.
         self._burst_seconds = stream_interval_ms / 1000
         self._workers = asyncio.Semaphore(validation_workers)
+        self._abandoned_turns: set[asyncio.Task[None]] = set()
         self._arrival = asyncio.Event()
 
     @property
@@ -75,16 +80,16 @@ class Batcher:
         outbox = Outbox()
         entries: list[Entry] = []
         for job in jobs:
-            check = messages.write_check(job)
-            checked = await self._validate(ShardClient.check, check)
+            checked = await self._validate(_check, job)
             for choice in range(job.choices):
-                request = messages.write_choice(checked.request, next(self._ids), choice)
-                facts = (check.options, checked.prompt_tokens, outbox, job.received)
-                entries.append(Entry(len(entries), request, *facts))
+                seed = messages.choice_seed(checked.request.parameters.seed, choice)
+                entries.append(
+                    Entry(next(self._ids), len(entries), seed, checked, outbox, job.received)
+                )
         if self._shard is None:  # lost since the check
             raise UnhealthyError(_RESTARTING)
         try:
-            self.waiting |= {entry.request.id: entry for entry in entries}
+            self.waiting |= {entry.id: entry for entry in entries}
             self._arrival.set()
             yield Update(0, [])
             unfinished = len(entries)
@@ -96,36 +101,36 @@ class Batcher:
                 yield update
         finally:
             for entry in entries:
-                self.waiting.pop(entry.request.id, None)
-                self.running.pop(entry.request.id, None)
+                self.waiting.pop(entry.id, None)
+                self.running.pop(entry.id, None)
 
     async def tokenize(self, job: Job) -> eagle.TokenizeResponse:
-        return await self._validate(ShardClient.tokenize, messages.write_check(job).request)
+        return await self._validate(_tokenize, job)
 
     async def _validate(
-        self, method: Callable[[ShardClient, Any], Coroutine[None, None, Result]], request: Any
+        self, method: Callable[[ShardClient, Job], Coroutine[None, None, Result]], job: Job
     ) -> Result:
-        """If the client leaves, the call is cancelled, which stops the shard's work on it."""
-
-        async def ask() -> Result:
-            return await method(self.shard, request)
-
-        def end_turn(call: asyncio.Task[Result]) -> None:
-            self._workers.release()
-            if not call.cancelled():
-                call.exception()  # retrieved, in case nobody is waiting any more
-
+        """If the client leaves, the call is cancelled, and its turn ends once the shard stops."""
         await self._workers.acquire()
-        call = asyncio.create_task(ask())
-        call.add_done_callback(end_turn)
         try:
-            await asyncio.wait([call])
+            result = await method(self.shard, job)
         except asyncio.CancelledError:
-            call.cancel()
+            ending = asyncio.create_task(self._end_abandoned_turn())
+            self._abandoned_turns.add(ending)
+            ending.add_done_callback(self._abandoned_turns.discard)
             raise
-        if call.cancelled():  # by the closing of its channel
-            raise ShardLostError("the shard stopped answering")
-        return call.result()
+        except BaseException:
+            self._workers.release()
+            raise
+        self._workers.release()
+        return result
+
+    async def _end_abandoned_turn(self) -> None:
+        with suppress(RouterError):
+            await asyncio.sleep(_POLL_SECONDS)
+            while (await self.shard.status()).abandoned_checks:
+                await asyncio.sleep(_POLL_SECONDS)
+        self._workers.release()
 
     def _detach(self, cause: str) -> None:
         self._shard = None
@@ -175,9 +180,14 @@ class Batcher:
         """The oldest waiting entries that the shard has room for."""
         if not self.waiting:
             return []
-        model, admitted = self.shard.model, []
+        model = self.shard.model
+        admitted: list[Entry] = []
         room = model.cache_tokens - self._expected_tokens()
+        call_bytes = 0
         for request_id, entry in list(self.waiting.items()):
+            call_bytes += entry.checked.size_bytes
+            if admitted and call_bytes > _PREFILL_BYTES:
+                break
             room -= entry.expected_tokens
             if self.running and (room < 0 or len(self.running) == model.max_batch_size):
                 break
@@ -191,10 +201,14 @@ class Batcher:
 
     async def _prefill(self, entries: list[Entry], running: v3.CachedBatch | None) -> Stepped:
         self.metrics.admitted(entries, joining=running is not None)
-        requests = [entry.request for entry in entries]
-        batch = v3.Batch(id=next(self._ids), requests=requests, size=len(requests))
-        options = eagle.BatchOptions(by_request={e.request.id: e.options for e in entries})
-        return await self.shard.prefill(batch, options, running)
+        call, options = v3.PrefillRequest(cached_batch=running), eagle.BatchOptions()
+        call.batch.id, call.batch.size = next(self._ids), len(entries)
+        for entry in entries:
+            request = call.batch.requests.add()
+            request.CopyFrom(entry.checked.request)
+            request.id, request.parameters.seed = entry.id, entry.seed
+            options.by_request[entry.id].CopyFrom(entry.checked.options)
+        return await self.shard.prefill(call, options)
 
     def _deliver(self, stepped: Stepped) -> None:
         by_request: dict[int, list[v3.Generation]] = defaultdict(list)
@@ -208,10 +222,20 @@ class Batcher:
             if entry.outbox.qsize() >= MAX_UNREAD_UPDATES:
                 update = ClientLeftError(f"the client fell {MAX_UNREAD_UPDATES} events behind")
             if isinstance(update, Update):
-                self.metrics.delivered(update)
+                self.metrics.delivered(entry, update)
             if isinstance(update, RouterError) or update.ending:
                 del self.running[request_id]
             entry.outbox.put_nowait(update)
+
+
+async def _check(shard: ShardClient, job: Job) -> Checked:
+    check = await in_worker(messages.write_check, job, shard.model.revision)
+    return await in_worker(messages.read_checked, job, check, await shard.check(check))
+
+
+async def _tokenize(shard: ShardClient, job: Job) -> eagle.TokenizeResponse:
+    check = await in_worker(messages.write_check, job, shard.model.revision)
+    return await shard.tokenize(check.request)
 
 
 def _fail(entries: dict[int, Entry], cause: str) -> None:

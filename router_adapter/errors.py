@@ -5,6 +5,11 @@ class RouterError(Exception):
     status = 500
     error_type = "incomplete_generation"
 
+    def __init__(self, message: str, cause: str | None = None) -> None:
+        """`cause` is for the log. A message quotes a request only after its first colon."""
+        super().__init__(message)
+        self.cause = message.partition(": ")[0] if cause is None else cause
+
     def tgi_body(self) -> dict[str, object]:
         return {"error": str(self), "error_type": self.error_type}
 
@@ -38,9 +43,18 @@ class BodyTooSlowError(InvalidRequestError):
     status = 408
 
 
+class NotFoundError(InvalidRequestError):
+    status = 404
+
+
+class UnauthorizedError(RouterError):
+    status = 401
+
+
 class ClientLeftError(RouterError):
     """It disconnected, or stopped reading."""
 
+    status = 499  # nginx's
     error_type = "dropped"
 
 
@@ -61,6 +75,11 @@ class OverloadedError(RouterError):
 class UnhealthyError(RouterError):
     status = 503
     error_type = "healthcheck"
+
+
+class ShuttingDownError(UnhealthyError):
+    def __init__(self) -> None:
+        super().__init__("the server shut down before the request was done")
 
 
 class ShardExitedError(RouterError):

@@ -2,21 +2,24 @@
 
 import asyncio
 import base64
+import io
 import socket
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 
 import httpx
 
-from router_adapter.errors import InvalidRequestError
+from router_adapter.errors import InvalidRequestError, RouterError
 from router_adapter.jobs import ImageUrl, Job, Part
 from router_adapter.settings import Settings
+from router_adapter.workers import in_worker
 
 MAX_REDIRECTS = 5
 
+_SLICE_CHARACTERS = 1 << 18
 _NAT64 = IPv6Network("64:ff9b::/96")
 _HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "tgi-eagle"}
 
@@ -26,19 +29,19 @@ class _UnusableError(Exception):
 
 
 def image_urls(job: Job) -> list[ImageUrl]:
-    parts = [*job.prompt, *(part for message in job.messages for part in message.parts)]
-    return [part for part in parts if isinstance(part, ImageUrl)]
+    return [part for part in job.parts if isinstance(part, ImageUrl)]
 
 
-async def with_images(job: Job, settings: Settings) -> Job:
-    fetcher = _Fetcher(settings)
+async def with_images(job: Job, settings: Settings, claim_bytes: Callable[[int], None]) -> Job:
+    """`claim_bytes` raises if the router has no room for more of what is fetched."""
+    fetcher = _Fetcher(settings, claim_bytes)
     try:
         async with asyncio.TaskGroup() as group:
             tasks = {
                 image: group.create_task(fetcher.read(image.url, number))
                 for number, image in enumerate(image_urls(job), 1)
             }
-    except* InvalidRequestError as errors:
+    except* RouterError as errors:
         raise errors.exceptions[0] from None
 
     def filled(parts: Sequence[Part]) -> list[Part]:
@@ -62,7 +65,8 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
 class _Fetcher:
     """Reads the images of one request, which share one allowance of bytes."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, claim_bytes: Callable[[int], None]) -> None:
+        self._claim_bytes = claim_bytes
         self._settings = settings
         self._bytes_left = settings.payload_limit
 
@@ -70,7 +74,7 @@ class _Fetcher:
         seconds = self._settings.image_fetch_seconds
         try:
             if url[:5].lower() == "data:":
-                return _decode_data_uri(url)
+                return await in_worker(_decode_data_uri, url)
             if not seconds:
                 raise _UnusableError("must be a data URI: this server fetches no URLs")
             async with asyncio.timeout(seconds):
@@ -124,6 +128,7 @@ class _Fetcher:
             if self._bytes_left < 0:
                 limit = self._settings.payload_limit
                 raise _UnusableError(f"exceeds the limit of {limit:,} bytes (--payload-limit)")
+            self._claim_bytes(len(chunk))
             content += chunk
         return bytes(content)
 
@@ -152,11 +157,20 @@ def _tls() -> ssl.SSLContext:
 
 
 def _decode_data_uri(url: str) -> bytes:
-    """Its media type is not trusted, so not read."""
-    header, _, payload = url.partition(",")
-    if not header.lower().endswith(";base64"):
+    """Its media type is not trusted, so not read. In slices, which each hold the GIL briefly."""
+    comma = url.find(",")
+    if url[max(comma - 7, 0) : comma].lower() != ";base64":
         raise _UnusableError("is a data URI, but not in base64")
+    content, digits = io.BytesIO(), ""
     try:
-        return base64.b64decode("".join(payload.split()), validate=True)
+        for start in range(comma + 1, len(url), _SLICE_CHARACTERS):
+            digits += "".join(url[start : start + _SLICE_CHARACTERS].split())
+            whole = len(digits.partition("=")[0]) // 4 * 4  # padding waits for the end
+            content.write(base64.b64decode(digits[:whole], validate=True))
+            digits = digits[whole:]
+            if len(digits) > 4:
+                raise ValueError("there is more after the padding")
+        content.write(base64.b64decode(digits, validate=True))
     except ValueError as error:
         raise _UnusableError("is not valid base64") from error
+    return content.getvalue()

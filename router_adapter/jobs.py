@@ -1,10 +1,11 @@
 """What the router is asked to generate, and what it streams back."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
+ChatEnding = Literal["new_turn", "open", "closed"]  # what follows the last message
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
@@ -32,19 +33,27 @@ class Grammar(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """Give `prompt` as it should be tokenized, or `messages` for the model's chat template."""
+    """Give `prompt` as it should be tokenized, `token_ids`, or `messages` for the chat template."""
 
     prompt: Sequence[Part] = ()
+    add_special_tokens: bool = True  # to `prompt`
+    token_ids: Sequence[int] = ()
     messages: Sequence[ChatMessage] = ()
+    chat_ending: ChatEnding = "new_turn"
     tools: Sequence[Any] = ()  # for the chat template
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
     choices: int = 1  # answers to make, each with a seed of its own
     max_new_tokens: int | None = None  # None: as many as fit
     stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    min_tokens: int = 0
+    skip_special_tokens: bool = True
     truncate: int | None = None
     do_sample: bool = False
     seed: int | None = None  # None: a random one
     temperature: float = 1.0
+    min_p: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     typical_p: float = 1.0
@@ -52,13 +61,23 @@ class Job:
     frequency_penalty: float = 0.0  # TGI's
     answer_count_penalty: float = 0.0  # OpenAI's frequency penalty
     answer_presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     watermark: bool = False
     grammar: Grammar | None = None
     top_n_tokens: int = 0
     prompt_logprobs: bool = False
+    prompt_top_tokens: bool = False  # `top_n_tokens` of them
     adapter: str | None = None
     speculate: int | None = None  # None: the shard's setting
     received: float = field(default_factory=time.monotonic)
+
+    @property
+    def parts(self) -> list[Part]:
+        return [*self.prompt, *(part for message in self.messages for part in message.parts)]
+
+    @property
+    def characters(self) -> int:
+        return sum(len(part) for part in self.parts if isinstance(part, str))
 
 
 @dataclass(frozen=True)
@@ -76,6 +95,15 @@ class Speculation:
     steps: int
     drafted: int
     accepted: int
+
+    @classmethod
+    def total(cls, counts: Iterable["Speculation"]) -> Self:
+        steps = drafted = accepted = 0
+        for each in counts:
+            steps += each.steps
+            drafted += each.drafted
+            accepted += each.accepted
+        return cls(steps, drafted, accepted)
 
     @property
     def tokens_per_step(self) -> float:
@@ -96,10 +124,15 @@ class Ending:
     unsent: str  # the end of `text` that no token carried: a character that was broken off
     reason: FinishReason
     prompt_tokens: int
+    cached_tokens: int  # those of the prompt that the prefix cache held
     generated_tokens: int
     seed: int | None  # None unless it sampled
     speculation: Speculation
     timings: Timings
+
+    @property
+    def seconds_per_token(self) -> float:
+        return self.timings.inference / max(self.generated_tokens, 1)
 
 
 class Update(NamedTuple):
@@ -107,17 +140,26 @@ class Update(NamedTuple):
 
     choice: int  # counted through all the jobs of a request
     tokens: Sequence[Token]
-    prompt: Sequence[Token] = ()  # with the first tokens, if `prompt_logprobs` was set
+    prompt: Iterable[Token] | None = None  # with the first tokens, if `prompt_logprobs` was set
     ending: Ending | None = None
+    prompt_tokens: int = 0
+    prompt_text: str = ""  # of a job's `token_ids`
 
 
 class Answer(NamedTuple):
     """All of a choice's updates."""
 
     tokens: Sequence[Token]
-    prompt: Sequence[Token]
+    prompt: Iterable[Token] | None
     ending: Ending
+    prompt_text: str
 
     @property
     def mean_logprob(self) -> float:
-        return sum(token.logprob or 0.0 for token in self.tokens) / len(self.tokens)
+        return sum(token.logprob or 0.0 for token in self.tokens) / max(len(self.tokens), 1)
+
+    def as_update(self, choice: int) -> Update:
+        ending = self.ending
+        return Update(
+            choice, self.tokens, self.prompt, ending, ending.prompt_tokens, self.prompt_text
+        )

@@ -59,7 +59,7 @@ async def _start(
     for rank in reversed(range(program.ranks)):  # so that the first is stopped first
         # In a session of its own, so that Ctrl-C reaches the router alone and streams can drain.
         process = await asyncio.create_subprocess_exec(
-            *(*program.command, "--uds-path", uds_path),
+            *(*program.command, "--scratch-folder", folder, "--uds-path", uds_path),
             stdin=asyncio.subprocess.PIPE,
             env=variables | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
             start_new_session=True,

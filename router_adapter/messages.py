@@ -4,10 +4,10 @@ import hashlib
 import json
 import math
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from itertools import islice, zip_longest
+from typing import Any, NamedTuple
 
 from router_adapter.errors import InvalidRequestError
 from router_adapter.jobs import FinishReason, Job, Part, Token
@@ -20,6 +20,12 @@ FINISH_REASONS: dict[int, FinishReason] = {
     v3.FINISH_REASON_STOP_SEQUENCE: "stop_sequence",
 }
 _GRAMMAR_TYPES = {"json": v3.GRAMMAR_TYPE_JSON, "regex": v3.GRAMMAR_TYPE_REGEX}
+_CHAT_ENDINGS = {
+    "new_turn": eagle.CHAT_ENDING_NEW_TURN,
+    "open": eagle.CHAT_ENDING_OPEN,
+    "closed": eagle.CHAT_ENDING_CLOSED,
+}
+_LAST_FIELD_OF_REVISION_0 = 4  # in CheckRequest and in Options
 _SMALLEST_FLOAT32 = 1.2e-38
 
 
@@ -39,46 +45,91 @@ def _unwritable_is_invalid() -> Iterator[None]:
 
 def to_json(value: Any) -> str:
     with _unwritable_is_invalid():
-        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text.encode()  # fails for a lone surrogate
+    return text
 
 
-def write_check(job: Job) -> eagle.CheckRequest:
+class Checked(NamedTuple):
+    """A job that the shard has measured and accepted."""
+
+    request: v3.Request
+    options: eagle.Options
+    prompt_tokens: int
+    prompt_text: str
+    wants_no_answer: bool  # a shard always makes one token, which is then dropped
+    size_bytes: int  # roughly
+
+
+def write_check(job: Job, shard_revision: int) -> eagle.CheckRequest:
     with _unwritable_is_invalid():
-        return eagle.CheckRequest(
+        check = eagle.CheckRequest(
             request=_request(job),
-            messages=[
-                eagle.ChatMessage(role=m.role, content=_input(m.parts), extra_json=to_json(m.extra))
-                for m in job.messages
-            ],
             tools_json=to_json(job.tools or None),
-            options=eagle.Options(
-                speculate=job.speculate,
-                answer_count_penalty=job.answer_count_penalty,
-                answer_presence_penalty=job.answer_presence_penalty,
-                lark_grammar=job.grammar is not None and job.grammar.notation == "lark",
-            ),
+            chat_ending=_CHAT_ENDINGS[job.chat_ending],
+            template_variables_json=to_json(job.template_variables)
+            if job.template_variables
+            else "",
+            options=_options(job),
         )
+        # In place, since each constructor would copy the images once more.
+        _add_parts(check.request.input_chunks, job.prompt)
+        for message in job.messages:
+            written = check.messages.add(role=message.role, extra_json=to_json(message.extra))
+            _add_parts(written.content, message.parts)
+    if shard_revision == 0:
+        for field, _ in (*check.ListFields(), *check.options.ListFields()):
+            if field.number > _LAST_FIELD_OF_REVISION_0:
+                raise InvalidRequestError(f"`{field.name}` needs a newer shard")
+    return check
 
 
-def write_choice(checked: v3.Request, request_id: int, choice: int) -> v3.Request:
+def read_checked(job: Job, check: eagle.CheckRequest, response: eagle.CheckResponse) -> Checked:
+    options = eagle.Options()
+    options.CopyFrom(check.options)  # a part of the check would keep its images in memory
+    images = sum(len(part) for part in job.parts if isinstance(part, bytes))
+    text = job.characters + len(check.tools_json) + len(job.grammar.source if job.grammar else "")
+    return Checked(
+        response.request,
+        options,
+        response.prompt_tokens,
+        response.prompt_text,
+        wants_no_answer=job.max_new_tokens == 0,
+        size_bytes=images + text + options.ByteSize(),
+    )
+
+
+def choice_seed(seed: int, choice: int) -> int:
     """The first choice keeps the request's seed, and the others derive theirs from it."""
-    request = v3.Request()
-    request.CopyFrom(checked)
-    request.id = request_id
-    if choice:
-        digest = hashlib.sha256(f"{checked.parameters.seed}/{choice}".encode()).digest()
-        request.parameters.seed = int.from_bytes(digest[:8])
-    return request
+    digest = hashlib.sha256(f"{seed}/{choice}".encode()).digest()
+    return int.from_bytes(digest[:8]) if choice else seed
+
+
+def _options(job: Job) -> eagle.Options:
+    return eagle.Options(
+        speculate=job.speculate,
+        answer_count_penalty=job.answer_count_penalty,
+        answer_presence_penalty=job.answer_presence_penalty,
+        lark_grammar=job.grammar is not None and job.grammar.notation == "lark",
+        min_p=job.min_p,
+        logit_bias=job.logit_bias,
+        min_tokens=job.min_tokens,
+        stop_token_ids=job.stop_token_ids,
+        keep_special_tokens=not job.skip_special_tokens,
+        prompt_token_ids=job.token_ids,
+        prompt_top_tokens=job.prompt_top_tokens,
+    )
 
 
 def _request(job: Job) -> v3.Request:
     for name in ("temperature", "top_p", "typical_p", "repetition_penalty"):
         if not getattr(job, name) >= _SMALLEST_FLOAT32:  # on the wire, zero means "not set"
             raise InvalidRequestError(f"`{name}` must be above 0, not {getattr(job, name)}")
+    if job.max_new_tokens == 0 and job.min_tokens:
+        raise InvalidRequestError(f"`min_tokens` is {job.min_tokens}, and the answer may have 0")
     notation, grammar = job.grammar or ("", "")
     return v3.Request(
-        input_chunks=_input(job.prompt),
-        add_special_tokens=True,
+        add_special_tokens=job.add_special_tokens,
         truncate=job.truncate or 0,
         top_n_tokens=job.top_n_tokens,
         prefill_logprobs=job.prompt_logprobs,
@@ -97,34 +148,49 @@ def _request(job: Job) -> v3.Request:
             grammar_type=_GRAMMAR_TYPES.get(notation, v3.GRAMMAR_TYPE_NONE),
         ),
         stopping_parameters=v3.StoppingCriteriaParameters(
-            max_new_tokens=job.max_new_tokens or 0,
+            max_new_tokens=0 if job.max_new_tokens is None else max(job.max_new_tokens, 1),
             stop_sequences=job.stop,
             ignore_eos_token=job.ignore_eos,
         ),
     )
 
 
-def _input(parts: Sequence[Part]) -> v3.Input:
-    content = v3.Input()
+def _add_parts(content: v3.Input, parts: Sequence[Part]) -> None:
     for part in parts:
         if isinstance(part, str):
             content.chunks.add(text=part)
         else:
             assert isinstance(part, bytes)
-            content.chunks.add(image=v3.Image(data=part))
-    return content
+            content.chunks.add().image.data = part
 
 
 def read_generated(generation: v3.Generation) -> list[Token]:
-    tokens = read_tokens(generation.tokens, drafted=len(generation.tokens.ids) - 1)
-    for index, top in enumerate(generation.top_tokens):
-        tokens[index] = replace(tokens[index], top=read_tokens(top))
-    return tokens
+    count = len(generation.tokens.ids)
+    return list(_read_tokens(generation.tokens, generation.top_tokens[:count], drafted=count - 1))
 
 
-def read_tokens(tokens: v3.Tokens, drafted: int = 0) -> list[Token]:
+class ScoredPrompt:
+    """A prompt's tokens. They may be millions, so they are read only by who writes the reply."""
+
+    def __init__(self, generation: v3.Generation) -> None:
+        self._generation = generation
+
+    def __iter__(self) -> Iterator[Token]:
+        generation = self._generation
+        tops = islice(generation.top_tokens, len(generation.tokens.ids), None)
+        return _read_tokens(generation.prefill_tokens, tops)
+
+
+def _read_tokens(
+    tokens: v3.Tokens, tops: Iterable[v3.Tokens] = (), drafted: int = 0
+) -> Iterator[Token]:
     rows = zip(tokens.ids, tokens.texts, tokens.logprobs, tokens.is_special, strict=True)
-    return [
-        Token(token, text, logprob if math.isfinite(logprob) else None, special, index < drafted)
-        for index, (token, text, logprob, special) in enumerate(rows)
-    ]
+    for index, ((token, text, logprob, special), top) in enumerate(zip_longest(rows, tops)):
+        yield Token(
+            token,
+            text,
+            logprob if math.isfinite(logprob) else None,
+            special,
+            drafted=index < drafted,
+            top=() if top is None else list(_read_tokens(top)),
+        )

@@ -32,6 +32,12 @@ class Metrics:
             name = f"tgi_{name}duration"
             return Histogram(name, meaning, labels, buckets=_SECONDS, registry=self.registry)
 
+        def latency(name: str, meaning: str) -> Histogram:
+            name = f"tgi_eagle_{name}_seconds"
+            return Histogram(name, meaning, buckets=_SECONDS, registry=self.registry)
+
+        self._first_token = latency("time_to_first_token", "From arrival to a choice's first token")
+        self._inter_token = latency("inter_token_latency", "A wait, over the tokens that ended it")
         self.queue_size = gauge("queue_size", "Choices that wait for room in the batch")
         self.batch_size = gauge("batch_current_size", "Choices in the batch")
         self.batch_tokens = gauge("batch_current_max_tokens", "The cache that they should need")
@@ -67,10 +73,17 @@ class Metrics:
         self._next_size.observe(len(entries))
         self._joins.labels("chunking").inc(joining)
         for entry in entries:
-            self._input_length.observe(entry.prompt_tokens)
-            self._max_new_tokens.observe(entry.request.stopping_parameters.max_new_tokens)
+            self._input_length.observe(entry.checked.prompt_tokens)
+            self._max_new_tokens.observe(entry.max_new_tokens)
 
-    def delivered(self, update: Update) -> None:
+    def delivered(self, entry: Entry, update: Update) -> None:
+        now = time.monotonic()
+        if entry.last_sent is None:
+            self._first_token.observe(now - entry.received)
+        else:
+            for _ in update.tokens:
+                self._inter_token.observe((now - entry.last_sent) / len(update.tokens))
+        entry.last_sent = now
         drafted = 0
         for token in update.tokens:  # each step ends with one that was not drafted
             if not token.drafted:
@@ -79,7 +92,7 @@ class Metrics:
         if ending := update.ending:
             self._generated.observe(ending.generated_tokens)
             self._total.observe(sum(ending.timings))
-            self._per_token.observe(ending.timings.inference / ending.generated_tokens)
+            self._per_token.observe(ending.seconds_per_token)
             for phase, duration in zip(self._phases, ending.timings, strict=True):
                 phase.observe(duration)
 

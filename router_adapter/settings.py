@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
+from typing import Literal
 
 
 @dataclass(frozen=True)
 class Program:
-    """A shard to start. It takes `--uds-path PATH`, and exits when its standard input closes."""
+    """A shard to start. It takes `--uds-path PATH`, and exits when its standard input closes.
+
+    It then removes the `--scratch-folder PATH` too, since a router that was killed cannot.
+    """
 
     command: Sequence[str]
     ranks: int = 1
@@ -33,6 +37,7 @@ class Settings:
     max_stop_sequences: int = 16
     max_top_n_tokens: int = 20
     payload_limit: int = 32 << 20
+    max_bytes_in_flight: int = 128 << 20
     validation_workers: int = 4
     stream_interval_ms: int = 100
     disable_grammar_support: bool = False
@@ -42,3 +47,5 @@ class Settings:
     allow_image_network: Sequence[IPv4Network | IPv6Network] = ()
     max_step_seconds: int = 600
     graceful_termination_timeout: int = 90
+    served_model_name: Sequence[str] = ()
+    generation_config: Literal["none", "auto"] = "none"

@@ -1,5 +1,7 @@
 """The router's end of generate.v3 and eagle.v1."""
 
+import asyncio
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -36,12 +38,18 @@ class Stepped(NamedTuple):
 def _as_router_errors(refusal: type[RouterError] = GenerationError) -> Iterator[None]:
     try:
         yield
+    except (asyncio.CancelledError, grpc.aio.UsageError) as error:
+        task = asyncio.current_task()
+        if task is not None and task.cancelling():
+            raise
+        # Nobody cancelled us, so it was the call, by the closing of its channel.
+        raise ShardLostError("the shard stopped answering") from error
     except grpc.aio.AioRpcError as error:
         match error.code():
             case grpc.StatusCode.INVALID_ARGUMENT:
-                raise refusal(error.details()) from error
+                raise refusal(error.details() or "") from error
             case grpc.StatusCode.FAILED_PRECONDITION:
-                raise TemplateError(error.details()) from error
+                raise TemplateError(error.details() or "") from error
             case grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise ShardLostError("the shard did not answer in time") from error
             case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
@@ -57,6 +65,7 @@ class ShardClient:
         self._v3 = generate_pb2_grpc.TextGenerationServiceStub(channel)
         self._eagle = eagle_pb2_grpc.EagleServiceStub(channel)
         self._step_seconds = step_seconds
+        self._healthy_until = 0.0
 
     async def warm_up(self, limits: TokenLimits) -> None:
         request = v3.WarmupRequest(
@@ -71,8 +80,21 @@ class ShardClient:
         self.model = await self.status()
 
     async def health(self, seconds: float = _QUICK_SECONDS) -> None:
-        with _as_router_errors():
-            await self._v3.Health(v3.HealthRequest(), timeout=seconds)
+        try:
+            with _as_router_errors():
+                await self._v3.Health(v3.HealthRequest(), timeout=seconds)
+        except RouterError:
+            self._healthy_until = 0.0
+            raise
+        self._healthy_until = time.monotonic() + _QUICK_SECONDS
+
+    async def probe(self) -> None:
+        """As `health`, but a shard that answered lately is not asked again.
+
+        A library that holds the shard's GIL for a second must not fail an orchestrator's probe.
+        """
+        if time.monotonic() >= self._healthy_until:
+            await self.health()
 
     async def status(self) -> eagle.StatusResponse:
         with _as_router_errors():
@@ -94,10 +116,7 @@ class ShardClient:
             response: eagle.TokenizeResponse = await self._eagle.Tokenize(request)
         return response
 
-    async def prefill(
-        self, batch: v3.Batch, options: eagle.BatchOptions, running: v3.CachedBatch | None
-    ) -> Stepped:
-        request = v3.PrefillRequest(batch=batch, cached_batch=running)
+    async def prefill(self, request: v3.PrefillRequest, options: eagle.BatchOptions) -> Stepped:
         return await self._step(self._v3.Prefill, request, options.SerializeToString())
 
     async def decode(self, running: v3.CachedBatch, burst_seconds: float) -> Stepped:

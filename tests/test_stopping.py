@@ -1,12 +1,14 @@
 """Stops, limits and streamed text, when one step emits many tokens."""
 
 from itertools import repeat
+from types import SimpleNamespace
 
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from router_adapter.jobs import Token, Update
 from router_adapter.routes.stops import StopFilter
 from tests.support.checkpoints import EOS_IDS, TOKEN
 from tests.support.driving import ScriptedDrafter, finish, make_engine
@@ -73,6 +75,23 @@ def test_a_special_token_stops_an_answer_only_by_its_whole_name(speak):
     assert speak("a<image>b<c", stop_sequences=("<image>",)).text == "a"
 
 
+def test_special_tokens_are_kept_on_request_but_not_the_one_that_ends_the_answer(speak):
+    sequence = speak("a<image>b<eos>c", skip_special_tokens=False)
+    assert (sequence.text, sequence.finish_reason) == ("a<image>b", FinishReason.EOS_TOKEN)
+    assert [token.special for token in sequence.answer] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("ignore_eos", [False, True])
+def test_a_stop_token_ends_the_answer_as_eos_does(speak, ignore_eos):
+    sequence = speak("abcdef", stop_token_ids=frozenset([TOKEN["d"]]), ignore_eos=ignore_eos)
+    assert (sequence.text, sequence.finish_reason) == ("abc", FinishReason.EOS_TOKEN)
+
+
+@pytest.mark.parametrize(("min_tokens", "text"), [(1, "ab"), (2, "abcb"), (3, "abcb")])
+def test_a_stop_sequence_within_min_tokens_is_passed_over(speak, min_tokens, text):
+    assert speak("abcbd", stop_sequences=("b",), min_tokens=min_tokens).text == text
+
+
 def test_a_rejected_eos_ends_nothing(speak):
     assert TOKEN["<start_of_image>"] - 1 in EOS_IDS  # the script's wrong guess for that token
     sequence = speak("a<start_of_image>bc", depth=0, max_new_tokens=4)
@@ -114,9 +133,11 @@ def test_sentencepiece_spaces_and_byte_fallback():
         (["aab"], ["a", "a", "a", "b"], ["", "", "a", ""]),
         (["cd", "bcde"], ["ab", "cde"], ["a", ""]),
         ([], ["a", "b"], ["a", "b"]),
+        (["b"], ["a", "b", "c", "b"], ["a", "", "bc", ""]),  # the first is within `min_tokens`
     ],
 )
 def test_openai_streams_hold_back_what_may_become_a_stop(stops, pieces, sent):
-    stop_filter = StopFilter(stops)
-    last = len(pieces) - 1
-    assert [stop_filter.push(piece, i == last) for i, piece in enumerate(pieces)] == sent
+    stop_filter, updates = StopFilter(stops), [Update(0, [Token(0, p, 0, False)]) for p in pieces]
+    reason = "stop_sequence" if any(stop in "".join(pieces) for stop in stops) else "length"
+    updates[-1] = updates[-1]._replace(ending=SimpleNamespace(reason=reason, unsent=""))
+    assert [stop_filter.push(update) for update in updates] == sent

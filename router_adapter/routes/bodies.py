@@ -1,84 +1,85 @@
-"""Reads request bodies: bounded in size and time, strictly typed, with nothing ignored."""
+"""What all request bodies share: strict types, and one rule for the fields that we do not read."""
 
-import asyncio
 import json
-from typing import Annotated, Any, TypeVar
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from starlette.requests import ClientDisconnect
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from router_adapter.errors import (
-    BodyTooLargeError,
-    BodyTooSlowError,
-    ClientLeftError,
-    InvalidRequestError,
-)
+logger = logging.getLogger(__name__)
 
-MAX_BODY_SECONDS = 120
+MAX_LOGGED_NAMES = 256
+_NAME_CHARACTERS = 64
+_logged_names: set[str] = set()
 
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]  # an error for each item would take long
 Json = dict[str, Any]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(gt=0, le=1)]
-StopSequences = list[Annotated[str, Field(min_length=1, max_length=1000)]]
+ShareOrZero = Annotated[float, Field(ge=0, le=1)]
+
+
+def _as_stop_sequences(value: Any) -> Any:
+    """An empty one asks for nothing."""
+    stops = [value] if isinstance(value, str) else value
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+
+StopSequences = Annotated[
+    Items[Annotated[str, Field(max_length=1000)]], BeforeValidator(_as_stop_sequences)
+]
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="ignore", strict=True, allow_inf_nan=False)
+
+    # Fields that would change the answer, each with the values that would not.
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        """Clients send null for every option that they know and the user has not set."""
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+    def _drop_unread_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        # Clients send null for every option that they know and the user has not set.
+        given = {name: value for name, value in data.items() if value is not None}
+        for name, value in given.items():
+            if name in known:
+                continue
+            if name in cls.unsupported and value not in ("", [], {}, *cls.unsupported[name]):
+                raise ValueError(f"`{name}` is not supported")
+            log_ignored(name)
+        return given
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def log_ignored(name: str) -> None:
+    name = name[:_NAME_CHARACTERS]
+    if name not in _logged_names and len(_logged_names) < MAX_LOGGED_NAMES:
+        _logged_names.add(name)
+        logger.warning("A request's field %s has no effect here, and is ignored", json.dumps(name))
 
 
-async def read_body(request: Request, kind: type[AnyBody], most_bytes: int) -> AnyBody:
-    content = await _read_bytes(request, most_bytes)
-    try:
-        return kind.model_validate(json.loads(content))
-    except ValidationError as error:
-        raise InvalidRequestError(_describe(error)) from error
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from error
+def walk(value: Any) -> Iterator[Any]:
+    """A body or JSON value, and all keys and values inside it."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        yield value
+        if isinstance(value, Body):
+            pending += vars(value).values()
+        elif isinstance(value, dict):
+            pending += [*value, *value.values()]
+        elif isinstance(value, list):
+            pending += value
 
 
-async def _read_bytes(request: Request, most: int) -> bytearray:
-    too_large = BodyTooLargeError(f"the body exceeds the limit of {most:,} bytes (--payload-limit)")
-    if int(request.headers.get("Content-Length", 0)) > most:
-        raise too_large
-    content = bytearray()
-    try:
-        async with asyncio.timeout(MAX_BODY_SECONDS):
-            async for chunk in request.stream():
-                content += chunk
-                if len(content) > most:
-                    raise too_large
-    except ClientDisconnect as error:
-        raise ClientLeftError("the body was cut off") from error
-    except TimeoutError as error:
-        raise BodyTooSlowError(
-            f"the body took longer than the limit of {MAX_BODY_SECONDS} seconds"
-        ) from error
-    return content
-
-
-def _describe(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    where, what = ".".join(map(str, problem["loc"]))[:200], problem["msg"][:200]
-    if problem["type"] == "extra_forbidden":
-        text = f"`{where}` is not supported"
-    elif problem["type"] == "value_error" and not where:
-        text = what.removeprefix("Value error, ")
-    else:
-        text = f"`{where or 'body'}`: {what.removeprefix('Value error, ')}"
-    return text.encode(errors="replace").decode()
+def count_characters(value: Any) -> int:
+    return sum(len(each) for each in walk(value) if isinstance(each, str))

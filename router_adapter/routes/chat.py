@@ -7,28 +7,28 @@ from typing import Self
 from fastapi import APIRouter, Response
 from pydantic import Field, model_validator
 
-from router_adapter.errors import ToolError
 from router_adapter.jobs import Job, Token, Update
 from router_adapter.routes import bodies, tools
 from router_adapter.routes.bodies import Json
-from router_adapter.routes.chat_messages import Message, with_tools_as_text
+from router_adapter.routes.chat_jobs import MAX_MESSAGES, ChatOptions, with_chat
+from router_adapter.routes.chat_messages import Message
 from router_adapter.routes.endpoints import post
-from router_adapter.routes.formats import OutputFormat
-from router_adapter.routes.openai import OpenAIBody, Reply, finish_reason, update_text
+from router_adapter.routes.openai import OpenAIBody, Reply, finish_reason
 from router_adapter.routes.stops import StopFilter
 from router_adapter.routes.tools import CallReader, Tool, ToolChoice
 from router_adapter.service import Service
+from router_adapter.ticket import Ticket
+from router_adapter.workers import in_worker
 
 
-class ChatBody(OpenAIBody):
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: bodies.Count | None = None
+class ChatBody(OpenAIBody, ChatOptions):
+    messages: bodies.Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    max_completion_tokens: bodies.CountOrZero | None = None
     logprobs: bool = False
     top_logprobs: bodies.CountOrZero = 0
-    response_format: OutputFormat | None = None
-    tools: list[Tool] = Field(default_factory=list)
+    tools: bodies.Items[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True  # a permission: a reply has one call at most
+    reasoning_effort: str | None = None  # for the chat template
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -43,49 +43,42 @@ def routes(service: Service) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
 
     @post(router, service, "/v1/chat/completions", ChatBody)
-    async def chat(body: ChatBody) -> Response:
+    async def chat(body: ChatBody, ticket: Ticket) -> Response:
         """The next turn of a chat"""
-        offered = tools.offered(body.tools, body.tool_choice)
-        job = _job(body, offered, service.model.template_takes_tools)
-        return await _ChatReply(service, body, job, may_call=bool(offered)).response()
+        job = await in_worker(_job, service, body.with_defaults(service.sampling_defaults))
+        return await _ChatReply(service, ticket, body, job).response()
 
     return router
 
 
-def _job(body: ChatBody, offered: list[Tool], template_takes_tools: bool) -> Job:
+def _job(service: Service, body: ChatBody) -> Job:
+    service.check_characters(bodies.count_characters(body.response_format))
     job = replace(
         body.sampling_job(),
-        messages=[message.for_template() for message in body.messages],
-        max_new_tokens=body.max_completion_tokens or body.max_tokens,
+        max_new_tokens=body.max_completion_tokens if body.max_tokens is None else body.max_tokens,
         top_n_tokens=body.top_logprobs,
-        grammar=body.response_format.grammar() if body.response_format else None,
+        chat_ending=body.chat_ending(body.messages[-1].is_begun_answer),
+        template_variables=body.template_variables(body.reasoning_effort),
     )
-    optional = body.tool_choice == "auto"
-    if offered:
-        if job.grammar:
-            raise ToolError("`tools` and `response_format` cannot be used together")
-        job = replace(job, grammar=tools.call_grammar(offered, optional))
-    if template_takes_tools:
-        return replace(job, tools=[tool.model_dump(exclude_none=True) for tool in offered])
-    instruction = tools.instruction(offered, optional) if offered else ""
-    return replace(job, messages=with_tools_as_text(job.messages, instruction))
+    offered = tools.offered(body.tools, body.tool_choice)
+    return with_chat(job, service, body.messages, offered, body.tool_choice)
 
 
 class _ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: ChatBody, job: Job, may_call: bool) -> None:
-        super().__init__(service, body, [job])
+    def __init__(self, service: Service, ticket: Ticket, body: ChatBody, job: Job) -> None:
+        super().__init__(service, ticket, body, [job])
         self._body = body
-        self._may_call = may_call
+        self._may_call = bool(body.tools) and body.tool_choice != "none"
         self._stops: dict[int, StopFilter] = defaultdict(lambda: StopFilter(body.stop))
         self._calls: dict[int, CallReader] = defaultdict(CallReader)
 
     def choice(self, update: Update) -> Json:
         index, ending, stream = update.choice, update.ending, self._body.stream
         message: Json = {} if index in self._stops else {"role": "assistant"}
-        text = self._stops[index].push(update_text(update), last=bool(ending))
+        text = self._stops[index].push(update)
         text, call = self._calls[index].push(text, ending) if self._may_call else (text, None)
         reason = finish_reason(update)
         if call is None:

@@ -4,13 +4,15 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from router_adapter.jobs import ChatMessage, ImageUrl, Part
 from router_adapter.messages import to_json
-from router_adapter.routes.bodies import Body, Json
+from router_adapter.routes.bodies import Body, Items, Json, count_characters
+
+_VIDEO_TYPES = ("video", "video_url", "input_video")
 
 
 class TextPart(Body):
@@ -20,19 +22,22 @@ class TextPart(Body):
 
 class ImageSource(Body):
     url: str
-    detail: Literal["auto", "high"] = "auto"
+
+
+def _as_source(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
 
 
 class ImagePart(Body):
     type: Literal["image_url"]
-    image_url: ImageSource
+    image_url: Annotated[ImageSource, BeforeValidator(_as_source)]
 
 
 class CalledFunction(Body):
     name: str
     arguments: str | Json
 
-    def parsed(self) -> Json:
+    def for_template(self) -> Json:
         """Templates expect the arguments as an object. A call that was cut off stays text."""
         arguments = self.arguments
         if isinstance(arguments, str):
@@ -49,28 +54,45 @@ class ToolCall(Body):
 
 def _as_parts(content: Any) -> Any:
     parts = content if isinstance(content, list) else []
-    if any(isinstance(part, dict) and "video" in str(part.get("type")) for part in parts):
+    if any(isinstance(part, dict) and part.get("type") in _VIDEO_TYPES for part in parts):
         raise ValueError("video is not supported")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class Message(Body):
+    unsupported: ClassVar = {"audio": (), "function_call": (), "images": ()}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
+        Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
         BeforeValidator(_as_parts),
     ] = Field(default_factory=list)
     name: str | None = None
-    tool_calls: list[ToolCall] = Field(default_factory=list)
+    tool_calls: Items[ToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
+    reasoning_content: str | None = None
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
-        if not (self.content or self.tool_calls):
+        if not self.content and self.role != "assistant":
             raise ValueError("a message needs `content`")
         if self.tool_calls and self.role != "assistant":
             raise ValueError("only an assistant's message can have `tool_calls`")
         return self
+
+    @property
+    def text(self) -> list[str]:
+        return [part.text for part in self.content if isinstance(part, TextPart)]
+
+    @property
+    def characters(self) -> int:
+        """All that a template may write of it."""
+        labels = [self.name, self.tool_call_id, self.reasoning_content]
+        return count_characters([self.text, self.tool_calls, labels])
+
+    @property
+    def is_begun_answer(self) -> bool:
+        return self.role == "assistant" and not self.tool_calls and any(self.text)
 
     def for_template(self) -> ChatMessage:
         parts: list[Part] = [
@@ -78,10 +100,15 @@ class Message(Body):
             for part in self.content
         ]
         calls = [
-            {"id": call.id, "type": call.type, "function": call.function.parsed()}
+            {"id": call.id, "type": call.type, "function": call.function.for_template()}
             for call in self.tool_calls
         ]
-        extra = {"name": self.name, "tool_calls": calls, "tool_call_id": self.tool_call_id}
+        extra = {
+            "name": self.name,
+            "tool_calls": calls,
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": self.reasoning_content,
+        }
         role = "system" if self.role == "developer" else self.role
         return ChatMessage(role, parts, {key: value for key, value in extra.items() if value})
 

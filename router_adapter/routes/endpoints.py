@@ -1,7 +1,8 @@
 """Registers POST routes whose work stops when the client leaves."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import json
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -9,13 +10,17 @@ from pydantic.json_schema import models_json_schema
 from starlette.types import Receive
 
 from router_adapter.errors import ClientLeftError
-from router_adapter.routes.bodies import AnyBody, Body, read_body
+from router_adapter.routes.bodies import AnyBody, Body
+from router_adapter.routes.receiving import read_body, received
 from router_adapter.service import Service
+from router_adapter.ticket import Ticket
+from router_adapter.workers import in_worker
 
 _REFERENCE = "#/components/schemas/{model}"
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 Result = TypeVar("Result")
-Handler = Callable[[AnyBody], Awaitable[Response]]
+Handler = Callable[[AnyBody, Ticket], Awaitable[Response]]
 
 
 def post(
@@ -25,8 +30,12 @@ def post(
 
     def register(handler: Handler[AnyBody]) -> None:
         async def endpoint(request: Request) -> Response:
-            body = await read_body(request, kind, service.settings.payload_limit)
-            return await while_connected(handler(body), request.receive)
+            ticket: Ticket = request.scope["ticket"]
+            async with received(request, service) as file:
+                service.admission.requests.take(1, ticket.claims)
+                reading = read_body(file, kind, service, ticket)
+                body = await while_connected(reading, request.receive)
+            return await while_connected(handler(body, ticket), request.receive)
 
         content = {"application/json": {"schema": {"$ref": _REFERENCE.format(model=kind.__name__)}}}
         router.add_api_route(
@@ -39,6 +48,14 @@ def post(
         )
 
     return register
+
+
+async def json_response(make: Callable[[], object], headers: Mapping[str, str]) -> Response:
+    def encode() -> bytes:
+        # Unlike `dumps`, this lets other threads run during a reply of many log-probabilities.
+        return "".join(_ENCODER.iterencode(make())).encode()
+
+    return Response(await in_worker(encode), headers=headers, media_type="application/json")
 
 
 def describe_bodies(app: FastAPI, kinds: Sequence[type[Body]]) -> None:

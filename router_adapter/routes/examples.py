@@ -26,7 +26,7 @@ def add_examples(document: Json, service: Service) -> None:
             content["examples"] = {name: {"value": body} for name, body in bodies[path].items()}
         for parameter in operations.get("get", {}).get("parameters", []):
             if parameter["name"] == "model_id":
-                parameter["example"] = service.model.model_id
+                parameter["example"] = service.names[0]
 
 
 def _bodies(takes_images: bool, takes_grammars: bool) -> dict[str, dict[str, Json]]:

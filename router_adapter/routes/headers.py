@@ -19,7 +19,7 @@ def timing_headers(service: Service, characters: int, answers: Sequence[Answer])
         "x-validation-time": timings.validation,
         "x-queue-time": timings.queue,
         "x-inference-time": timings.inference,
-        "x-time-per-token": timings.inference / ending.generated_tokens,
+        "x-time-per-token": ending.seconds_per_token,
     }
     return {
         **compute_headers(service, characters),

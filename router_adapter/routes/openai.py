@@ -3,69 +3,46 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib.metadata import version
-from typing import Annotated, Self
 
 from fastapi import Response
-from fastapi.responses import JSONResponse
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from router_adapter.errors import RouterError
-from router_adapter.jobs import Answer, Ending, Job, Update
+from router_adapter.jobs import Answer, Job, Speculation, Update
 from router_adapter.routes import bodies
 from router_adapter.routes.bodies import Json
+from router_adapter.routes.endpoints import json_response
+from router_adapter.routes.formats import OutputFormat
 from router_adapter.routes.headers import compute_headers, timing_headers
-from router_adapter.routes.streams import Dialect, EventStream
+from router_adapter.routes.sampling import SamplingBody
+from router_adapter.routes.streams import Dialect, event_stream
 from router_adapter.service import Service
+from router_adapter.ticket import Ticket
 
 _FINGERPRINT = f"tgi-eagle-{version('tgi-eagle')}"
 
 
 class StreamOptions(bodies.Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False  # with `include_usage`
 
 
-class OpenAIBody(bodies.Body):
-    model: str = ""
-    user: str = ""  # a label for the caller's own records
+class OpenAIBody(SamplingBody):
     n: bodies.Count = 1
-    max_tokens: bodies.Count | None = None
-    stop: Annotated[bodies.StopSequences, BeforeValidator(bodies.as_list)] = Field(
-        default_factory=list
-    )
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    temperature: float = Field(1.0, ge=0)
-    top_p: bodies.Share = 1.0
-    frequency_penalty: bodies.Penalty = 0.0
-    presence_penalty: bodies.Penalty = 0.0
-    repetition_penalty: PositiveFloat = 1.0  # TGI's
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    speculate: bodies.CountOrZero | None = None
-
-    @model_validator(mode="after")
-    def _check_stream_options(self) -> Self:
-        if self.stream_options and not self.stream:
-            raise ValueError("`stream_options` needs `stream`")
-        return self
+    max_tokens: bodies.CountOrZero | None = None
+    response_format: OutputFormat | None = None
+    stream_options: StreamOptions = StreamOptions()
 
     def sampling_job(self) -> Job:
-        """A job that still lacks its prompt."""
-        job = Job(
+        return replace(
+            super().sampling_job(),
             choices=self.n,
             max_new_tokens=self.max_tokens,
-            stop=self.stop,
-            seed=None if self.seed is None else self.seed % 2**64,
-            repetition_penalty=self.repetition_penalty,
-            answer_count_penalty=self.frequency_penalty,
-            answer_presence_penalty=self.presence_penalty,
-            speculate=self.speculate,
+            grammar=self.response_format.grammar() if self.response_format else None,
         )
-        if self.temperature == 0:  # the likeliest token is in every nucleus
-            return job
-        return replace(job, do_sample=True, temperature=self.temperature, top_p=self.top_p)
 
 
 class Reply(ABC):
@@ -75,17 +52,17 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, service: Service, body: OpenAIBody, jobs: list[Job]) -> None:
+    def __init__(self, service: Service, ticket: Ticket, body: OpenAIBody, jobs: list[Job]) -> None:
         self._service = service
+        self._ticket = ticket
         self._options = body
-        # As in TGI, any name means the one model. Beside adapters, a typo must not.
-        is_base = not service.model.adapters or body.model in ("", "tgi", service.model.model_id)
-        self._jobs = jobs if is_base else [replace(job, adapter=body.model) for job in jobs]
-        self._endings: dict[int, Ending] = {}
+        adapter = service.adapter_named(body.model)
+        self._jobs = [replace(job, adapter=adapter) for job in jobs]
+        self._streamed_tokens: Counter[int] = Counter()  # by choice
         self._header = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": service.model.model_id if is_base else body.model,
+            "model": service.reply_name(body.model),
             "system_fingerprint": _FINGERPRINT,
         }
 
@@ -98,54 +75,52 @@ class Reply(ABC):
         return answers
 
     async def response(self) -> Response:
-        service, jobs = self._service, self._jobs
-        parts = [p for job in jobs for m in job.messages for p in m.parts]
-        parts += [p for job in jobs for p in job.prompt]
-        characters = sum(len(part) for part in parts if isinstance(part, str))
+        service, ticket, jobs = self._service, self._ticket, self._jobs
+        characters = sum(job.characters for job in jobs)
         if self._options.stream:
-            dialect = Dialect(self._chunks, RouterError.openai_body, "data: [DONE]\n\n")
-            stream = await EventStream.open(service, jobs, dialect)
+            dialect = Dialect(self._chunks, RouterError.openai_body, last_line="data: [DONE]\n\n")
+            stream = await event_stream(service, ticket, jobs, dialect)
             stream.headers.update(compute_headers(service, characters))
             return stream
-        answers = await service.answers(*jobs)
-        self._endings = {index: answer.ending for index, answer in enumerate(answers)}
-        choices = [self.choice(Update(i, *answer)) for i, answer in enumerate(self.keep(answers))]
-        reply = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
-        return JSONResponse(
-            {**self._header, **reply, "speculation": self._speculation()},
-            headers=timing_headers(service, characters, answers),
-        )
+        answers = await service.answers(ticket, *jobs)
+        headers = timing_headers(service, characters, answers)
+        return await json_response(lambda: self._whole(answers), headers)
 
-    def _chunks(self, update: Update) -> list[Json]:
-        header = {**self._header, "object": self.chunk_object}
-        chunks: list[Json] = [{**header, "choices": [self.choice(update)]}]
-        if update.ending:
-            self._endings[update.choice] = update.ending
-            if len(self._endings) == sum(job.choices for job in self._jobs):
-                chunks[0]["speculation"] = self._speculation()
-                if self._options.stream_options and self._options.stream_options.include_usage:
-                    chunks.append({**header, "choices": [], "usage": self._usage()})
-        return chunks
-
-    def _usage(self) -> Json:
-        """Each prompt counts once, however many choices it has."""
-        first_choices = range(0, len(self._endings), self._jobs[0].choices)
-        prompt = sum(self._endings[index].prompt_tokens for index in first_choices)
-        answer = sum(ending.generated_tokens for ending in self._endings.values())
+    def _whole(self, answers: list[Answer]) -> Json:
+        kept = enumerate(self.keep(answers))
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": answer,
-            "total_tokens": prompt + answer,
+            **self._header,
+            "object": self.whole_object,
+            "choices": [self.choice(answer.as_update(index)) for index, answer in kept],
+            "usage": _usage(self._ticket.prompt_tokens, self._ticket.generated_tokens),
+            "speculation": speculation(self._ticket),
         }
 
-    def _speculation(self) -> Json:
-        counts = [ending.speculation for ending in self._endings.values()]
-        return {k: sum(getattr(c, k) for c in counts) for k in ("steps", "drafted", "accepted")}
+    def _chunks(self, update: Update) -> list[Json]:
+        options, ticket = self._options.stream_options, self._ticket
+        header = {**self._header, "object": self.chunk_object}
+        chunks: list[Json] = [{**header, "choices": [self.choice(update)]}]
+        self._streamed_tokens[update.choice] += len(update.tokens)
+        if options.include_usage and options.continuous_usage_stats:  # of that choice, as in vLLM
+            chunks[0]["usage"] = _usage(update.prompt_tokens, self._streamed_tokens[update.choice])
+        if len(ticket.endings) == sum(job.choices for job in self._jobs):
+            chunks[0]["speculation"] = speculation(ticket)
+            if options.include_usage:
+                usage = _usage(ticket.prompt_tokens, ticket.generated_tokens)
+                chunks.append({**header, "choices": [], "usage": usage})
+        return chunks
 
 
-def update_text(update: Update) -> str:
-    text = "".join(token.text for token in update.tokens if not token.special)
-    return text + (update.ending.unsent if update.ending else "")
+def _usage(prompt_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
+
+
+def speculation(ticket: Ticket) -> Json:
+    return asdict(Speculation.total(ending.speculation for ending in ticket.endings))
 
 
 def finish_reason(update: Update) -> str | None:

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
 
-from router_adapter.errors import GenerationError, RouterError, UnhealthyError
+from router_adapter.errors import GenerationError, NotFoundError, RouterError, UnhealthyError
 from router_adapter.routes.bodies import Json
 from router_adapter.service import Service
 
@@ -21,7 +21,7 @@ def routes(service: Service) -> APIRouter:
     @router.get("/", include_in_schema=False)
     async def health() -> Response:
         try:
-            await service.batcher.shard.health()
+            await service.batcher.shard.probe()
         except GenerationError as error:
             raise UnhealthyError(str(error)) from error
         return Response()
@@ -44,13 +44,23 @@ def routes(service: Service) -> APIRouter:
             "sha": None,
             "docker_label": None,
             "speculate": model.speculate,
+            "draft": model.draft or None,
+            "payload_limit": settings.payload_limit,
         }
+
+    entry = {"object": "model", "created": started, "owned_by": "tgi-eagle"}
+    entry["max_model_len"] = service.limits.max_total_tokens  # vLLM's
+    entries = {name: {"id": name, **entry} for name in [*service.names, *model.adapters]}
 
     @router.get("/v1/models", summary="The model and its adapters, in OpenAI's form")
     async def models() -> Json:
-        entry = {"object": "model", "created": started, "owned_by": "tgi-eagle"}
-        names = [model.model_id, *model.adapters]
-        return {"object": "list", "data": [{"id": name, **entry} for name in names]}
+        return {"object": "list", "data": list(entries.values())}
+
+    @router.get("/v1/models/{model_id:path}", summary="One of those")
+    async def one_model(model_id: str) -> Json:
+        if model_id not in entries:
+            raise NotFoundError(f"there is no such model; served: {', '.join(entries)}")
+        return entries[model_id]
 
     @router.get("/metrics", summary="The router's and the shard's Prometheus metrics")
     async def metrics() -> Response:

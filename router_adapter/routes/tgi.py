@@ -1,36 +1,44 @@
 """TGI's generation routes."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import asdict
 from itertools import count
 from typing import Annotated, Self
 
 from fastapi import APIRouter, Response
-from fastapi.responses import JSONResponse
 from pydantic import Field, PositiveFloat, model_validator
 
 from router_adapter.errors import InvalidRequestError, RouterError
 from router_adapter.jobs import Answer, Ending, ImageUrl, Job, Token, Update
 from router_adapter.routes import bodies
 from router_adapter.routes.bodies import Json
-from router_adapter.routes.endpoints import post
+from router_adapter.routes.endpoints import json_response, post
 from router_adapter.routes.formats import OutputFormat
 from router_adapter.routes.headers import compute_headers, timing_headers
-from router_adapter.routes.streams import Dialect, EventStream
+from router_adapter.routes.streams import Dialect, Stream, event_stream
+from router_adapter.routes.unsupported import ANSWER_CHANGING_FIELDS
 from router_adapter.service import Service
+from router_adapter.ticket import Ticket
+from router_adapter.workers import in_worker
+from tgi_eagle.wire.eagle_pb2 import TokenizeResponse
 
 _IMAGE = re.compile(r"!\[\]\(([^()]*)\)")
+_TOKENS_A_PIECE = 4096
 
 
 class Parameters(bodies.Body):
+    unsupported = ANSWER_CHANGING_FIELDS
+
     max_new_tokens: bodies.Count | None = None
     stop: bodies.StopSequences = Field(default_factory=list)
+    ignore_eos_token: bool = False
     truncate: bodies.Count | None = None
     do_sample: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
     temperature: PositiveFloat = 1.0
-    top_k: bodies.Count | None = None
+    top_k: bodies.CountOrZero = 0
     top_p: bodies.Share = 1.0
     typical_p: bodies.Share = 1.0
     repetition_penalty: PositiveFloat = 1.0
@@ -48,12 +56,14 @@ class Parameters(bodies.Body):
     @model_validator(mode="after")
     def _check_best_of(self) -> Self:
         shaping = (self.temperature, self.top_k, self.top_p, self.typical_p)
-        if self.best_of > 1 and not self.do_sample and shaping == (1, None, 1, 1):
+        if self.best_of > 1 and not self.do_sample and shaping == (1, 0, 1, 1):
             raise ValueError("`best_of` above 1 needs sampling")
         return self
 
 
 class GenerateBody(bodies.Body):
+    unsupported = ANSWER_CHANGING_FIELDS
+
     inputs: str
     parameters: Parameters = Parameters(do_sample=True)  # as in TGI
     stream: bool = False  # TGI's clients send it to every route
@@ -63,44 +73,63 @@ def routes(service: Service) -> APIRouter:
     router = APIRouter(tags=["TGI"])
 
     @post(router, service, "/", GenerateBody)
-    async def generate_or_stream(body: GenerateBody) -> Response:
+    async def generate_or_stream(body: GenerateBody, ticket: Ticket) -> Response:
         """An answer in a list of one, or a stream"""
         if body.stream:
-            return await _stream(service, body)
-        reply, headers = await _whole(service, body)
-        return JSONResponse([reply], headers=headers)
+            return await _stream(service, ticket, body)
+        answers, headers = await _answers(service, ticket, body)
+        return await json_response(lambda: [_whole(body, answers)], headers)
 
     @post(router, service, "/generate", GenerateBody)
-    async def generate(body: GenerateBody) -> Response:
+    async def generate(body: GenerateBody, ticket: Ticket) -> Response:
         """An answer"""
         if body.stream:
             raise InvalidRequestError("`stream` is not supported here; use /generate_stream")
-        reply, headers = await _whole(service, body)
-        return JSONResponse(reply, headers=headers)
+        answers, headers = await _answers(service, ticket, body)
+        return await json_response(lambda: _whole(body, answers), headers)
 
     @post(router, service, "/generate_stream", GenerateBody)
-    async def generate_stream(body: GenerateBody) -> Response:
+    async def generate_stream(body: GenerateBody, ticket: Ticket) -> Response:
         """An answer, as one server-sent event a token"""
-        return await _stream(service, body)
+        return await _stream(service, ticket, body)
 
     @post(router, service, "/tokenize", GenerateBody)
-    async def tokenize(body: GenerateBody) -> Response:
+    async def tokenize(body: GenerateBody, ticket: Ticket) -> Response:
         """The tokens of a prompt"""
-        tokens = await service.tokenize(_job(service, body))
-        text = body.inputs.encode()
-        return JSONResponse(
-            [
-                {"id": i, "text": text[start:stop].decode(), "start": start, "stop": stop}
-                for i, start, stop in zip(tokens.ids, tokens.starts, tokens.stops, strict=True)
-            ]
-        )
+        tokens = await service.tokenize(ticket, await in_worker(_job, service, body))
+        return Stream(ticket, _token_list(tokens, body.inputs.encode()), "application/json")
 
     return router
 
 
-async def _whole(service: Service, body: GenerateBody) -> tuple[Json, dict[str, str]]:
-    answers = await service.answers(_job(service, body))
-    best, *others = sorted(answers, key=lambda answer: -answer.mean_logprob)
+async def _token_list(tokens: TokenizeResponse, text: bytes) -> AsyncGenerator[str]:
+    """One JSON array, in pieces: whole, that of the longest prompt would take a gigabyte."""
+
+    def items(part: slice) -> str:
+        rows = zip(tokens.ids[part], tokens.starts[part], tokens.stops[part], strict=True)
+        listed = [
+            {"id": token, "text": text[start:stop].decode(), "start": start, "stop": stop}
+            for token, start, stop in rows
+        ]
+        return json.dumps(listed, ensure_ascii=False, separators=(",", ":"))[1:-1]
+
+    yield "["
+    for first in range(0, len(tokens.ids), _TOKENS_A_PIECE):
+        yield ("," if first else "") + await in_worker(items, slice(first, first + _TOKENS_A_PIECE))
+    yield "]"
+
+
+async def _answers(
+    service: Service, ticket: Ticket, body: GenerateBody
+) -> tuple[list[Answer], dict[str, str]]:
+    """The best first, and the headers that describe it."""
+    answers = await service.answers(ticket, await in_worker(_job, service, body))
+    answers.sort(key=lambda answer: -answer.mean_logprob)
+    return answers, timing_headers(service, len(body.inputs), answers[:1])
+
+
+def _whole(body: GenerateBody, answers: list[Answer]) -> Json:
+    best, *others = answers
     reply: Json = {"generated_text": _text(body, best.ending)}
     if body.parameters.details or body.parameters.decoder_input_details:
         reply["details"] = _details(best)
@@ -108,10 +137,10 @@ async def _whole(service: Service, body: GenerateBody) -> tuple[Json, dict[str, 
             reply["details"]["best_of_sequences"] = [
                 {"generated_text": _text(body, other.ending), **_details(other)} for other in others
             ]
-    return reply, timing_headers(service, len(body.inputs), [best])
+    return reply
 
 
-async def _stream(service: Service, body: GenerateBody) -> Response:
+async def _stream(service: Service, ticket: Ticket, body: GenerateBody) -> Response:
     given = body.parameters
     for name, asked in (
         ("best_of", given.best_of > 1),
@@ -135,24 +164,27 @@ async def _stream(service: Service, body: GenerateBody) -> Response:
         return events
 
     dialect = Dialect(events_of, RouterError.tgi_body)
-    stream = await EventStream.open(service, [_job(service, body)], dialect)
+    stream = await event_stream(service, ticket, [await in_worker(_job, service, body)], dialect)
     stream.headers.update(compute_headers(service, len(body.inputs)))
     return stream
 
 
 def _job(service: Service, body: GenerateBody) -> Job:
-    pieces = _IMAGE.split(body.inputs) if service.model.takes_images else [body.inputs]
-    given = body.parameters
+    model, given, pieces = service.model, body.parameters, [body.inputs]
+    service.check_characters(bodies.count_characters(given.grammar))
+    if model.takes_images:
+        pieces = _IMAGE.split(body.inputs, maxsplit=model.max_images + 1)  # enough for a refusal
     return Job(
         prompt=[ImageUrl(piece) if index % 2 else piece for index, piece in enumerate(pieces)],
         choices=given.best_of,
         max_new_tokens=given.max_new_tokens,
         stop=given.stop,
+        ignore_eos=given.ignore_eos_token,
         truncate=given.truncate,
         do_sample=given.do_sample,
         seed=given.seed,
         temperature=given.temperature,
-        top_k=given.top_k or 0,
+        top_k=given.top_k,
         top_p=given.top_p,
         typical_p=given.typical_p,
         repetition_penalty=given.repetition_penalty,
@@ -183,7 +215,9 @@ def _details(answer: Answer) -> Json:
     tops = [_tokens(token.top) for token in answer.tokens if token.top]
     return {
         **_summary(answer.ending),
-        "prefill": [{"id": t.id, "text": t.text, "logprob": t.logprob} for t in answer.prompt],
+        "prefill": [
+            {"id": t.id, "text": t.text, "logprob": t.logprob} for t in answer.prompt or ()
+        ],
         "tokens": _tokens(answer.tokens),
         **({"top_tokens": tops} if tops else {}),
     }

@@ -1,5 +1,8 @@
 """The `tgi-eagle` command. Only the commands that need torch import it, and only when they run."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from tgi_eagle.cli.bench import bench
@@ -19,6 +22,22 @@ app = typer.Typer(
 )
 for command in (generate, serve, train, capture, export, verify, bench):
     app.command()(command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"tgi-eagle {version('tgi-eagle')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    show_version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

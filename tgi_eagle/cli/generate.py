@@ -19,7 +19,7 @@ from tgi_eagle.cli.shard import shard_program
 from tgi_eagle.cli.timing import TimedAnswer, timed_answer
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import read_file
-from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.core.options import LOOKUP, ModelOptions
 
 _DRAFTED = Style(color="green")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -61,23 +61,24 @@ async def _generate(options: ModelOptions, job: Job, compare: bool) -> None:
             raise SetupError("--compare needs a draft, and none is at work")
         answer = await timed_answer(batcher, job, _Printer().show)
         print("\n" if sys.stdout.isatty() else "", flush=True)
+        source = "lookup" if status.draft == LOOKUP else "the draft"
         if status.speculate and answer.speculation:
             notes.print(
                 f"{answer.speculation.tokens_per_step:.2f} tokens a step: ",
-                f"{answer.speculation.accepted} of {len(answer.tokens)} tokens came from the draft",
+                f"{answer.speculation.accepted} of {len(answer.tokens)} tokens came from {source}",
                 sep="",
             )
-        notes.print(_speed("With" if status.speculate else "Without", answer))
+        notes.print(_speed(f"With {source}" if status.speculate else "Without the draft", answer))
     if compare:
         async with launch(shard_program(options.without_draft())) as batcher:
             plain = await timed_answer(batcher, job)
-        notes.print(_speed("Without", plain))
+        notes.print(_speed(f"Without {source}", plain))
         notes.print(_verdict(answer, plain), style="bold")
 
 
-def _speed(with_or_without: str, answer: TimedAnswer) -> str:
+def _speed(label: str, answer: TimedAnswer) -> str:
     return (
-        f"{with_or_without + ' the draft:':<18} {answer.tokens_per_second:5.1f} tokens a second, "
+        f"{label + ':':<18} {answer.tokens_per_second:5.1f} tokens a second, "
         f"first token after {answer.first_token_seconds:.2f} s"
     )
 

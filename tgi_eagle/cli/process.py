@@ -6,9 +6,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from router_adapter.errors import RouterError, ShardExitedError
 from tgi_eagle.core.errors import RankLostError, RequestError, SetupError, one_line
+
+LogLevel = Literal["debug", "info", "warning", "error"]
 
 
 @contextmanager
@@ -27,8 +30,12 @@ def configure_logging(verbose: bool) -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     logging.basicConfig(format="%(levelname)s %(message)s")
+    set_log_level("info" if verbose else "warning")
+
+
+def set_log_level(level: LogLevel) -> None:
     for package in ("tgi_eagle", "router_adapter"):
-        logging.getLogger(package).setLevel(logging.INFO if verbose else logging.WARNING)
+        logging.getLogger(package).setLevel(level.upper())
 
 
 def log_as_json() -> None:

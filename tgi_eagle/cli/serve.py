@@ -5,15 +5,16 @@ import logging
 import socket
 from dataclasses import replace
 from ipaddress import IPv4Network, IPv6Network, ip_network
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from router_adapter.settings import Settings, TokenLimits
 from tgi_eagle.cli import flags
-from tgi_eagle.cli.process import configure_logging
+from tgi_eagle.cli.process import LogLevel, configure_logging, set_log_level
 from tgi_eagle.cli.shard import shard_program
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.memory import unmap_large_blocks
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.core.shipped import with_default_model
 
@@ -41,6 +42,30 @@ def serve(
             help="HOST:PORT of a running shard, instead of starting one.",
         ),
     ] = None,
+    served_model_name: Annotated[
+        list[str] | None,
+        Option(
+            envvar="TGI_EAGLE_SERVED_MODEL_NAME",
+            help="The model's name on OpenAI's routes; may repeat.",
+            show_default="--model-id",
+        ),
+    ] = None,
+    generation_config: Annotated[
+        Literal["none", "auto"],
+        Option(
+            envvar="TGI_EAGLE_GENERATION_CONFIG",
+            help="auto takes the sampling defaults of OpenAI's routes from the checkpoint.",
+        ),
+    ] = Settings.generation_config,
+    # Not from TGI's LOG_LEVEL, which holds filters for Rust's modules.
+    log_level: Annotated[
+        LogLevel,
+        Option(
+            envvar="TGI_EAGLE_LOG_LEVEL",
+            case_sensitive=False,
+            help="info has a line for each request; warning only for those that fail.",
+        ),
+    ] = "info",
     graceful_termination_timeout: Annotated[
         int, _limit("GRACEFUL_TERMINATION_TIMEOUT", "Seconds to drain for, after a signal.")
     ] = Settings.graceful_termination_timeout,
@@ -69,6 +94,14 @@ def serve(
     payload_limit: Annotated[
         int, _limit("PAYLOAD_LIMIT", "Bytes of a body, and of the images that it links to.")
     ] = Settings.payload_limit,
+    max_bytes_in_flight: Annotated[
+        int,
+        _limit(
+            "TGI_EAGLE_MAX_BYTES_IN_FLIGHT",
+            "Of all bodies and linked images in memory; never below two payloads.",
+            most=2**63 - 1,
+        ),
+    ] = Settings.max_bytes_in_flight,
     validation_workers: Annotated[
         int, _limit("VALIDATION_WORKERS", "Requests that are preprocessed at once.", most=16)
     ] = Settings.validation_workers,
@@ -103,6 +136,10 @@ def serve(
     from router_adapter import server
 
     configure_logging(verbose=True)
+    set_log_level(log_level)
+    unmap_large_blocks()
+    if not all(name.strip() for name in served_model_name or ()):
+        raise SetupError("--served-model-name is empty")
     if api_key is not None and not api_key.strip():
         raise SetupError("--api-key is empty")
     if shard_address:
@@ -121,6 +158,7 @@ def serve(
         max_stop_sequences=max_stop_sequences,
         max_top_n_tokens=max_top_n_tokens,
         payload_limit=payload_limit,
+        max_bytes_in_flight=max_bytes_in_flight,
         validation_workers=validation_workers,
         stream_interval_ms=stream_interval_ms,
         disable_grammar_support=disable_grammar_support,
@@ -130,6 +168,8 @@ def serve(
         allow_image_network=[*map(_network, allow_image_network or ())],
         max_step_seconds=options.max_step_seconds,
         graceful_termination_timeout=graceful_termination_timeout,
+        served_model_name=served_model_name or (),
+        generation_config=generation_config,
     )
     with bind(hostname, port) as listener:  # first, so that a taken port costs no model load
         url = (
@@ -139,7 +179,7 @@ def serve(
         def announce(model_id: str) -> None:
             logger.info("Serving %s at %s; try it at %s/playground", model_id, url, url)
 
-        shard = shard_address or shard_program(replace(options, fills_memory=True), verbose=True)
+        shard = shard_address or shard_program(replace(options, fills_memory=True), log_level)
         asyncio.run(server.serve(shard, limits, settings, listener, announce))
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -11,27 +12,30 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from router_adapter.settings import Program
-from tgi_eagle.cli.process import configure_logging, one_line_errors
+from tgi_eagle.cli.process import LogLevel, configure_logging, one_line_errors, set_log_level
 from tgi_eagle.cli.ranks import leading
+from tgi_eagle.core.memory import share_one_heap
 from tgi_eagle.core.options import ModelOptions
 
 logger = logging.getLogger(__name__)
 
 
-def shard_program(options: ModelOptions, verbose: bool = False) -> Program:
+def shard_program(options: ModelOptions, log_level: LogLevel = "warning") -> Program:
     entry = "from tgi_eagle.cli.shard import main; main()"
-    command = [sys.executable, "-P", "-c", entry, json.dumps(asdict(options)), *["-v"] * verbose]
+    command = [sys.executable, "-P", "-c", entry, json.dumps(asdict(options)), log_level]
     return Program(command, options.num_shard)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("options", type=lambda text: ModelOptions(**json.loads(text)))
+    parser.add_argument("log_level")
+    parser.add_argument("--scratch-folder", required=True)
     parser.add_argument("--uds-path", required=True)
-    parser.add_argument("-v", dest="verbose", action="store_true")
     arguments = parser.parse_args()
-    configure_logging(arguments.verbose)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    configure_logging(verbose=False)
+    set_log_level(arguments.log_level)
+    threading.Thread(target=_end_with_parent, args=[arguments.scratch_folder], daemon=True).start()
 
     with one_line_errors():
         run_shard(arguments.options, arguments.uds_path)
@@ -44,6 +48,7 @@ def run_shard(
     tcp_address: str | None = None,
 ) -> None:
     """Loads the model, and serves it until SIGTERM or SIGINT."""
+    share_one_heap()  # before the libraries start their threads
     from tgi_eagle.engine.loading import load_engine, resolved
     from tgi_eagle.shard.metrics import serve_metrics
     from tgi_eagle.shard.server import marked_ready, serving
@@ -63,8 +68,9 @@ def run_shard(
             raise breakdown.result()
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(scratch_folder: str) -> None:
     """Standard input closes however the router ends, even by SIGKILL."""
     while os.read(sys.stdin.fileno(), 4096):
         pass
+    shutil.rmtree(scratch_folder, ignore_errors=True)  # another rank may have been first
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

@@ -4,6 +4,8 @@ import ctypes
 import resource
 import sys
 
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8  # glibc's malloc.h
+
 
 def peak_memory_bytes() -> int:
     """The peak resident set size."""
@@ -15,3 +17,18 @@ def release_free_memory() -> None:
     """glibc keeps what each thread has freed for that thread's later use."""
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
+
+
+def share_one_heap() -> None:
+    """Or each thread that has read a large request would keep its own tens of megabytes."""
+    _set_malloc_option(_M_ARENA_MAX, 1)
+
+
+def unmap_large_blocks() -> None:
+    """Large blocks go back to the system as they are freed. Too slow for a model's tensors."""
+    _set_malloc_option(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+def _set_malloc_option(option: int, value: int) -> None:
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(option, value)

@@ -1,0 +1,64 @@
+"""Bounds what all requests together hold in the router: their number, memory and disk."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+
+from router_adapter.errors import OverloadedError
+from router_adapter.settings import Settings
+
+MAX_SPOOLED_BYTES = 1 << 30
+
+
+class Budget:
+    """An amount that requests take from, each until its `claims` are closed."""
+
+    def __init__(self, limit: int, refusal: str) -> None:
+        self._limit = limit
+        self._refusal = refusal
+        self._taken = 0
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    def check(self, amount: int) -> None:
+        if self._taken + amount > self._limit:
+            raise OverloadedError(self._refusal)
+
+    def take(self, amount: int, claims: ExitStack) -> None:
+        self.check(amount)
+        self.overdraw(amount, claims)
+
+    def overdraw(self, amount: int, claims: ExitStack) -> None:
+        self._taken += amount
+        claims.callback(self._give_back, amount)
+
+    @asynccontextmanager
+    async def room_for(self, amount: int) -> AsyncIterator[None]:
+        """Waits for room. Blocks run one at a time, as each may take more than it asked for."""
+        while True:
+            async with self._turn:
+                # It must leave as much as it takes, so that small requests can pass large ones.
+                if self._taken == 0 or self._taken + 2 * amount <= self._limit:
+                    yield
+                    return
+            await self._freed.wait()
+
+    def _give_back(self, amount: int) -> None:
+        self._taken -= amount
+        self._freed.set()
+        self._freed.clear()
+
+
+class Admission:
+    def __init__(self, settings: Settings) -> None:
+        requests = settings.max_concurrent_requests
+        self.requests = Budget(
+            requests, f"the limit of {requests} requests is reached (--max-concurrent-requests)"
+        )
+        # A body and the images that it links to must fit, if they are alone.
+        memory = max(settings.max_bytes_in_flight, 2 * settings.payload_limit)
+        self.memory = Budget(
+            memory, f"the limit of {memory:,} bytes in flight is reached (--max-bytes-in-flight)"
+        )
+        disk = max(MAX_SPOOLED_BYTES, memory)
+        self.disk = Budget(disk, f"the limit of {disk:,} bytes of waiting bodies is reached")
