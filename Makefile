@@ -33,7 +33,8 @@ draft: $(INSTALLED)
 	$(TRAIN) --data build/corpus/all.jsonl --init build/first-draft --out $(DEFAULT)/draft \
 		--epochs 3 --batch-tokens 2048 --learning-rate 0.0015
 
-# Compares drafts with speculators, SpecForge and ModelOpt, in an environment of its own.
+# Compares drafts with speculators, SpecForge and ModelOpt, and serves lm-eval and guidellm, in an
+# environment of its own.
 peers:
 	$(PYTHON) -m venv build/peers
 	$(if $(TORCH_INDEX_URL),build/peers/bin/pip install --quiet --no-deps \
