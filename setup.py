@@ -19,7 +19,7 @@ setup(
     include_package_data=False,
     package_data={
         "router_adapter": ["py.typed"],
-        "router_adapter.routes": ["*.html"],
+        "router_adapter.routes.playground": ["*.html", "*.css", "*.js", "*.jpg"],
         "tgi_eagle": ["py.typed"],
         "tgi_eagle.wire": ["*.pyi"],
         "tgi_eagle.models": ["*/README.md", "*/draft/*", "*/held-out/*"],

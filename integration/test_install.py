@@ -19,6 +19,10 @@ def python(*arguments, **options):
     return result
 
 
+def file_names(folder):
+    return {path.name for path in folder.iterdir() if path.is_file()}
+
+
 @pytest.mark.parametrize("compiler", [True, False], ids=["compiler", "no-compiler"])
 def test_an_installed_wheel_generates_with_its_draft(tmp_path, compiler):
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=NOT_SOURCE)
@@ -33,7 +37,8 @@ def test_an_installed_wheel_generates_with_its_draft(tmp_path, compiler):
     located = python("-c", "from tgi_eagle.core.shipped import MODELS; print(MODELS)", **away)
     image = Path(located.stdout.strip(), "smolvlm-256m-instruct/held-out/cat.jpg")
     assert image.is_relative_to(site)
-    assert (site / "router_adapter/routes/playground.html").is_file()
+    page = "router_adapter/routes/playground"
+    assert file_names(site / page) == file_names(ROOT / page) >= {"index.html", "sample.jpg"}
     away["env"] |= {"TERM": "xterm", "NO_COLOR": ""}
     arguments = ("generate", "Describe this in detail.", "--image", image, "--max-new-tokens", 16)
     result = python(site / "bin/tgi-eagle", *arguments, **away)
