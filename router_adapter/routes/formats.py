@@ -21,7 +21,7 @@ _FIELDS: dict[str, list[set[str]]] = {
 
 class NamedSchema(Body):
     schema_: Json = Field(default_factory=dict, alias="schema")
-    strict: bool = False  # unless true, keywords that no grammar can hold are relaxed
+    strict: bool = True  # if false, keywords that no grammar can hold are relaxed
     # Labels for people.
     name: str = ""
     description: str = ""
