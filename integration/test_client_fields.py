@@ -124,6 +124,15 @@ def test_echo_scores_each_token_of_the_prompt_as_transformers_does(
     assert events(server.http.post("/v1/completions", json=body))[0]["choices"] == [choice]
 
 
+def test_a_whole_number_may_be_written_with_a_point(server):
+    assert answer(server, max_tokens=3.0, ignore_eos=True)[1] == 3
+
+
+def test_options_of_megabytes_reach_the_shard(server):
+    many = {"stop_token_ids": [TOKEN["the"]] * 490_000, "max_tokens": 2, "n": 8}
+    assert len(complete(server, prompt="a", **many)["choices"]) == 8
+
+
 def test_a_chat_may_ask_for_no_tokens(server):
     reply = chat(server, ["a"], max_tokens=0)
     assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("", 0)

@@ -152,6 +152,17 @@ def test_a_tool_is_relaxed_unless_it_is_strict(server, keyword, schema):
     assert f"tool `f`: `{keyword}` at #/properties/x" in error_message(refusal)
 
 
+def test_a_response_format_is_relaxed_only_if_it_says_so(server):
+    schema = {"type": "array", "uniqueItems": True, "maxItems": 0}
+
+    def ask(**fields):
+        wanted = {"type": "json_schema", "json_schema": {"schema": schema, **fields}}
+        return server.http.post("/v1/chat/completions", json=chat_body(response_format=wanted))
+
+    assert ask(strict=False).json()["choices"][0]["message"]["content"] == "[]"
+    assert "`uniqueItems`" in error_message(ask())
+
+
 def test_workers_end_with_a_killed_shard(zoo):
     with start_shard(zoo.folder("llama"), "--draft", "none") as shard:
         StrictRouter(shard).prefill(1, [grammar_request("regex", "[0-9]{20}")])

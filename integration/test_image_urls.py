@@ -1,16 +1,19 @@
 """Fetching images, from two mocks on loopback: one that the operator allows, and one not."""
 
+import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_network
 
 import pytest
 
 from integration.support.asking import chat, chat_body, error_message, expected_text, image_parts
+from integration.support.held_router import held_engine, router, until
 from integration.support.processes import start_tiny_server, wait_until
 from router_adapter.images import is_public
 from tests.support.checkpoints import picture
@@ -81,6 +84,27 @@ def test_each_format_is_fetched_also_after_a_redirect(fetching, allowed, kind):
     expected = chat(fetching, [picture(7, kind=kind)]).choices[0].message.content
     reply = ask(fetching, f"{allowed.url}/to//picture/{kind}").json()
     assert reply["choices"][0]["message"]["content"] == expected
+
+
+def test_fetched_images_count_as_bytes_in_flight(zoo, allowed):
+    engine = held_engine(zoo.target("gemma3"))
+    limits = {"payload_limit": len(picture(7)), "max_bytes_in_flight": 2 * len(picture(7))}
+    body = chat_body(image_parts(f"{allowed.url}/picture/PNG"), max_tokens=2)
+
+    async def scenario():
+        async with router(engine, allow_image_network=[ip_network("127.0.0.1")], **limits) as (
+            client,
+            batcher,
+        ):
+            ask = partial(client.post, "/v1/chat/completions", json=body)
+            held = [asyncio.create_task(ask()) for _ in range(2)]
+            await until(lambda: len(batcher.running) + len(batcher.waiting) == 2)
+            refusal = await ask()
+            assert (refusal.status_code, "--max-bytes-in-flight" in refusal.text) == (429, True)
+            engine.free = True
+            assert [r.status_code for r in (*await asyncio.gather(*held), await ask())] == [200] * 3
+
+    asyncio.run(scenario())
 
 
 def test_a_url_in_tgis_markdown_and_with_a_host_name(zoo, fetching, allowed):

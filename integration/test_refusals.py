@@ -46,6 +46,7 @@ def refusal(server, body, route=None, **options):
         (chat_body(min_tokens=9, max_tokens=8), "`min_tokens` is 9, and the answer may have 8"),
         (chat_body(min_tokens=1, max_tokens=0), "`min_tokens` is 1, and the answer may have 0"),
         (chat_body(min_tokens=600), "limit of 512 total tokens"),
+        (chat_body(max_tokens=2.5), "`max_tokens`"),
         (chat_body(min_p=2), "`min_p`"),
         (chat_body(continue_final_message=True, add_generation_prompt=True), "disagree"),
         (chat_body(chat_template_kwargs={"tokenize": True}), "cannot set `tokenize`"),

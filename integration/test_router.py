@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -160,6 +161,19 @@ def test_slow_preprocessing_stalls_no_stream_even_if_its_clients_leave(engine, m
             go_on.set()
             assert statuses == [200, 200]
             assert 0 < checks <= 4
+
+    asyncio.run(scenario())
+
+
+def test_an_older_shard_is_not_sent_what_it_would_ignore(engine, monkeypatch):
+    monkeypatch.setattr("tgi_eagle.shard.eagle_service.REVISION", 0)
+    engine.free = True
+
+    async def scenario():
+        async with router(engine) as (client, _):
+            ask = partial(client.post, "/v1/chat/completions")
+            assert (await ask(json=chat_body(max_tokens=2, top_k=3))).status_code == 200
+            assert "`min_p` needs a newer shard" in (await ask(json=chat_body(min_p=0.1))).text
 
     asyncio.run(scenario())
 

@@ -34,6 +34,12 @@ StopSequences = Annotated[
 ]
 
 
+def _whole(value: Any) -> Any:
+    """Sliders, and languages with one kind of number, write 10 as 10.0."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
+
+
 class Body(BaseModel):
     model_config = ConfigDict(extra="ignore", strict=True, allow_inf_nan=False)
 
@@ -47,7 +53,7 @@ class Body(BaseModel):
             return data
         known = {field.alias or name for name, field in cls.model_fields.items()}
         # Clients send null for every option that they know and the user has not set.
-        given = {name: value for name, value in data.items() if value is not None}
+        given = {name: _whole(value) for name, value in data.items() if value is not None}
         for name, value in given.items():
             if name in known:
                 continue
