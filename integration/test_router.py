@@ -165,6 +165,26 @@ def test_slow_preprocessing_stalls_no_stream_even_if_its_clients_leave(engine, m
     asyncio.run(scenario())
 
 
+def test_answers_with_a_grammar_wait_for_each_other_and_others_pass(engine, monkeypatch):
+    monkeypatch.setattr(batcher_module, "MAX_RUNNING_GRAMMARS", 2)
+    digits = chat_body(n=5, max_tokens=3, response_format={"type": "regex", "value": "[0-9]{3}"})
+
+    async def scenario():
+        async with router(engine) as (client, batcher):
+            sent = [asyncio.create_task(client.post("/v1/chat/completions", json=digits))]
+            await until(lambda: batcher.running)
+            sent.append(asyncio.create_task(client.post("/generate", json=SHORT)))
+            await until(lambda: len(batcher.waiting) == 4)
+            engine.permits.release()
+            await until(lambda: (len(batcher.running), len(batcher.waiting)) == (3, 3))
+            engine.free = True
+            return (await asyncio.gather(*sent))[0].json()["choices"]
+
+    assert [choice["message"]["content"].isdecimal() for choice in asyncio.run(scenario())] == [
+        True
+    ] * 5
+
+
 def test_an_older_shard_is_not_sent_what_it_would_ignore(engine, monkeypatch):
     monkeypatch.setattr("tgi_eagle.shard.eagle_service.REVISION", 0)
     engine.free = True

@@ -30,6 +30,7 @@ from tgi_eagle.wire import generate_pb2 as v3
 logger = logging.getLogger(__name__)
 
 MAX_UNREAD_UPDATES = 4096  # of one request, beyond what its socket's buffers hold
+MAX_RUNNING_GRAMMARS = 128  # each is a process beside the shard
 _POLL_SECONDS = 0.1
 _PREFILL_BYTES = 4 << 20  # of one call, unless its only request is larger
 _RESTARTING = "the shard is restarting"
@@ -184,7 +185,12 @@ class Batcher:
         admitted: list[Entry] = []
         room = model.cache_tokens - self._expected_tokens()
         call_bytes = 0
+        grammars = sum(entry.checked.has_grammar for entry in self.running.values())
         for request_id, entry in list(self.waiting.items()):
+            if entry.checked.has_grammar:
+                if grammars >= MAX_RUNNING_GRAMMARS:
+                    continue
+                grammars += 1
             call_bytes += entry.checked.size_bytes
             if admitted and call_bytes > _PREFILL_BYTES:
                 break

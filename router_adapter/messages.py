@@ -58,6 +58,7 @@ class Checked(NamedTuple):
     prompt_tokens: int
     prompt_text: str
     wants_no_answer: bool  # a shard always makes one token, which is then dropped
+    has_grammar: bool
     size_bytes: int  # roughly
 
 
@@ -95,6 +96,7 @@ def read_checked(job: Job, check: eagle.CheckRequest, response: eagle.CheckRespo
         response.prompt_tokens,
         response.prompt_text,
         wants_no_answer=job.max_new_tokens == 0,
+        has_grammar=job.grammar is not None,
         size_bytes=images + text + options.ByteSize(),
     )
 

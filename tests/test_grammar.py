@@ -285,3 +285,19 @@ def test_the_tool_grammar_and_its_reader_agree(compiler, optional, text, is_allo
         arguments = "".join(call["function"]["arguments"] for call in calls if call)
         assert "".join(contents) == ("" if is_call else text)
         assert not is_call or json.loads(arguments) == [*json.loads(text).values()][1]
+
+
+def test_answers_that_together_take_too_much_memory_end_and_a_modest_one_goes_on(zoo, monkeypatch):
+    monkeypatch.setattr(grammar_module, "MAX_ALL_GRAMMARS_BYTES", 64 << 20)
+    target = zoo.target("llama")
+    compiler, engine = GrammarCompiler(target), make_engine(target)
+
+    def admitted(pattern, seed):
+        grammar, sampling = compiler.compile("regex", pattern), {"do_sample": True, "seed": seed}
+        return engine.admit(make_request(target, ["a"], 200, grammar=grammar, sampling=sampling))
+
+    growing = [admitted("[0-9]{5}" + "a?" * 2000, seed) for seed in range(6)]
+    modest = admitted("[0-9]{200}", 0)
+    finish(engine, modest, *growing)
+    assert any("its share of the limit of 64 MiB" in (each.error or "") for each in growing)
+    assert re.fullmatch("[0-9]{200}", modest.text)

@@ -28,6 +28,7 @@ from tgi_eagle.shims.target import Target
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
 MAX_GRAMMAR_BYTES = 256 << 20
+MAX_ALL_GRAMMARS_BYTES = 1 << 30
 MAX_GRAMMAR_SECONDS = 5.0  # to compile it, and again for any one token
 MAX_MEAN_TOKEN_SECONDS = 0.25  # since every answer in the batch waits for the mask
 
@@ -39,6 +40,24 @@ _START_SECONDS = 60.0
 _WORKER_MODULE = "tgi_eagle.engine.grammar_worker"
 
 
+class _Ledger:
+    """The private memory of the workers that descend from one. Safe across threads."""
+
+    def __init__(self) -> None:
+        self._sizes: weakref.WeakKeyDictionary[_Worker, int] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    def record(self, worker: "_Worker", size: int) -> None:
+        """Past the limit, only those above an equal share are refused, so modest ones go on."""
+        with self._lock:
+            self._sizes[worker] = size
+            total, share = sum(self._sizes.values()), MAX_ALL_GRAMMARS_BYTES / len(self._sizes)
+            if total > MAX_ALL_GRAMMARS_BYTES and size > share:
+                del self._sizes[worker]
+                limit = f"{MAX_ALL_GRAMMARS_BYTES >> 20} MiB"
+                raise _unusable(f"it needs more than its share of the limit of {limit} for all")
+
+
 class _Worker:
     """A process, which ends once nothing refers to this."""
 
@@ -46,6 +65,7 @@ class _Worker:
         end.settimeout(_START_SECONDS)
         self._channel = Channel(end)
         self._parent = parent  # it reaps this process, so it must stay
+        self._ledger: _Ledger = _Ledger() if parent is None else parent._ledger
         self._deadline = math.inf
         self._seconds = _START_SECONDS
         weakref.finalize(self, end.close)
@@ -89,6 +109,9 @@ class _Worker:
         self._channel.socket.settimeout(self._seconds)
         try:
             kind, body, _ = self._channel.receive()
+            if kind == Kind.SIZE:
+                self._ledger.record(self, int(body))
+                kind, body, _ = self._channel.receive()
         except OSError:
             raise _unusable(self._cause_of_silence()) from None
         if kind == Kind.REFUSAL:

@@ -19,6 +19,7 @@ class Kind(IntEnum):
     READY = 4  # for a grammar, with its bytes of memory as text, and before its first mask
     MASK = 5  # a bit for each token
     REFUSAL = 6  # with its cause
+    SIZE = 7  # its private bytes of memory as text, before a mask, if they may have grown
 
 
 class Message(NamedTuple):

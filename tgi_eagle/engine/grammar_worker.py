@@ -22,6 +22,8 @@ from tgi_eagle.core.errors import RequestError, one_line
 from tgi_eagle.engine.grammar_channel import Channel, Kind
 from tgi_eagle.engine.grammar_matcher import build_matcher, check_matcher
 
+_FAULTS_BETWEEN_SIZES = 256  # about a megabyte
+
 
 class _Worker:
     _tokenizer: LLTokenizer
@@ -29,6 +31,7 @@ class _Worker:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
+        self._faults_at_last_size = 0
 
     def serve(self) -> None:
         """Returns when the shard has closed the socket, or has been sent a refusal."""
@@ -65,12 +68,20 @@ class _Worker:
             mask = self._mask()  # some faults show only here
             self._try_a_token(mask)
         self._channel.send(Kind.READY, b"%d" % (psutil.Process().memory_info().vms - before))
-        self._channel.send(Kind.MASK, mask)
+        self._send_mask(mask)
 
     def _advance(self, seconds: float, token: int) -> None:
         with _killed_after(seconds):
             self._matcher.consume_token(token)
             mask = self._mask()
+        self._send_mask(mask)
+
+    def _send_mask(self, mask: bytes) -> None:
+        # Measuring is slow, and only a page fault can add to a process's private memory.
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        if faults - self._faults_at_last_size >= _FAULTS_BETWEEN_SIZES:
+            self._channel.send(Kind.SIZE, b"%d" % psutil.Process().memory_full_info().uss)
+            self._faults_at_last_size = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         self._channel.send(Kind.MASK, mask)
 
     def _mask(self) -> bytes:
@@ -99,7 +110,7 @@ class _Worker:
     def _serve_as_child(self, channel: Channel) -> NoReturn:
         try:
             self._channel.socket.close()
-            self._channel = channel
+            self._channel, self._faults_at_last_size = channel, 0
             self.serve()
             channel.socket.close()
             os.wait()  # for all children, since SIGCHLD is ignored; orphans might never be reaped
