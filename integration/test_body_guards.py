@@ -13,6 +13,7 @@ from integration.support.asking import chat_body, error_message, image_parts
 from integration.support.guards import MIB, unharmed
 from integration.support.held_router import held_engine, router, until
 from router_adapter import admission, connections
+from router_adapter.routes import receiving
 from tests.support.checkpoints import picture
 from tests.support.zoo import data_uri
 
@@ -102,6 +103,25 @@ def test_large_bodies_wait_for_memory_then_get_429_and_small_ones_pass(engine, m
     assert sorted(reply.status_code for reply in replies) == [200, 200, 200, 200, 429]
     (refusal,) = [reply for reply in replies if reply.status_code == 429]
     assert ("waiting bodies" in refusal.text, refusal.headers["Retry-After"]) == (True, "1")
+
+
+def test_bodies_that_swell_when_parsed_keep_nobody_out(engine, monkeypatch):
+    monkeypatch.setattr(receiving, "MAX_WAIT_SECONDS", 3)
+    swelling = chat_body(max_tokens=2, stop_token_ids=[5] * 8000)  # 24 KB, and then 1 MB
+
+    async def scenario():
+        async with router(engine, payload_limit=MIB, max_bytes_in_flight=1) as (client, batcher):
+            sent = [asyncio.create_task(client.post(CHAT, json=swelling)) for _ in range(2)]
+            await until(lambda: batcher.running)
+            sent.append(asyncio.create_task(client.post(CHAT, json=padded_picture_body(50_000))))
+            await until(lambda: len(batcher.running) + len(batcher.waiting) == 2)
+            await until(lambda: any(request.done() for request in sent))
+            engine.free = True
+            replies = await asyncio.gather(*sent)
+            return [*replies, await client.post(CHAT, json=chat_body(stop_token_ids=[5] * 20_000))]
+
+    *swollen, small, too_heavy = (reply.status_code for reply in asyncio.run(scenario()))
+    assert (sorted(swollen), small, too_heavy) == ([200, 429], 200, 413)
 
 
 @pytest.mark.parametrize(

@@ -145,6 +145,8 @@ def test_fields_that_ask_for_nothing_change_nothing_and_are_logged_once(server):
     idle |= {"never\nheard of": "secret", "modalities": ["text"], "bad_words": []}
     for _ in range(2):
         assert answer(server, **idle) == answer(server)
+    assert answer(server, response_format={}, tool_choice="", logit_bias=[]) == answer(server)
+    assert complete(server, prompt="a", logprobs=False)["choices"][0]["logprobs"] is None
     log = server.log.read_text()
     assert (log.count(json.dumps("never\nheard of")), "secret" in log) == (1, False)
 
@@ -203,6 +205,14 @@ def test_a_chat_ends_as_transformers_would_end_it(named, zoo, fields, theirs):
     assert reply.choices[0].message.content == oracle.tokenizer.decode(
         tokens[0, prompt.shape[1] :], skip_special_tokens=True
     )
+
+
+def test_a_format_holds_for_a_whole_new_turn(named):
+    def prompt_tokens(**fields):
+        return chat(named, ["a"], extra_body={"messages": BEGUN, **fields}).usage.prompt_tokens
+
+    with_format = prompt_tokens(response_format={"type": "json_object"})
+    assert with_format == prompt_tokens(continue_final_message=False) != prompt_tokens()
 
 
 def test_a_request_outranks_the_checkpoints_defaults(named):

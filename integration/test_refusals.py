@@ -53,6 +53,8 @@ def refusal(server, body, route=None, **options):
         (chat_body(use_beam_search=True), "`use_beam_search` is not supported"),
         (chat_body(guided_choice=["a"]), "`guided_choice` is not supported"),
         (chat_body(max_new_tokens=5), "`max_new_tokens` is not supported"),
+        (chat_body(text={"format": {"type": "json_object"}}), "`text` is not supported"),
+        ({"inputs": "a", "add_special_tokens": False}, "`add_special_tokens` is not supported"),
         (generate_body(max_tokens=5), "`max_tokens` is not supported"),
         ({"inputs": "a", "temperature": 0.5}, "`temperature` is not supported"),
         (chat_body(n=9), "limit of 8 (--max-best-of)"),

@@ -50,6 +50,11 @@ def test_an_answer_is_logged_and_counted_with_its_tokens_times_and_tau(server):
             chat_body(response_format={"type": "regex", "value": f"({SECRET}"}),
             "the grammar cannot be used",
         ),
+        (
+            "/v1/chat/completions",
+            chat_body(response_format={"type": "regex", "value": SECRET * 100_000}),
+            "the grammar cannot be used (limit of 1,000,000 characters)",
+        ),
         ("/generate", {"inputs": "a", "parameters": {"adapter_id": SECRET}}, "no such adapter"),
         (f"/{SECRET}", {}, "(no such route) status=404"),
     ],

@@ -8,37 +8,39 @@ from router_adapter.errors import OverloadedError
 from router_adapter.settings import Settings
 
 MAX_SPOOLED_BYTES = 1 << 30
+_SMALL_BYTES = 256 << 10  # the last eighth of a budget is kept for amounts up to this
 
 
 class Budget:
     """An amount that requests take from, each until its `claims` are closed."""
 
     def __init__(self, limit: int, refusal: str) -> None:
-        self._limit = limit
-        self._refusal = refusal
+        self.limit = limit
+        self.refusal = refusal
         self._taken = 0
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
 
     def check(self, amount: int) -> None:
-        if self._taken + amount > self._limit:
-            raise OverloadedError(self._refusal)
+        if self._taken + amount > self.limit:
+            raise OverloadedError(self.refusal)
 
     def take(self, amount: int, claims: ExitStack) -> None:
         self.check(amount)
-        self.overdraw(amount, claims)
-
-    def overdraw(self, amount: int, claims: ExitStack) -> None:
         self._taken += amount
         claims.callback(self._give_back, amount)
 
+    def has_room(self, amount: int) -> bool:
+        """It must leave as much as it takes, so that small requests can pass large ones."""
+        left = amount if amount <= _SMALL_BYTES else max(amount, self.limit // 8)
+        return self._taken == 0 or self._taken + amount + left <= self.limit
+
     @asynccontextmanager
     async def room_for(self, amount: int) -> AsyncIterator[None]:
-        """Waits for room. Blocks run one at a time, as each may take more than it asked for."""
+        """Waits for room. Blocks run one at a time, as each may need more than it asked for."""
         while True:
             async with self._turn:
-                # It must leave as much as it takes, so that small requests can pass large ones.
-                if self._taken == 0 or self._taken + 2 * amount <= self._limit:
+                if self.has_room(amount):
                     yield
                     return
             await self._freed.wait()

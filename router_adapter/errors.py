@@ -1,5 +1,9 @@
 """The router's errors, with TGI's status codes and type names."""
 
+import re
+
+_LIMIT = re.compile(r"limit of [\d,.]+ (MiB|seconds|characters|pixels)")
+
 
 class RouterError(Exception):
     status = 500
@@ -8,7 +12,9 @@ class RouterError(Exception):
     def __init__(self, message: str, cause: str | None = None) -> None:
         """`cause` is for the log. A message quotes a request only after its first colon."""
         super().__init__(message)
-        self.cause = message.partition(": ")[0] if cause is None else cause
+        ours, _, detail = message.partition(": ")
+        limit = _LIMIT.search(detail)
+        self.cause = cause or (f"{ours} ({limit[0]})" if limit else ours)
 
     def tgi_body(self) -> dict[str, object]:
         return {"error": str(self), "error_type": self.error_type}

@@ -35,6 +35,7 @@ class HttpServer(uvicorn.Server):
                 create_app(service),
                 http=Connection,
                 ws="none",
+                lifespan="off",
                 log_config=None,
                 access_log=False,
                 timeout_graceful_shutdown=service.settings.graceful_termination_timeout,

@@ -53,11 +53,14 @@ def routes(service: Service) -> APIRouter:
 
 def _job(service: Service, body: ChatBody) -> Job:
     service.check_characters(bodies.count_characters(body.response_format))
+    job = body.sampling_job()
     job = replace(
-        body.sampling_job(),
+        job,
         max_new_tokens=body.max_completion_tokens if body.max_tokens is None else body.max_tokens,
         top_n_tokens=body.top_logprobs,
-        chat_ending=body.chat_ending(body.messages[-1].is_begun_answer),
+        chat_ending=body.chat_ending(
+            body.messages[-1].is_begun_answer, has_format=bool(job.grammar)
+        ),
         template_variables=body.template_variables(body.reasoning_effort),
     )
     offered = tools.offered(body.tools, body.tool_choice)

@@ -30,11 +30,14 @@ class ChatOptions(SamplingBody):
             raise ValueError("`continue_final_message` and `add_generation_prompt` disagree")
         return self
 
-    def chat_ending(self, is_begun: bool) -> ChatEnding:
-        """As in TGI, an answer that `is_begun` goes on unless the request says otherwise."""
+    def chat_ending(self, is_begun: bool, has_format: bool) -> ChatEnding:
+        """As in TGI, an answer that `is_begun` goes on unless the request says otherwise.
+
+        A format describes a whole answer, so with one a new turn is the default.
+        """
         continues = self.continue_final_message
         if continues is None:
-            continues = is_begun and self.add_generation_prompt is None
+            continues = is_begun and not has_format and self.add_generation_prompt is None
         if continues:
             return "open"
         return "closed" if self.add_generation_prompt is False else "new_turn"

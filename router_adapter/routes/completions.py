@@ -31,11 +31,15 @@ def _as_prompts(value: Any) -> Any:
     return [value] if is_ids or isinstance(value, str) else value
 
 
+def _false_as_none(value: Any) -> Any:
+    return None if value is False else value
+
+
 class CompletionBody(OpenAIBody):
     prompt: Annotated[bodies.Items[Prompt], Field(min_length=1), BeforeValidator(_as_prompts)]
     max_tokens: bodies.CountOrZero | None = 16
     best_of: bodies.Count | None = None
-    logprobs: bodies.CountOrZero | None = None
+    logprobs: Annotated[bodies.CountOrZero | None, BeforeValidator(_false_as_none)] = None
     echo: bool = False
     add_special_tokens: bool = True  # to a text
 

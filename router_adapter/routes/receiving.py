@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from tempfile import SpooledTemporaryFile
 from typing import IO
 
@@ -22,6 +22,7 @@ from router_adapter.ticket import Ticket
 from router_adapter.workers import in_worker
 
 MAX_BODY_SECONDS = 120
+MAX_WAIT_SECONDS = 120  # for memory
 _UNSPOOLED_BYTES = 32 << 10
 _UNCOUNTED_BYTES = 4 << 10  # such a body never waits for memory
 
@@ -75,7 +76,19 @@ async def read_body(
     if size <= _UNCOUNTED_BYTES:
         body, _ = await in_worker(parse_body, file, kind)
         return body
-    async with memory.room_for(size):
-        body, body_bytes = await in_worker(parse_body, file, kind)
-        memory.overdraw(body_bytes, ticket.claims)
-    return body
+    most = memory.limit * 3 // 4  # no one request may keep the others out
+    with suppress(TimeoutError):
+        async with asyncio.timeout(MAX_WAIT_SECONDS):
+            while True:
+                async with memory.room_for(size):
+                    body, size = await in_worker(parse_body, file, kind)
+                    if size <= most and memory.has_room(size):
+                        memory.take(size, ticket.claims)
+                        return body
+                del body  # it was heavier than it was long, so it waits for that much room
+                if size > most:
+                    raise BodyTooLargeError(
+                        f"the body takes {size:,} bytes once parsed, over the limit of {most:,} "
+                        "(three quarters of --max-bytes-in-flight)"
+                    )
+    raise OverloadedError(memory.refusal)

@@ -50,13 +50,14 @@ def routes(service: Service) -> APIRouter:
 
 def _job(service: Service, body: ResponsesBody) -> Job:
     service.check_characters(count_characters([body.text, body.tools, body.metadata]))
-    messages = body.messages()
+    messages, grammar = body.messages(), body.text.format.grammar()
+    is_begun = messages[-1].is_begun_answer and not body.ends_completed
     job = replace(
         body.sampling_job(),
         max_new_tokens=body.max_output_tokens,
-        grammar=body.text.format.grammar(),
+        grammar=grammar,
         adapter=service.adapter_named(body.model),
-        chat_ending=body.chat_ending(messages[-1].is_begun_answer and not body.ends_completed),
+        chat_ending=body.chat_ending(is_begun, has_format=bool(grammar)),
         template_variables=body.template_variables(body.reasoning.effort),
     )
     offered = tools.offered(body.tools, body.tool_choice)

@@ -67,7 +67,10 @@ def _as_items(value: Any) -> Any:
     items = [{"role": "user", "content": value}] if isinstance(value, str) else value
     if not isinstance(items, list):
         return items
-    return [{"type": "message", **item} if isinstance(item, dict) else item for item in items]
+    return [
+        item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
+        for item in items
+    ]
 
 
 def _nested(value: Any, key: str) -> Any:

@@ -26,10 +26,11 @@ from tgi_eagle.wire.eagle_pb2 import TokenizeResponse
 
 _IMAGE = re.compile(r"!\[\]\(([^()]*)\)")
 _TOKENS_A_PIECE = 4096
+_UNSUPPORTED = ANSWER_CHANGING_FIELDS | {"add_special_tokens": (True,)}  # they always are here
 
 
 class Parameters(bodies.Body):
-    unsupported = ANSWER_CHANGING_FIELDS
+    unsupported = _UNSUPPORTED
 
     max_new_tokens: bodies.Count | None = None
     stop: bodies.StopSequences = Field(default_factory=list)
@@ -62,7 +63,7 @@ class Parameters(bodies.Body):
 
 
 class GenerateBody(bodies.Body):
-    unsupported = ANSWER_CHANGING_FIELDS
+    unsupported = _UNSUPPORTED
 
     inputs: str
     parameters: Parameters = Parameters(do_sample=True)  # as in TGI

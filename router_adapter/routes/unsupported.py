@@ -33,6 +33,8 @@ _OURS: _Table = {
     "parameters": (),
     "presence_penalty": (0,),
     "prompt": (),
+    "reasoning": (),
+    "reasoning_effort": (),
     "repetition_penalty": (1,),
     "response_format": ({"type": "text"},),
     "return_full_text": (False,),
@@ -41,6 +43,7 @@ _OURS: _Table = {
     "stop": (),
     "stop_token_ids": (),
     "temperature": (),
+    "text": ({"format": {"type": "text"}},),
     "tool_choice": ("none", "auto"),
     "tools": (),
     "top_k": (0, -1),
@@ -93,12 +96,14 @@ _VLLM: _Table = {
 }
 # TGI's, transformers', SGLang's and llama.cpp's.
 _OTHERS: _Table = {
+    "bad_words_ids": (),
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
     "ebnf": (),
     "enable_thinking": (),
     "json_schema": (),
     "lora_path": (),
+    "max_length": (),
     "min_new_tokens": (0,),
     "mirostat": (0,),
     "n_predict": (-1,),
