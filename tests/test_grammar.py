@@ -241,15 +241,15 @@ def named_format(schema, **fields):
     return OutputFormat(type="json_schema", json_schema={"schema": schema, **fields})
 
 
-def test_only_openais_format_is_relaxed_and_only_if_it_is_not_strict(compiler):
+def test_only_openais_format_is_relaxed_and_only_if_strict_is_false(compiler):
     schema = {"type": "array", "uniqueItems": True, "maxItems": 2, "x-guidance": {"lenient": True}}
-    for relaxed in (named_format(schema), named_format(schema, strict=False)):
-        grammar = compiler.compile(*relaxed.grammar())
-        assert fits(grammar, "[1, 1]")
-        assert not fits(grammar, "[1, 2, 3]")
+    relaxed = compiler.compile(*named_format(schema, strict=False).grammar())
+    assert fits(relaxed, "[1, 1]")
+    assert not fits(relaxed, "[1, 2, 3]")
     for grammar in (
+        named_format(schema).grammar(),
         named_format(schema, strict=True).grammar(),
-        named_format(schema).grammar(may_relax=False),
+        named_format(schema, strict=False).grammar(may_relax=False),
         OutputFormat(type="json", value=schema).grammar(),
         OutputFormat(type="json_schema", value={"schema": schema}).grammar(),
     ):
