@@ -162,7 +162,9 @@ def test_a_grammar_that_turns_slow_fails_its_own_request_alone(
     engine, grammar = make_engine(zoo.target("llama")), compiler.compile(notation, source)
     monkeypatch.setattr(grammar_module, "MAX_GRAMMAR_SECONDS", 0.3)
     monkeypatch.setattr(grammar_module, "MAX_MEAN_TOKEN_SECONDS", 0.001)
-    slow, other = admit(engine, constrained(zoo, grammar)), admit(engine, constrained(zoo, None))
+    # Each mask costs more than the last, so even a fast machine runs out of time in 400 tokens.
+    request = make_request(engine.target, ["?"], 400, ignore_eos=False, grammar=grammar)
+    slow, other = admit(engine, request), admit(engine, constrained(zoo, None))
     finish(engine, slow, other)
     assert re.search(message, slow.error)
     assert_same_answer(other, answer(make_engine(engine.target), other.request))
