@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from tempfile import SpooledTemporaryFile
 from typing import IO
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from router_adapter.admission import Budget
 from router_adapter.errors import (
     BodyTooLargeError,
     BodyTooSlowError,
@@ -72,23 +73,30 @@ async def read_body(
     file: IO[bytes], kind: type[AnyBody], service: Service, ticket: Ticket
 ) -> AnyBody:
     """Waits until there is the memory for it."""
-    size, memory = file.tell(), service.admission.memory
-    if size <= _UNCOUNTED_BYTES:
+    if file.tell() <= _UNCOUNTED_BYTES:
         body, _ = await in_worker(parse_body, file, kind)
         return body
-    most = memory.limit * 3 // 4  # no one request may keep the others out
-    with suppress(TimeoutError):
+    memory = service.admission.memory
+    try:
         async with asyncio.timeout(MAX_WAIT_SECONDS):
-            while True:
-                async with memory.room_for(size):
-                    body, size = await in_worker(parse_body, file, kind)
-                    if size <= most and memory.has_room(size):
-                        memory.take(size, ticket.claims)
-                        return body
-                del body  # it was heavier than it was long, so it waits for that much room
-                if size > most:
-                    raise BodyTooLargeError(
-                        f"the body takes {size:,} bytes once parsed, over the limit of {most:,} "
-                        "(three quarters of --max-bytes-in-flight)"
-                    )
-    raise OverloadedError(memory.refusal)
+            return await _parse_within(memory, file, kind, ticket.claims)
+    except TimeoutError as error:
+        raise OverloadedError(memory.refusal) from error
+
+
+async def _parse_within(
+    memory: Budget, file: IO[bytes], kind: type[AnyBody], claims: ExitStack
+) -> AnyBody:
+    size = file.tell()
+    most = memory.limit * 3 // 4  # no one request may keep the others out
+    while size <= most:
+        async with memory.room_for(size):
+            body, size = await in_worker(parse_body, file, kind)
+            if size <= most and memory.has_room(size):
+                memory.take(size, claims)
+                return body
+        del body  # it was heavier than it was long, so it waits for that much room
+    raise BodyTooLargeError(
+        f"the body takes {size:,} bytes once parsed, over the limit of {most:,} "
+        "(three quarters of --max-bytes-in-flight)"
+    )
