@@ -11,6 +11,7 @@ logger = logging.getLogger(__name__)
 
 MAX_LOGGED_NAMES = 256
 _NAME_CHARACTERS = 64
+_EMPTY: tuple[object, ...] = ("", [], {})
 _logged_names: set[str] = set()
 
 Item = TypeVar("Item")
@@ -45,6 +46,8 @@ class Body(BaseModel):
 
     # Fields that would change the answer, each with the values that would not.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # Forms send an empty text, and some languages write an empty object as a list.
+    absent_if_empty: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -54,10 +57,13 @@ class Body(BaseModel):
         known = {field.alias or name for name, field in cls.model_fields.items()}
         # Clients send null for every option that they know and the user has not set.
         given = {name: _whole(value) for name, value in data.items() if value is not None}
+        for name in cls.absent_if_empty:
+            if given.get(name) in _EMPTY:
+                del given[name]
         for name, value in given.items():
             if name in known:
                 continue
-            if name in cls.unsupported and value not in ("", [], {}, *cls.unsupported[name]):
+            if name in cls.unsupported and value not in (*_EMPTY, *cls.unsupported[name]):
                 raise ValueError(f"`{name}` is not supported")
             log_ignored(name)
         return given

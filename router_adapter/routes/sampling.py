@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat
 
 from router_adapter.errors import InvalidRequestError
 from router_adapter.jobs import Job
@@ -14,7 +14,6 @@ from router_adapter.routes.unsupported import ANSWER_CHANGING_FIELDS
 
 MAX_BIAS = 100.0
 
-_ABSENT_IF_EMPTY = ("logit_bias", "response_format", "tool_choice", "tools")
 _CHECKPOINT_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -34,6 +33,7 @@ def _as_biases(value: Any) -> Any:
 
 class SamplingBody(bodies.Body):
     unsupported = ANSWER_CHANGING_FIELDS
+    absent_if_empty = ("logit_bias", "response_format", "tool_choice", "tools")
 
     model: str = ""
     user: str = ""  # a label for the caller's own records
@@ -55,14 +55,6 @@ class SamplingBody(bodies.Body):
     min_tokens: bodies.CountOrZero = 0
     skip_special_tokens: bool = True
     speculate: bodies.CountOrZero | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_empty_fields(cls, data: Any) -> Any:
-        """Forms send an empty text, and some languages write an empty object as a list."""
-        if not isinstance(data, dict):
-            return data
-        return data | {name: None for name in _ABSENT_IF_EMPTY if data.get(name) in ("", [], {})}
 
     def with_defaults(self, defaults: Json) -> Self:
         unset = defaults.keys() - self.model_fields_set
