@@ -13,8 +13,8 @@ import pytest
 from integration.support.processes import run_command
 from tests.support.checkpoints import edit_json, picture
 from tests.support.zoo import write_prompts
-from tgi_eagle.cli.benchmark.report import advice
-from tgi_eagle.cli.benchmark.results import Case, Result, Timed
+from tgi_eagle.bench.report import advice
+from tgi_eagle.bench.results import Case, Result, Timed
 from tgi_eagle.core.shipped import DEFAULT_MODEL_ID, shipped_draft
 
 

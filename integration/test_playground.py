@@ -25,7 +25,7 @@ from integration.support.relay import Relay
 from router_adapter.routes import playground
 from tests.support.checkpoints import picture
 from tests.support.driving import trained_drafter
-from tgi_eagle.shims.images import FORMATS
+from tgi_eagle.inputs.images import FORMATS
 from tgi_eagle.speculate.lookup import LookupDrafter
 
 pytestmark = needs_chromium

@@ -17,9 +17,9 @@ from tests.support.driving import answer, assert_same_answer, make_request
 from tests.support.zoo import data_uri, openai_messages
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.core.shipped import DEFAULT_MODEL_ID, HELD_OUT_REQUESTS, shipped_draft
-from tgi_eagle.engine.loading import load_engine
-from tgi_eagle.shims.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoint
-from tgi_eagle.train.data import read_rows
+from tgi_eagle.engine.builder import load_engine
+from tgi_eagle.inputs.dataset.rows import read_rows
+from tgi_eagle.loading.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoint
 
 CAT = HELD_OUT_REQUESTS.with_name("cat.jpg")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,9 +13,9 @@ import grpc
 
 from router_adapter.batcher import Batcher
 from router_adapter.errors import ShardExitedError
-from router_adapter.settings import Program, ShardSource, TokenLimits
+from router_adapter.settings import ShardSource, TokenLimits
 from router_adapter.shard_client import ShardClient
-from tgi_eagle.wire.transport import CHANNEL_OPTIONS, socket_path
+from tgi_eagle.wire.transport import CHANNEL_OPTIONS, Program, socket_path
 
 logger = logging.getLogger(__name__)
 

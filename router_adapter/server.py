@@ -56,6 +56,21 @@ class HttpServer(uvicorn.Server):
             await asyncio.wait(requests, timeout=_LAST_WORD_SECONDS)
 
 
+def bind(hostname: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in hostname else socket.AF_INET
+    # Asyncio turns Nagle's delay off only on sockets that name their protocol.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((hostname, port))
+    except OSError as error:
+        listener.close()
+        raise InvalidRequestError(
+            f"cannot listen on {hostname} port {port}: {error.strerror}"
+        ) from error
+    return listener
+
+
 async def serve(
     source: ShardSource,
     limits: TokenLimits,

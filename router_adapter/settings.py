@@ -5,17 +5,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from typing import Literal
 
-
-@dataclass(frozen=True)
-class Program:
-    """A shard to start. It takes `--uds-path PATH`, and exits when its standard input closes.
-
-    It then removes the `--scratch-folder PATH` too, since a router that was killed cannot.
-    """
-
-    command: Sequence[str]
-    ranks: int = 1
-
+from tgi_eagle.wire.transport import Program
 
 ShardSource = Program | str  # or the HOST:PORT of one that is running
 

@@ -17,7 +17,7 @@ from tests.support.gpu import cuda_target
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
-from tgi_eagle.engine.loading import open_target
+from tgi_eagle.engine.builder import open_target
 from tgi_eagle.speculate import create_drafter
 
 PATTERNS = {

@@ -15,8 +15,8 @@ from tests.support.driving import (
     make_request,
     random_draft,
 )
-from tgi_eagle.shims.image_cache import ImageCache
-from tgi_eagle.shims.prompt import PromptImage
+from tgi_eagle.inputs.image_cache import ImageCache
+from tgi_eagle.inputs.prompt import PromptImage
 from tgi_eagle.speculate.eagle import EagleDrafter
 
 

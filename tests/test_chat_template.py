@@ -5,12 +5,12 @@ import shutil
 import pytest
 
 from tests.support.checkpoints import picture
-from tgi_eagle.core.chat import Message
 from tgi_eagle.core.errors import RequestError, SetupError, TemplateError
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.engine.loading import open_target
-from tgi_eagle.shims.baseline import Baseline
-from tgi_eagle.shims.chat_template import ChatTemplate
+from tgi_eagle.engine.builder import open_target
+from tgi_eagle.inputs.chat import Message
+from tgi_eagle.inputs.chat_template import ChatTemplate
+from tgi_eagle.verify.baseline import Baseline
 
 # Gemma 3's habits: one part of a system message, trimmed parts, and roles that must alternate.
 STRICT = """\

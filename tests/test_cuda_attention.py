@@ -13,7 +13,7 @@ from tests.support.gpu import PLACES, cuda_backend, install_flash_attn_double
 from tests.support.steps import SLOTS, random_step
 from tgi_eagle.backends.base import AttentionSpec, Norm
 from tgi_eagle.backends.reference import ReferenceBackend
-from tgi_eagle.core.cache import FP8_DTYPES, CacheShape, KVCache
+from tgi_eagle.core.kv_cache import FP8_DTYPES, CacheShape, KVCache
 from tgi_eagle.layers.rotary import Rotary, plain_frequencies
 
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}

@@ -14,11 +14,11 @@ from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.engine.builder import build_engine
 from tgi_eagle.engine.device_sampling import _as_choice, _choose
-from tgi_eagle.engine.loading import build_engine
 from tgi_eagle.engine.request import SamplingOptions
 from tgi_eagle.engine.sampling import NO_TOKEN, Sampler
-from tgi_eagle.shims.target import load_target
+from tgi_eagle.loading.target import load_target
 from tgi_eagle.speculate import create_drafter
 
 SAMPLINGS = [
@@ -216,7 +216,7 @@ def test_an_eight_bit_cache_takes_the_checkpoints_scales(zoo, tmp_path):
 
 @pytest.mark.interpreted
 def test_the_cache_takes_what_memory_is_left(zoo, monkeypatch):
-    monkeypatch.setattr("tgi_eagle.engine.loading._GPU_PREFILL_TOKENS", 24)
+    monkeypatch.setattr("tgi_eagle.engine.builder._GPU_PREFILL_TOKENS", 24)
     monkeypatch.setattr("tgi_eagle.engine.warm_up._GRAPH_BYTES", 1 << 20)
     target = cuda_target(zoo, "gemma3", "cpu", image_cache_mib=2)
     draft, options = (

@@ -8,7 +8,7 @@ import pytest
 from tests.support.checkpoints import picture
 from tests.support.zoo import data_uri
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.train.data import Skips, read_rows, stream_rows
+from tgi_eagle.inputs.dataset.rows import Skips, read_rows, stream_rows
 from tgi_eagle.train.store import Dataset
 
 ROW = {"messages": [{"role": "user", "content": "héllo"}]}

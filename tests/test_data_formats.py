@@ -12,7 +12,7 @@ from pyarrow.parquet import write_table
 from tests.support.checkpoints import picture
 from tests.test_data import HELLO, ROW, saved, turns
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.train.data import Skips, read_rows, stream_rows
+from tgi_eagle.inputs.dataset.rows import Skips, read_rows, stream_rows
 from tgi_eagle.train.store import Dataset
 
 PICTURE = picture(0)

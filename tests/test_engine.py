@@ -19,7 +19,7 @@ from tests.support.driving import (
 )
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine.request import FinishReason, Request
-from tgi_eagle.shims.prompt import PlacedImage, Prompt, PromptImage
+from tgi_eagle.inputs.prompt import PlacedImage, Prompt, PromptImage
 
 
 def counting(length, max_new_tokens):

@@ -14,7 +14,7 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import write_together
 from tgi_eagle.drafts.checkpoint import load_draft, save_draft
 from tgi_eagle.train import loop
-from tgi_eagle.train.judge import Judge
+from tgi_eagle.train.evaluator import Judge
 
 ROOM_FOR_A_CONFIG = 4096
 ROOM_FOR_A_DRAFT = 150_000  # a checkpoint has float32 weights, and the optimisers' states

@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 from tests.support.checkpoints import VISION_FAMILIES, encoded, picture
 from tgi_eagle.core.cancellation import RequestCancelledError, cancellable
 from tgi_eagle.core.errors import RequestError
-from tgi_eagle.shims.images import FORMATS, decode_image
+from tgi_eagle.inputs.images import FORMATS, decode_image
 
 ORIENTATION = 0x0112
 

@@ -12,13 +12,13 @@ from tgi_eagle.backends import create_backend
 from tgi_eagle.backends.base import AttentionSpec, Norm, Projection
 from tgi_eagle.backends.cpu import CpuBackend, library
 from tgi_eagle.backends.reference import ReferenceBackend, visible_slots
-from tgi_eagle.core.cache import CacheShape, KVCache
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.kv_cache import CacheShape, KVCache
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.step import StepBuilder
 from tgi_eagle.core.tree import Tree
+from tgi_eagle.inputs.prompt import linear_layout
 from tgi_eagle.layers.rotary import Rotary, plain_frequencies
-from tgi_eagle.shims.prompt import linear_layout
 
 REFERENCE = ReferenceBackend()
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}

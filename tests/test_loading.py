@@ -13,9 +13,9 @@ from tgi_eagle.core import shipped
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import AUTO_SPECULATE, ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft, save_draft
-from tgi_eagle.engine.loading import load_engine, open_target, resolved
-from tgi_eagle.shims import checkpoint
-from tgi_eagle.shims.baseline import Baseline
+from tgi_eagle.engine.builder import load_engine, open_target, resolved
+from tgi_eagle.loading import checkpoint
+from tgi_eagle.verify.baseline import Baseline
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from tests.support.driving import (
 )
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.tree import Tree
-from tgi_eagle.shims.prompt import Prompt
+from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.speculate.acceptance import accept
 from tgi_eagle.speculate.costs import StepCosts
 from tgi_eagle.speculate.drafter import Context, TreeBudget

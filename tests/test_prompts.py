@@ -6,7 +6,7 @@ from tests.support.checkpoints import TOKEN, VISION_FAMILIES, picture
 from tests.support.driving import make_request
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.engine.loading import open_target
+from tgi_eagle.engine.builder import open_target
 
 TYPED = "<image> <|vision_start|><|image_pad|><|vision_end|> <start_of_image><image_soft_token>"
 

@@ -11,15 +11,15 @@ from safetensors.torch import load_file
 
 from tests.fixtures.write_release import CAPTURE, SHAPE, TRAINING, Anchored
 from tests.support.driving import answer, assert_same_answer, make_engine, make_request
-from tgi_eagle.cli.benchmark.report import write_json
-from tgi_eagle.cli.benchmark.results import Case, Result, Timed
+from tgi_eagle.bench.report import write_json
+from tgi_eagle.bench.results import Case, Result, Timed
 from tgi_eagle.core.group import ALONE
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
-from tgi_eagle.engine.loading import open_target
+from tgi_eagle.engine.builder import open_target
+from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.speculate import create_drafter
 from tgi_eagle.train.corpus import FeatureFiles
-from tgi_eagle.train.data import Skips
 from tgi_eagle.train.run import Run
 from tgi_eagle.train.settings import no_progress
 from tgi_eagle.train.store import Dataset, capture_into

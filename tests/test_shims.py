@@ -10,7 +10,7 @@ from tests.support.checkpoints import VISION_FAMILIES, WINDOW, chat_parts, save_
 from tests.support.driving import answer, make_engine, make_request, token_ids
 from tests.support.oracle import Oracle
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.engine.loading import open_target
+from tgi_eagle.engine.builder import open_target
 from tgi_eagle.train.capture import StateRecorder
 
 CASES = [

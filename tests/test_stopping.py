@@ -12,9 +12,9 @@ from router_adapter.jobs import Token, Update
 from router_adapter.routes.stops import StopFilter
 from tests.support.checkpoints import EOS_IDS, TOKEN
 from tests.support.driving import ScriptedDrafter, finish, make_engine
+from tgi_eagle.engine.detokenizer import TextStream, Vocabulary
 from tgi_eagle.engine.request import FinishReason, Request
-from tgi_eagle.engine.text import TextStream, Vocabulary
-from tgi_eagle.shims.prompt import Prompt
+from tgi_eagle.inputs.prompt import Prompt
 
 PROMPT = Prompt([TOKEN["a"]])
 

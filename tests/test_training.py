@@ -17,11 +17,11 @@ from tgi_eagle.core.group import ALONE
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.export import export_draft
-from tgi_eagle.engine.loading import open_target
+from tgi_eagle.engine.builder import open_target
+from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train import loop, run
 from tgi_eagle.train.corpus import Corpus, FeatureFiles
-from tgi_eagle.train.data import Skips
-from tgi_eagle.train.judge import Judge
+from tgi_eagle.train.evaluator import Judge
 from tgi_eagle.train.losses import acceptance
 from tgi_eagle.train.muon import Muon
 from tgi_eagle.train.settings import DraftShape, no_progress

@@ -7,14 +7,15 @@ from typer.testing import CliRunner
 from tests.support.checkpoints import FAMILIES, edit_json
 from tests.support.layouts import AUX_KEY
 from tests.support.zoo import TINY_CAPTURE, TINY_TRAINING, write_prompts
-from tgi_eagle.cli import app, verify_run
+from tgi_eagle.cli import app
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.export import export_draft
-from tgi_eagle.shims.baseline import Baseline
-from tgi_eagle.train.data import Skips
+from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train.run import Run
 from tgi_eagle.train.settings import DraftShape
 from tgi_eagle.train.store import Dataset
+from tgi_eagle.verify import verifier
+from tgi_eagle.verify.baseline import Baseline
 
 
 def verify(zoo, tmp_path, family, *flags, draft=None, rows=6):
@@ -39,7 +40,7 @@ def test_a_sound_model_and_draft_pass(zoo, tmp_path, family):
 
 @pytest.mark.parametrize("way", ["plain", "speculative"])
 def test_a_planted_wrong_token_is_caught(zoo, tmp_path, monkeypatch, way):
-    honest = verify_run._answer
+    honest = verifier._answer
 
     def planting(engine, request):
         tokens = honest(engine, request)
@@ -47,7 +48,7 @@ def test_a_planted_wrong_token_is_caught(zoo, tmp_path, monkeypatch, way):
             tokens[-1] ^= 1
         return tokens
 
-    monkeypatch.setattr(verify_run, "_answer", planting)
+    monkeypatch.setattr(verifier, "_answer", planting)
     result = verify(zoo, tmp_path, "llama", "--limit", 1)
     assert (result.exit_code, f"{way} wrong" in result.stdout) == (1, True)
     assert "0 identical, 0 rounding tie, 1 wrong" in result.stdout

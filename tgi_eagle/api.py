@@ -9,16 +9,16 @@ from typing import Any, Literal
 
 from torch import Tensor, inference_mode, tensor
 
-from tgi_eagle.core import chat
 from tgi_eagle.core.errors import RequestError, SetupError
 from tgi_eagle.core.files import read_file
 from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions, default_boundaries
 from tgi_eagle.core.shipped import with_default_model
+from tgi_eagle.engine.builder import load_engine
 from tgi_eagle.engine.engine import Engine
-from tgi_eagle.engine.loading import load_engine
 from tgi_eagle.engine.request import Request, SamplingOptions
 from tgi_eagle.engine.states import hidden_states
-from tgi_eagle.shims.prompt import Prompt
+from tgi_eagle.inputs import chat
+from tgi_eagle.inputs.prompt import Prompt
 
 __all__ = ["Answer", "Capture", "Chat", "Model", "RequestError", "SetupError", "Turn", "load"]
 

@@ -2,13 +2,13 @@
 
 import torch
 
-from tgi_eagle.core.chat import Message
 from tgi_eagle.core.options import default_boundaries
 from tgi_eagle.core.tree import ROOT, Tree
 from tgi_eagle.drafts.checkpoint import Draft, load_draft
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.request import Request, SamplingOptions
+from tgi_eagle.inputs.chat import Message
 from tgi_eagle.speculate import create_drafter
 from tgi_eagle.train.settings import DraftShape
 from tgi_eagle.train.start import draft_config

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.shims.target import load_target
+from tgi_eagle.loading.target import load_target
 
 PLACES = [
     pytest.param("cpu", marks=pytest.mark.interpreted),

@@ -3,7 +3,7 @@
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.step import StepBuilder
 from tgi_eagle.core.tree import Tree
-from tgi_eagle.shims.prompt import linear_layout
+from tgi_eagle.inputs.prompt import linear_layout
 
 SLOTS = 300
 

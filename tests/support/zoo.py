@@ -7,8 +7,8 @@ import shutil
 from tests.support.checkpoints import VISION_FAMILIES, chat_parts, edit_json, save_checkpoint
 from tests.support.oracle import Oracle
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.engine.loading import open_target
-from tgi_eagle.train.data import Skips
+from tgi_eagle.engine.builder import open_target
+from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train.run import Run
 from tgi_eagle.train.settings import CaptureSettings, DraftShape, TrainSettings
 from tgi_eagle.train.store import Dataset

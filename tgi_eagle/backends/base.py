@@ -11,7 +11,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.ranking import Ranker
 from tgi_eagle.core.step import Step
 

@@ -17,7 +17,7 @@ from tgi_eagle.backends.base import (
     Projection,
     Rotation,
 )
-from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {

@@ -1,18 +1,20 @@
 """The `tgi-eagle` command. Only the commands that need torch import it, and only when they run."""
 
+import sys
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from router_adapter.errors import RouterError, ShardExitedError
 from tgi_eagle.cli.bench import bench
 from tgi_eagle.cli.capture import capture
 from tgi_eagle.cli.export import export
 from tgi_eagle.cli.generate import generate
-from tgi_eagle.cli.process import one_line_errors
 from tgi_eagle.cli.serve import serve
 from tgi_eagle.cli.train import train
 from tgi_eagle.cli.verify import verify
+from tgi_eagle.core.errors import one_line_errors
 
 app = typer.Typer(
     help="Answers text and image prompts sooner with an EAGLE-3 draft, without changing a token.",
@@ -41,5 +43,10 @@ def _options(
 
 
 def main() -> None:
-    with one_line_errors():
-        app()
+    with one_line_errors(RouterError):
+        try:
+            app()
+        except ShardExitedError as error:
+            if not error.explained:
+                raise
+            sys.exit(1)

@@ -10,15 +10,15 @@ from typing import Annotated, Any, Literal
 from rich.console import Console
 from typer import BadParameter, Option
 
+from tgi_eagle.bench import report
+from tgi_eagle.bench.results import Case, Question
 from tgi_eagle.cli import flags
-from tgi_eagle.cli.benchmark import report
-from tgi_eagle.cli.benchmark.results import Case, Question
 from tgi_eagle.cli.capture import DATA_HELP
-from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import NO_DRAFT, USUAL_SPECULATE, ModelOptions
 from tgi_eagle.core.shipped import held_out_requests
-from tgi_eagle.train.data import read_rows
+from tgi_eagle.inputs.dataset.rows import read_rows
 
 _LLAMA_CPP_KINDS = ("f16", "bf16", "q8_0")
 
@@ -99,7 +99,7 @@ def bench(
     """Replay requests over HTTP, with speculation and without, in turns."""
     configure_logging(verbose=False)
     if synthetic:
-        from tgi_eagle.cli.benchmark.synthetic import time_passes
+        from tgi_eagle.bench.synthetic import time_passes
 
         if plan != Plan() or options.draft or options.num_shard > 1:
             raise SetupError(
@@ -118,8 +118,8 @@ def bench(
 
 
 def _usual_data(options: ModelOptions) -> Path:
-    from tgi_eagle.engine.loading import resolved
-    from tgi_eagle.shims.stored import open_model
+    from tgi_eagle.engine.builder import resolved
+    from tgi_eagle.loading.stored import open_model
 
     options = resolved(options)
     return held_out_requests(open_model(options.model_id, options.revision).shim.vision is not None)
@@ -143,8 +143,8 @@ def _by_context(
 ) -> dict[int | None, list[Question]]:
     if not plan.context:
         return {None: questions}
-    from tgi_eagle.cli.benchmark.padding import padded
-    from tgi_eagle.engine.loading import open_target, resolved
+    from tgi_eagle.bench.padding import padded
+    from tgi_eagle.engine.builder import open_target, resolved
 
     target = open_target(replace(resolved(options), num_shard=1))
     return {n: [padded(each, n, target) for each in questions] for n in sorted(plan.context)}
@@ -156,7 +156,7 @@ async def _run(
     sizes: list[int | None],
     by_context: dict[int | None, list[Question]],
 ) -> None:
-    from tgi_eagle.cli.benchmark.contest import Contest
+    from tgi_eagle.bench.contest import Contest
 
     console, cases = Console(highlight=False, markup=False, width=max(120, Console().width)), []
     async with AsyncExitStack() as stack:

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 from typer import Option
 
 from tgi_eagle.cli import flags
-from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.cli.progress import showing_progress
-from tgi_eagle.cli.ranks import leading_target
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.train.data import Skips
-from tgi_eagle.train.records import read_records
+from tgi_eagle.engine.ranks import leading_target
+from tgi_eagle.inputs.dataset.records import read_records
+from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train.settings import MOST_ANSWERS_PER_PROMPT, CaptureSettings
 
 DATA_HELP = "JSONL, JSON or Parquet, with rows of `messages`, `conversations` or `prompt`."

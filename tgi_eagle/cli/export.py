@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from tgi_eagle.cli import flags
-from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import is_partial
+from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import ModelOptions
 
 
@@ -34,8 +34,8 @@ def export(
 
     from tgi_eagle.drafts.checkpoint import locate_draft, named_target
     from tgi_eagle.drafts.export import export_draft
-    from tgi_eagle.engine.loading import open_draft
-    from tgi_eagle.shims.stored import open_model
+    from tgi_eagle.engine.builder import open_draft
+    from tgi_eagle.loading.stored import open_model
 
     folder = locate_draft(draft)
     if not (model_id := model_id or named_target(folder)):

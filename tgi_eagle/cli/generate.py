@@ -13,13 +13,13 @@ from typer import Argument, Option
 
 from router_adapter.jobs import ChatMessage, Job, Update
 from router_adapter.launcher import launch
+from tgi_eagle.bench.timing import TimedAnswer, timed_answer
 from tgi_eagle.cli import flags
-from tgi_eagle.cli.process import configure_logging
-from tgi_eagle.cli.shard import shard_program
-from tgi_eagle.cli.timing import TimedAnswer, timed_answer
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import read_file
+from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import LOOKUP, ModelOptions
+from tgi_eagle.shard.main import shard_program
 
 _DRAFTED = Style(color="green")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

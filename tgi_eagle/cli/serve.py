@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import socket
 from dataclasses import replace
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated, Any, Literal
@@ -11,12 +10,12 @@ from typer import Option
 
 from router_adapter.settings import Settings, TokenLimits
 from tgi_eagle.cli import flags
-from tgi_eagle.cli.process import LogLevel, configure_logging, set_log_level
-from tgi_eagle.cli.shard import shard_program
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.logs import LogLevel, configure_logging, set_log_level
 from tgi_eagle.core.memory import unmap_large_blocks
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.core.shipped import with_default_model
+from tgi_eagle.shard.main import shard_program
 
 logger = logging.getLogger(__name__)
 
@@ -171,7 +170,7 @@ def serve(
         served_model_name=served_model_name or (),
         generation_config=generation_config,
     )
-    with bind(hostname, port) as listener:  # first, so that a taken port costs no model load
+    with server.bind(hostname, port) as listener:  # first, so that a taken port costs no model load
         url = (
             f"http://{f'[{hostname}]' if ':' in hostname else hostname}:{listener.getsockname()[1]}"
         )
@@ -181,19 +180,6 @@ def serve(
 
         shard = shard_address or shard_program(replace(options, fills_memory=True), log_level)
         asyncio.run(server.serve(shard, limits, settings, listener, announce))
-
-
-def bind(hostname: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in hostname else socket.AF_INET
-    # Asyncio turns Nagle's delay off only on sockets that name their protocol.
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((hostname, port))
-    except OSError as error:
-        listener.close()
-        raise SetupError(f"cannot listen on {hostname} port {port}: {error.strerror}") from error
-    return listener
 
 
 def _network(text: str) -> IPv4Network | IPv6Network:

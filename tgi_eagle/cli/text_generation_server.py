@@ -9,10 +9,10 @@ import typer
 from typer import Argument, Option
 
 from tgi_eagle.cli import flags
-from tgi_eagle.cli.process import configure_logging, log_as_json, one_line_errors
-from tgi_eagle.cli.shard import run_shard
-from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.errors import SetupError, one_line_errors
+from tgi_eagle.core.logs import configure_logging, log_as_json
 from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.shard.main import run_shard
 
 logger = logging.getLogger(__name__)
 
@@ -103,9 +103,9 @@ def download_weights(
 ) -> None:
     """Fetch a model's files, if it is one that can be served."""
     _prepare(logger_level, json_output)
-    from tgi_eagle.engine.loading import resolved
-    from tgi_eagle.shims.adapters import locate_adapter
-    from tgi_eagle.shims.stored import open_model
+    from tgi_eagle.engine.builder import resolved
+    from tgi_eagle.loading.adapters import locate_adapter
+    from tgi_eagle.loading.stored import open_model
 
     if merge_lora or not locate_adapter(model_id, revision).has("adapter_config.json"):
         options = resolved(ModelOptions(model_id, revision))

@@ -11,13 +11,13 @@ from typer import Option
 
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.capture import CAPTURE, DATA_HELP, ImageDir, Strict, report_skips
-from tgi_eagle.cli.process import configure_logging
 from tgi_eagle.cli.progress import showing_progress
-from tgi_eagle.cli.ranks import leading_target
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import make_writable_folder
+from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
-from tgi_eagle.train.data import Skips
+from tgi_eagle.engine.ranks import leading_target
+from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train.settings import (
     CaptureSettings,
     DrafterKind,
@@ -126,7 +126,7 @@ def train(
 
     from tgi_eagle.core.deadline import NEVER, Deadline
     from tgi_eagle.drafts.checkpoint import holds_other_model, locate_draft
-    from tgi_eagle.engine.loading import open_draft
+    from tgi_eagle.engine.builder import open_draft
     from tgi_eagle.train.run import Run
     from tgi_eagle.train.start import check_shape
     from tgi_eagle.train.store import Dataset

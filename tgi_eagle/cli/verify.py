@@ -7,10 +7,10 @@ from typer import Exit, Option
 
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.capture import DATA_HELP
-from tgi_eagle.cli.process import configure_logging
+from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.core.shipped import held_out_requests
-from tgi_eagle.train.data import read_rows
+from tgi_eagle.inputs.dataset.rows import read_rows
 
 
 @flags.model_options(flags.TARGET, flags.DRAFT, flags.TREE, flags.GPU)
@@ -30,7 +30,7 @@ def verify(
     configure_logging(verbose=False)
     rows = data and read_rows(data, limit)
 
-    from tgi_eagle.cli.verify_run import Verifier
+    from tgi_eagle.verify.verifier import Verifier
 
     verifier = Verifier(options, max_new_tokens)
     if not rows:

@@ -14,12 +14,12 @@ from torch import Tensor
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.files import make_writable_folder, write_together
 from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION, HEAD, KINDS, DraftConfig, EagleConfig
-from tgi_eagle.drafts.dialects import Source, recognise
 from tgi_eagle.drafts.eagle import draft_rotary
+from tgi_eagle.drafts.layouts import Source, recognise
 from tgi_eagle.drafts.overrides import check_overrides
 from tgi_eagle.layers.weights import Weights
-from tgi_eagle.shims.checkpoint import Checkpoint
-from tgi_eagle.shims.stored import StoredModel
+from tgi_eagle.loading.checkpoint import Checkpoint
+from tgi_eagle.loading.stored import StoredModel
 
 _CONFIG = "config.json"
 WEIGHTS = "model.safetensors"

@@ -12,10 +12,10 @@ from pydantic import (
     model_validator,
 )
 
-from tgi_eagle.core.cache import CacheShape
+from tgi_eagle.core.kv_cache import CacheShape
 from tgi_eagle.core.step import RotaryLayout
+from tgi_eagle.inputs.prompt import Prompt, linear_layout
 from tgi_eagle.layers.spec import DecoderSpec
-from tgi_eagle.shims.prompt import Prompt, linear_layout
 
 FORMAT = "tgi-eagle-draft"
 FORMAT_VERSION = 1

@@ -13,7 +13,7 @@ from transformers import LlamaConfig
 
 from tgi_eagle.backends.base import AttentionSpec, Backend, BlockParts, DraftParts, Projection
 from tgi_eagle.drafts.config import EMBEDDINGS, EagleConfig
-from tgi_eagle.drafts.parts import Guess, Parts, ResidualHeads
+from tgi_eagle.drafts.loader import Guess, Parts, ResidualHeads
 from tgi_eagle.layers.decoder import Decoder
 from tgi_eagle.layers.rotary import Rotary
 from tgi_eagle.shims.llama import read_rotary

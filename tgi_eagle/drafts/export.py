@@ -7,9 +7,9 @@ import torch
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.drafts.checkpoint import Draft, write_files
 from tgi_eagle.drafts.config import EMBEDDINGS, EagleConfig
-from tgi_eagle.drafts.dialects import common, specforge, speculators
-from tgi_eagle.shims.checkpoint import renamed
-from tgi_eagle.shims.stored import StoredModel
+from tgi_eagle.drafts.layouts import common, specforge, speculators
+from tgi_eagle.loading.checkpoint import renamed
+from tgi_eagle.loading.stored import StoredModel
 
 LAYOUTS = {"speculators": speculators, "specforge": specforge}
 

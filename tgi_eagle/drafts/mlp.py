@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.drafts.config import MlpConfig
-from tgi_eagle.drafts.parts import Guess, Parts
+from tgi_eagle.drafts.loader import Guess, Parts
 
 _EPS = 1e-6
 

@@ -10,15 +10,15 @@ from torch import Tensor
 from tgi_eagle.core.errors import one_line
 from tgi_eagle.core.pages import PagePool
 from tgi_eagle.engine.batch import Rows, describe
+from tgi_eagle.engine.detokenizer import Vocabulary
 from tgi_eagle.engine.device_sampling import Outcomes, settle
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.request import Request
 from tgi_eagle.engine.scheduler import Scheduler, Work
 from tgi_eagle.engine.sequence import Sequence
 from tgi_eagle.engine.statistics import Statistics
-from tgi_eagle.engine.text import Vocabulary
-from tgi_eagle.shims.prompt import PlacedImage
-from tgi_eagle.shims.target import Target
+from tgi_eagle.inputs.prompt import PlacedImage
+from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.acceptance import accept
 from tgi_eagle.speculate.drafter import Committed, Drafter, TreeBudget
 from tgi_eagle.speculate.head import SpeculativeHead

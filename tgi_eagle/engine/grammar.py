@@ -24,7 +24,7 @@ from torch import Tensor
 
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine.grammar_channel import Channel, Kind
-from tgi_eagle.shims.target import Target
+from tgi_eagle.loading.target import Target
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
 MAX_GRAMMAR_BYTES = 256 << 20

@@ -13,8 +13,8 @@ from torch import Tensor
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.engine.states import fresh_tables, hidden_states
 from tgi_eagle.engine.statistics import TreeCounts
-from tgi_eagle.shims.prompt import Prompt
-from tgi_eagle.shims.target import Target
+from tgi_eagle.inputs.prompt import Prompt
+from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.acceptance import accept
 from tgi_eagle.speculate.device_trees import DeviceTree
 from tgi_eagle.speculate.drafter import Committed, Context, Drafter, TreeBudget

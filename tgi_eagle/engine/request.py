@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine.grammar import Constraint
-from tgi_eagle.shims.prompt import Prompt
+from tgi_eagle.inputs.prompt import Prompt
 
 
 class Watermark(NamedTuple):

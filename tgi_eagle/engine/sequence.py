@@ -9,9 +9,9 @@ from torch import Tensor
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.pages import PageTable
+from tgi_eagle.engine.detokenizer import TextStream, Vocabulary
 from tgi_eagle.engine.request import FinishReason, Request, SpeculationStats, Token
 from tgi_eagle.engine.sampling import Choice, MinTokens, Sampler
-from tgi_eagle.engine.text import TextStream, Vocabulary
 from tgi_eagle.speculate.drafter import Context, Noise
 
 _arrivals = count()

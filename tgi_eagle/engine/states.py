@@ -6,9 +6,9 @@ import torch
 
 from tgi_eagle.core.pages import PagePool, PageTable
 from tgi_eagle.core.step import StepBuilder
+from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.layers.decoder import DecoderOutput
-from tgi_eagle.shims.prompt import Prompt
-from tgi_eagle.shims.target import Target
+from tgi_eagle.loading.target import Target
 
 
 def fresh_tables(lengths: Sequence[int], page_size: int) -> tuple[list[PageTable], int]:

@@ -14,8 +14,8 @@ from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.step import StepBuilder
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.request import Request, SamplingOptions
-from tgi_eagle.shims.prompt import Prompt, linear_layout
-from tgi_eagle.shims.target import Target
+from tgi_eagle.inputs.prompt import Prompt, linear_layout
+from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.costs import SIZES, StepCosts
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tgi_eagle.core.cache import KVCache
 from tgi_eagle.core.errors import RankLostError, one_line
+from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 from tgi_eagle.layers.stack import EMBEDDINGS, Stack
 from tgi_eagle.layers.weights import Weights

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_eagle.backends.base import Projection
-from tgi_eagle.core.cache import CacheShape, KVCache
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.kv_cache import CacheShape, KVCache
 from tgi_eagle.core.step import Step
-from tgi_eagle.layers.block import Block, Materials
-from tgi_eagle.layers.slices import Slices, channels
+from tgi_eagle.layers.decoder_layer import Block, Materials
+from tgi_eagle.layers.partition import Slices, channels
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.layers.weights import Weights
 

@@ -10,13 +10,13 @@ from prometheus_client import generate_latest
 from tgi_eagle.core.cancellation import cancellable
 from tgi_eagle.core.errors import RequestError, TemplateError
 from tgi_eagle.core.memory import peak_memory_bytes
+from tgi_eagle.engine.detokenizer import Vocabulary
 from tgi_eagle.engine.engine import Engine
-from tgi_eagle.engine.text import Vocabulary
+from tgi_eagle.inputs.processor import MAX_IMAGES
+from tgi_eagle.inputs.text_encoder import token_spans
 from tgi_eagle.shard.batches import Batches
 from tgi_eagle.shard.metrics import engine_registry
 from tgi_eagle.shard.reader import RequestReader
-from tgi_eagle.shims.prompter import MAX_IMAGES
-from tgi_eagle.shims.text_encoder import token_spans
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 from tgi_eagle.wire.transport import REVISION

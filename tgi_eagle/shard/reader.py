@@ -3,12 +3,12 @@
 import json
 from collections.abc import Collection
 
-from tgi_eagle.core.chat import Message
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.grammar import Constraint, GrammarCompiler, Notation
 from tgi_eagle.engine.request import Request, SamplingOptions, Watermark
-from tgi_eagle.shims.prompt import Prompt
+from tgi_eagle.inputs.chat import Message
+from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 

@@ -1,21 +1,16 @@
 """What a shim consists of."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
-from PIL import Image
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from tgi_eagle.backends.base import Backend
-from tgi_eagle.core.errors import SetupError, one_line
-from tgi_eagle.core.step import RotaryLayout
+from tgi_eagle.inputs.vision import ImageProcessor
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.layers.weights import Weights
-from tgi_eagle.shims.checkpoint import Checkpoint
-from tgi_eagle.shims.prompt import PlacedImage, PromptImage, linear_layout
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -24,22 +19,12 @@ Module = TypeVar("Module", bound=nn.Module)
 class VisionParts:
     """What a family's vision side is built from."""
 
-    checkpoint: Checkpoint
+    image_processor: Callable[[Any], Any]  # loads the checkpoint's, given its class
     config: Any  # transformers' config for the whole model
     tokenizer: Any
     weights: Weights
     backend: Backend
     max_image_edge: int | None
-
-    def image_processor(self, kind: Any) -> Any:
-        try:
-            return kind.from_pretrained(self.checkpoint.folder)
-        except (OSError, ValueError) as error:
-            self.checkpoint.require("preprocessor_config.json")
-            self.checkpoint.check_for_transformers(
-                "preprocessor_config.json", "processor_config.json"
-            )
-            raise SetupError(f"{self.checkpoint.folder}: {one_line(error)}") from error
 
     def module(self, prefix: str, build: Callable[[], Module]) -> Module:
         """One of transformers' modules, on the device, filled from the tensors under `prefix`."""
@@ -54,11 +39,8 @@ class VisionParts:
         return module.to(self.backend.device)
 
 
-class Vision(ABC):
-    """How a family's images become placeholder tokens, embeddings and positions."""
-
-    bidirectional: ClassVar[bool] = False  # whether the rows of an image all see each other
-    marker: str  # what the chat template writes for an image
+class Vision(ImageProcessor):
+    """A family's image processor and its vision encoder: the tower and the projector."""
 
     def __init__(self, parts: VisionParts) -> None:
         self.placeholder_id: int = parts.config.image_token_id
@@ -70,17 +52,6 @@ class Vision(ABC):
 
     def _on_device(self, pixels: Tensor) -> Tensor:
         return self._backend.upload(pixels).to(self._backend.dtype)
-
-    @abstractmethod
-    def resize(self, picture: Image.Image) -> Image.Image:
-        """The image processor's first step, to the bit, without its four full-size copies."""
-
-    @abstractmethod
-    def prepare(self, picture: Image.Image) -> PromptImage:
-        """Runs the processor's other steps. The tower runs when the features are first needed."""
-
-    def rotary_layout(self, images: list[PlacedImage]) -> RotaryLayout:
-        return linear_layout
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from transformers import AutoModel, Gemma3ImageProcessorPil
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.inputs.images import within_edge
+from tgi_eagle.inputs.prompt import PromptImage
 from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
 from tgi_eagle.shims.base import Shim, Vision, VisionParts
-from tgi_eagle.shims.images import within_edge
 from tgi_eagle.shims.llama import common_spec, read_rotary
-from tgi_eagle.shims.prompt import PromptImage
 
 
 def describe_decoder(config: Any) -> DecoderSpec:

@@ -15,10 +15,10 @@ from transformers.models.idefics3.modeling_idefics3 import (
 )
 
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.inputs.prompt import PromptImage
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.shims import llama
 from tgi_eagle.shims.base import Shim, Vision, VisionParts
-from tgi_eagle.shims.prompt import PromptImage
 
 _FENCE = "<fake_token_around_image>"
 

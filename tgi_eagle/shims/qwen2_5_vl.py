@@ -13,11 +13,11 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from tgi_eagle.core.step import RotaryLayout, RotaryPosition
+from tgi_eagle.inputs.images import within_edge
+from tgi_eagle.inputs.prompt import PlacedImage, PromptImage, linear_layout
 from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
 from tgi_eagle.shims.base import Shim, Vision, VisionParts
-from tgi_eagle.shims.images import within_edge
 from tgi_eagle.shims.llama import common_spec, read_rotary
-from tgi_eagle.shims.prompt import PlacedImage, PromptImage, linear_layout
 
 
 def describe_decoder(config: Any) -> DecoderSpec:

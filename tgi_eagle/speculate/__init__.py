@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tgi_eagle.drafts.checkpoint import Draft
-from tgi_eagle.shims.target import Target
+from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.eagle import EagleDrafter
 from tgi_eagle.speculate.growing import GrowingDrafter
 from tgi_eagle.speculate.stateless import MedusaDrafter, MlpDrafter

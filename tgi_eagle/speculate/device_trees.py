@@ -12,7 +12,7 @@ from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.noise import gumbel_noise_by_row, seed_key
 from tgi_eagle.core.step import Step
 from tgi_eagle.core.tree import ROOT, Tree
-from tgi_eagle.drafts.parts import Guess
+from tgi_eagle.drafts.loader import Guess
 from tgi_eagle.speculate.drafter import Context
 from tgi_eagle.speculate.growing import SHARPNESS
 from tgi_eagle.speculate.tree_search import MOST_CHILDREN, most_expanded

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.tree import Tree
-from tgi_eagle.shims.prompt import Prompt
+from tgi_eagle.inputs.prompt import Prompt
 
 
 class Noise(NamedTuple):

@@ -9,15 +9,15 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.options import MAX_SPECULATE
 from tgi_eagle.core.step import Step, StepBuilder
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.drafts.config import EagleConfig
 from tgi_eagle.drafts.eagle import EagleNetwork, draft_rotary
-from tgi_eagle.drafts.parts import Guess
-from tgi_eagle.shims.target import Target
+from tgi_eagle.drafts.loader import Guess
+from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.device_trees import grow_on_device
 from tgi_eagle.speculate.drafter import Committed, Context, TreeBudget
 from tgi_eagle.speculate.growing import GrowingDrafter, Growth

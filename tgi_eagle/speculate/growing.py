@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.checkpoint import Draft
-from tgi_eagle.drafts.parts import Guess
-from tgi_eagle.shims.target import Target
+from tgi_eagle.drafts.loader import Guess
+from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.drafter import Committed, Context, TreeBudget
 from tgi_eagle.speculate.tree_search import FixedSearch, Paths, Search, TreeSearch
 

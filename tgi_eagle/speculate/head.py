@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tgi_eagle.core.tree import ROOT, Tree
-from tgi_eagle.shims.target import Target
+from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.device_trees import DeviceTree
 from tgi_eagle.speculate.drafter import Committed, Context, Drafter, TreeBudget
 from tgi_eagle.speculate.planner import MOST_DRAFTED, TreePlanner

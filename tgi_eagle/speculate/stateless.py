@@ -7,9 +7,9 @@ from torch import Tensor
 
 from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.drafts.config import MedusaConfig, MlpConfig
+from tgi_eagle.drafts.loader import Guess, Parts, ResidualHeads
 from tgi_eagle.drafts.mlp import MlpNetwork
-from tgi_eagle.drafts.parts import Guess, Parts, ResidualHeads
-from tgi_eagle.shims.target import Target
+from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.drafter import Committed
 from tgi_eagle.speculate.growing import GrowingDrafter, Growth, frontier_tokens
 from tgi_eagle.speculate.tree_search import Paths

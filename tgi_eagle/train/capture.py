@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from tgi_eagle.core.chat import Message
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.tree import Tree
@@ -19,12 +18,13 @@ from tgi_eagle.engine.limits import Limits, default_cache_tokens
 from tgi_eagle.engine.request import Request, SamplingOptions
 from tgi_eagle.engine.sequence import Sequence
 from tgi_eagle.engine.states import hidden_states
-from tgi_eagle.shims.prompt import PromptImage
-from tgi_eagle.shims.target import Target
+from tgi_eagle.inputs.chat import Message
+from tgi_eagle.inputs.dataset.image_source import ImageSource
+from tgi_eagle.inputs.dataset.rows import Row, Skips
+from tgi_eagle.inputs.prompt import PromptImage
+from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.drafter import Committed, Context, Drafter, TreeBudget
-from tgi_eagle.train.data import Row, Skips
 from tgi_eagle.train.features import Features
-from tgi_eagle.train.image_source import ImageSource
 from tgi_eagle.train.settings import CaptureSettings
 
 _BATCH = 40

@@ -9,8 +9,8 @@ import torch
 
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import write_atomically
-from tgi_eagle.shims.checkpoint import read_pickled
-from tgi_eagle.train.data import digest
+from tgi_eagle.inputs.dataset.rows import digest
+from tgi_eagle.loading.checkpoint import read_pickled
 
 _FORMAT_VERSION = 1
 

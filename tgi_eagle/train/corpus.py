@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.engine.states import hidden_states
-from tgi_eagle.shims.target import Target
+from tgi_eagle.loading.target import Target
 from tgi_eagle.train.features import Features
 from tgi_eagle.train.foreign_features import READERS, find_boundaries, read_foreign
 from tgi_eagle.train.store import MANIFEST, read_manifest

@@ -12,8 +12,8 @@ from torch import Tensor
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.files import write_atomically
 from tgi_eagle.core.step import RotaryPosition
-from tgi_eagle.shims.prompt import PlacedImage, Prompt, PromptImage, linear_layout
-from tgi_eagle.shims.target import Target
+from tgi_eagle.inputs.prompt import PlacedImage, Prompt, PromptImage, linear_layout
+from tgi_eagle.loading.target import Target
 
 FORMAT = "tgi-eagle-features"
 FORMAT_VERSION = 1

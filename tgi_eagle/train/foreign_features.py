@@ -13,9 +13,9 @@ from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.engine.states import hidden_states
-from tgi_eagle.shims.checkpoint import read_pickled
-from tgi_eagle.shims.target import Target
-from tgi_eagle.train.data import digest
+from tgi_eagle.inputs.dataset.rows import digest
+from tgi_eagle.loading.checkpoint import read_pickled
+from tgi_eagle.loading.target import Target
 from tgi_eagle.train.features import Features
 
 _PROBED_TOKENS = 48

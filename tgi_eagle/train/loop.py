@@ -14,10 +14,10 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import Group
 from tgi_eagle.train.checkpoint import CheckpointFile
 from tgi_eagle.train.corpus import Corpus
-from tgi_eagle.train.judge import Judge
-from tgi_eagle.train.learner import Learner
+from tgi_eagle.train.evaluator import Judge
 from tgi_eagle.train.output import replace_draft, weights_hash
 from tgi_eagle.train.settings import Progress, TrainSettings
+from tgi_eagle.train.trainer import Learner
 
 _WARM_UP_SHARE = 0.03
 _JUDGEMENTS = 4  # evenly spaced, the last at the end

@@ -11,12 +11,11 @@ from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import ALONE, Group
 from tgi_eagle.drafts.checkpoint import Draft
-from tgi_eagle.shims.target import Target
+from tgi_eagle.inputs.dataset.rows import digest
+from tgi_eagle.loading.target import Target
 from tgi_eagle.train.checkpoint import CheckpointFile
 from tgi_eagle.train.corpus import Corpus, FeatureFiles
-from tgi_eagle.train.data import digest
-from tgi_eagle.train.judge import Judge
-from tgi_eagle.train.learner import Learner
+from tgi_eagle.train.evaluator import Judge
 from tgi_eagle.train.loop import Loop
 from tgi_eagle.train.settings import (
     CaptureSettings,
@@ -27,6 +26,7 @@ from tgi_eagle.train.settings import (
 )
 from tgi_eagle.train.start import blank_draft, draft_config
 from tgi_eagle.train.store import Dataset, capture_into, describe_capture, share_folder
+from tgi_eagle.train.trainer import Learner
 
 logger = logging.getLogger(__name__)
 

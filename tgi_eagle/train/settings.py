@@ -8,8 +8,8 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import USUAL_SPECULATE, default_boundaries
 
 if TYPE_CHECKING:
+    from tgi_eagle.inputs.dataset.rows import Row
     from tgi_eagle.layers.spec import DecoderSpec
-    from tgi_eagle.train.data import Row
 
 DrafterKind = Literal["eagle3", "eagle1", "medusa"]
 ImageRows = Literal["placeholder", "vision", "blank"]

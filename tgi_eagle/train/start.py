@@ -8,7 +8,7 @@ from torch import Tensor
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.drafts.checkpoint import Draft, validated
 from tgi_eagle.drafts.config import DraftConfig
-from tgi_eagle.shims.target import Target
+from tgi_eagle.loading.target import Target
 from tgi_eagle.train.settings import DraftShape, TrainSettings
 
 _ROPE_THETA = 100_000.0

@@ -12,10 +12,10 @@ from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import make_writable_folder, write_atomically
 from tgi_eagle.core.group import Group
-from tgi_eagle.shims.checkpoint import Checkpoint
-from tgi_eagle.shims.target import Target
+from tgi_eagle.inputs.dataset.rows import Row, Skips, digest, stream_rows
+from tgi_eagle.loading.checkpoint import Checkpoint
+from tgi_eagle.loading.target import Target
 from tgi_eagle.train.capture import Capturer, Task
-from tgi_eagle.train.data import Row, Skips, digest, stream_rows
 from tgi_eagle.train.features import FORMAT, FORMAT_VERSION
 from tgi_eagle.train.settings import MOST_ANSWERS_PER_PROMPT, CaptureSettings, Progress
 

@@ -1,5 +1,8 @@
 """What the router and the shard must agree on beyond their messages."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 # Metadata keys, which proto/eagle.proto describes.
 OPTIONS_KEY = "eagle-options-bin"
 REPORTS_KEY = "eagle-reports-bin"
@@ -15,3 +18,14 @@ CHANNEL_OPTIONS = (
 
 def socket_path(uds_path: str, rank: int = 0) -> str:
     return f"{uds_path}-{rank}"
+
+
+@dataclass(frozen=True)
+class Program:
+    """A shard to start. It takes `--uds-path PATH`, and exits when its standard input closes.
+
+    It then removes the `--scratch-folder PATH` too, since a router that was killed cannot.
+    """
+
+    command: Sequence[str]
+    ranks: int = 1

@@ -25,7 +25,7 @@ from tgi_eagle.backends.cpu.library import address
 from tgi_eagle.backends.cpu.operations import STORAGE, PackedLinear, PagedAttention
 from tgi_eagle.backends.cpu.packing import WeightArena
 from tgi_eagle.backends.cpu.ranking import CpuRanker
-from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
 

@@ -10,7 +10,7 @@ from tgi_eagle.backends.base import Activation, AttentionSpec, Norm, Projection,
 from tgi_eagle.backends.cpu import library
 from tgi_eagle.backends.cpu.library import address
 from tgi_eagle.backends.cpu.packing import WeightArena, pack_in_eight_bits, pack_weights, pair_up
-from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
 STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.int16: 2}

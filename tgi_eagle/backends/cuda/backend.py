@@ -25,8 +25,8 @@ from tgi_eagle.backends.cuda import kernel
 from tgi_eagle.backends.cuda.flash import Prefill, find_flash_attn
 from tgi_eagle.backends.cuda.graphs import CudaRecorder, Graphs, Outputs, Recorder
 from tgi_eagle.backends.reference import ACTIVATIONS, split_heads
-from tgi_eagle.core.cache import KVCache
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.core.ranks import local_device
 from tgi_eagle.core.step import Chain, Step

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 
 from tgi_eagle.backends.base import AttentionSpec
-from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Chain, Step
 
 Varlen = Callable[..., Tensor]

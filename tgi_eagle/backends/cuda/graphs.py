@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_eagle.backends.base import Pass
-from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
 _ROWS_A_SEQUENCE = (1, 2, 4, 8, 16, 32, 64)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_eagle.backends.base import AttentionSpec
-from tgi_eagle.core.cache import KVCache
+from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
 _LOG2_E = math.log2(math.e)

@@ -1,4 +1,4 @@
-// A whole decoder layer, as layers/block.py states it. Run from here, a pass leaves no gaps in which
+// A whole decoder layer, as layers/decoder_layer.py states it. Run from here, a pass leaves no gaps in which
 // the other threads would wait for Python.
 #pragma once
 

@@ -1,0 +1,105 @@
+"""Starts the contenders, and has them take turns on the same questions."""
+
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle, islice
+from statistics import median
+
+from rich.console import Console
+
+from tgi_eagle.bench.outside import Outside, ask_engine, ask_transformers, outside
+from tgi_eagle.bench.report import SPECULATING
+from tgi_eagle.bench.results import Case, Question, Result, Timed
+from tgi_eagle.bench.served import Served, serve
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.inputs.chat import Message
+
+_WARM_UP_TOKENS = 24
+_SECOND_QUESTION = "Which colours stand out most, and where?"
+
+
+@dataclass(frozen=True)
+class Contest:
+    served: list[Served]  # plain decoding comes first
+    outside: list[Outside]
+
+    @classmethod
+    async def open(
+        cls,
+        stack: AsyncExitStack,
+        options: ModelOptions,
+        sizes: Sequence[int | None],
+        rivals: Sequence[str],
+    ) -> "Contest":
+        """One after another, since a shard times its steps as it starts."""
+        served = [await stack.enter_async_context(serve("plain", options.without_draft()))]
+        for size in sizes:
+            starting = serve(f"{SPECULATING}{size or 'auto'}", replace(options, speculate=size))
+            served.append(await stack.enter_async_context(starting))
+        answerers = {"transformers": ask_transformers, "engine alone": ask_engine}
+        own = replace(options, speculate=sizes[0], num_shard=1)
+        others = [
+            stack.enter_context(
+                outside(name, answerers.get(name) or partial(_ask_llama_cpp, name), own)
+            )
+            for name in rivals
+        ]
+        return cls(served, others)
+
+    async def run(self, case: Case, questions: list[Question], rounds: int, cached: bool) -> None:
+        """Fills the case in."""
+        contenders: list[Served | Outside] = [*self.served, *self.outside * (case.streams == 1)]
+        has_images = any(
+            isinstance(p, bytes) for q in questions for m in q.messages for p in m.parts
+        )
+        case.results = [
+            Result(each.name, skips_the_tower=has_images and each.name.startswith("llama.cpp"))
+            for each in contenders
+        ]
+        short = questions[0]._replace(
+            max_new_tokens=min(_WARM_UP_TOKENS, questions[0].max_new_tokens)
+        )
+        for contender in contenders:
+            await contender.measure([short], Result(""), cached)
+
+        progress, waiting = Console(stderr=True), cycle(questions)
+        groups = rounds * -(-len(questions) // case.streams)
+        for number in range(groups):
+            if progress.is_terminal:
+                progress.print(f"{case}: {number + 1} of {groups}", style="dim", highlight=False)
+            group = list(islice(waiting, case.streams))
+            # Turns rotate, so that a machine's drift falls on everyone alike.
+            for turn in range(number, number + len(contenders)):
+                index = turn % len(contenders)
+                await contenders[index].measure(group, case.results[index], cached)
+
+    async def second_questions(self, questions: list[Question]) -> str:
+        """How much sooner the first token comes for a picture that is not new."""
+        contender, waits = self.served[1], []
+        for question in questions:
+            *earlier, last = question.messages
+            if pictures := [part for part in last.parts if not isinstance(part, str)]:
+                again = [*earlier, Message[bytes](last.role, [*pictures, _SECOND_QUESTION])]
+                await contender.shard.clear()
+                asked = [
+                    question._replace(messages=m, max_new_tokens=1)
+                    for m in (question.messages, again)
+                ]
+                waits.append(
+                    [(timed := await contender.ask(each)).first - timed.asked for each in asked]
+                )
+        if not waits:
+            return "No request has a picture to ask a second question about."
+        first, second = map(median, zip(*waits, strict=True))
+        return (
+            f"The first token takes {first:.3f} s for a new picture, and {second:.3f} s "
+            f"for a second question: {first / second:.1f} times sooner."
+        )
+
+
+def _ask_llama_cpp(name: str, options: ModelOptions, question: Question) -> Timed:
+    from tgi_eagle.bench.llama_cpp_peer import ask_llama_cpp
+
+    return ask_llama_cpp(name.split()[-1], options, question)

@@ -1,0 +1,105 @@
+"""Contenders without a server. Each runs in a process of its own, one greedy request at a time."""
+
+import asyncio
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from tgi_eagle.bench.results import Question, Result, Timed
+from tgi_eagle.core.errors import RequestError, SetupError, one_line
+from tgi_eagle.core.memory import peak_memory_bytes
+from tgi_eagle.core.options import ModelOptions
+
+if TYPE_CHECKING:
+    from tgi_eagle.engine.engine import Engine
+    from tgi_eagle.verify.baseline import Baseline
+
+Answerer = Callable[[ModelOptions, Question], Timed]
+
+
+@dataclass(frozen=True)
+class Outside:
+    name: str
+    answer: Answerer
+    options: ModelOptions
+    process: Executor
+
+    async def measure(self, questions: Sequence[Question], result: Result, cached: bool) -> None:
+        (question,) = questions
+        try:
+            timed = await asyncio.wrap_future(
+                self.process.submit(self.answer, self.options, question)
+            )
+        except Exception as error:  # its process may even have been killed for its memory
+            raise SetupError(f"{self.name} failed: {one_line(error)}") from error
+        result.groups.append([timed])
+        result.peak_memory_bytes = await asyncio.wrap_future(self.process.submit(peak_memory_bytes))
+
+
+@contextmanager
+def outside(name: str, answer: Answerer, options: ModelOptions) -> Iterator[Outside]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield Outside(name, answer, options, process)
+
+
+class _Clock:
+    """A streamer that notes when the prompt and then each token is handed over."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self.times.append(time.monotonic())
+
+    def end(self) -> None:
+        pass
+
+
+@cache
+def _baseline(options: ModelOptions) -> "Baseline":
+    from tgi_eagle.backends import create_backend
+    from tgi_eagle.engine.builder import resolved
+    from tgi_eagle.verify.baseline import Baseline
+
+    options, backend = resolved(options), create_backend(options.backend, options)
+    return Baseline(
+        options.model_id, options.revision, options.max_image_edge, backend.device, backend.dtype
+    )
+
+
+def ask_transformers(options: ModelOptions, question: Question) -> Timed:
+    baseline = _baseline(options)
+    asked, clock = time.monotonic(), _Clock()
+    inputs = baseline.inputs(question.messages)
+    tokens = baseline.greedy(inputs, question.max_new_tokens, streamer=clock)
+    return Timed(baseline.text(tokens), len(tokens), asked, clock.times[1], clock.times[-1])
+
+
+@cache
+def _engine(options: ModelOptions) -> "Engine":
+    from tgi_eagle.engine.builder import load_engine
+
+    return load_engine(options)
+
+
+def ask_engine(options: ModelOptions, question: Question) -> Timed:
+    from tgi_eagle.engine.request import Request
+
+    engine = _engine(options)
+    engine.forget_prompts()
+    asked, times = time.monotonic(), []
+    prompt = engine.target.prompter.encode_chat(question.messages)
+    sequence = engine.admit(Request(prompt, question.max_new_tokens))
+    while not sequence.finish_reason:
+        engine.step([sequence])
+        if sequence.answer:
+            times.append(time.monotonic())
+    if sequence.error:
+        raise RequestError(sequence.error)
+    counts = (sequence.stats.steps, sequence.stats.accepted)
+    return Timed(sequence.text, len(sequence.answer), asked, times[0], times[-1], *counts)

@@ -1,0 +1,73 @@
+"""Sorts a command's processes into those that lead a copy of the target and those that follow."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from tgi_eagle.core.errors import one_line
+from tgi_eagle.core.options import ModelOptions
+
+if TYPE_CHECKING:
+    from tgi_eagle.core.group import Group
+    from tgi_eagle.core.ranks import Ranks
+    from tgi_eagle.loading.target import Target
+
+Readiness = Callable[[int], AbstractContextManager[None]]  # held by a rank while it is ready
+
+
+@contextmanager
+def leading(
+    options: ModelOptions, ready: Readiness = lambda rank: nullcontext()
+) -> Iterator["Ranks"]:
+    """Only a leader gets inside. A follower serves its slice until it is dismissed, and exits."""
+    from tgi_eagle.backends import device_kind
+    from tgi_eagle.core.ranks import join_ranks
+
+    with join_ranks(
+        options.num_shard, device_kind(options.backend), options.max_step_seconds
+    ) as ranks:
+        if ranks.shards.rank:
+            _follow(options, ranks.shards, ready)
+        yield ranks
+
+
+@contextmanager
+def leading_target(options: ModelOptions) -> Iterator[tuple["Target", "Group"]]:
+    """Yields the target, and the leaders of all its copies."""
+    from tgi_eagle.engine.builder import open_target
+
+    with leading(options) as ranks:
+        target = open_target(options, ranks.shards)
+        yield target, ranks.replicas
+        target.decoder.dismiss()
+
+
+def _follow(options: ModelOptions, group: "Group", ready: Readiness) -> NoReturn:
+    from tgi_eagle.backends import create_backend
+    from tgi_eagle.layers.decoder import follow
+    from tgi_eagle.loading.target import load_stack
+
+    _, stack, _ = load_stack(options, create_backend(options.backend, options), group)
+    ending = Future[str | None]()
+
+    def work() -> None:
+        try:
+            follow(stack)
+            ending.set_result(None)
+        except Exception as error:
+            ending.set_result(one_line(error))
+
+    # On a thread, since a wait for the leader would keep signals from being handled.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    failure = None
+    with suppress(KeyboardInterrupt), ready(group.rank):
+        threading.Thread(target=work, daemon=True).start()
+        failure = ending.result()
+    if failure:
+        print(f"error: rank {group.rank}: {failure}", file=sys.stderr, flush=True)
+    os._exit(1 if failure else 0)  # that thread may still be waiting

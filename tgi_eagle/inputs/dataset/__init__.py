@@ -1,0 +1,1 @@
+"""Reads files of chats, for training, verifying, benchmarks and batch jobs."""

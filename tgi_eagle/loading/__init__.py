@@ -1,0 +1,1 @@
+"""Reads checkpoints and adapters, and builds the target from them."""

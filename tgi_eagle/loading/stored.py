@@ -1,0 +1,83 @@
+"""A target as its files describe it, before anything is loaded."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from tgi_eagle.core.errors import SetupError, one_line
+from tgi_eagle.layers.spec import DecoderSpec
+from tgi_eagle.layers.stack import EMBEDDINGS, head_name
+from tgi_eagle.layers.weights import Weights
+from tgi_eagle.loading.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoint
+from tgi_eagle.shims import SHIMS
+from tgi_eagle.shims.base import Shim
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    model_id: str
+    checkpoint: Checkpoint
+    shim: Shim
+    config: Any  # transformers'
+    spec: DecoderSpec
+    weights: Weights
+
+    def read_embeddings(self) -> Tensor:
+        """`[vocab_size, hidden_size]`, unscaled."""
+        return self.weights.get(EMBEDDINGS, self.spec.vocab_size, self.spec.hidden_size)
+
+    def read_head(self) -> Tensor:
+        """`[vocab_size, hidden_size]`, for drafts that borrow rows of it."""
+        name = head_name(self.spec, self.weights)
+        return self.weights.get(name, self.spec.vocab_size, self.spec.hidden_size)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the first row of each tensor, which tells a model from its fine-tunes."""
+        digest = hashlib.sha256()
+        for name, stored in sorted(self.weights.stored.items()):
+            if name != "lm_head.weight" and stored.shape:  # a tied head may or may not be stored
+                row = stored.read((slice(1),)).bfloat16()
+                digest.update(name.encode() + row.view(torch.int16).numpy().tobytes())
+        return digest.hexdigest()[:32]
+
+
+def open_model(
+    model_id: str, revision: str | None = None, dtype: torch.dtype | None = None
+) -> StoredModel:
+    """`dtype` is the precision that weights are rounded to; by default, the checkpoint's."""
+    # The settings come first, so that a model we cannot serve is refused before its download.
+    shim, config, spec = _describe(Checkpoint.locate(model_id, revision, SETTINGS_FILES))
+    checkpoint = Checkpoint.locate(model_id, revision, SETTINGS_FILES + WEIGHT_FILES)
+    weights = checkpoint.weights(shim.renames, dtype)
+    return StoredModel(model_id, checkpoint, shim, config, spec, weights)
+
+
+def _describe(checkpoint: Checkpoint) -> tuple[Shim, Any, DecoderSpec]:
+    if checkpoint.has("adapter_config.json") and not checkpoint.has("config.json"):
+        raise SetupError(f"{checkpoint.folder} holds a LoRA adapter; give it as --lora-adapters")
+    path, settings = checkpoint.require("config.json"), checkpoint.read_json("config.json")
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str) or model_type not in SHIMS:
+        raise SetupError(
+            f"{path}: model_type {model_type!r} is not supported; these are: {', '.join(SHIMS)}"
+        )
+    if _has_quantised_weights(settings.get("quantization_config")):
+        raise SetupError(f"{path}: quantization_config: quantised weights are not supported")
+    try:
+        config = AutoConfig.from_pretrained(checkpoint.folder)
+        return SHIMS[model_type], config, SHIMS[model_type].describe_decoder(config)
+    except Exception as error:  # transformers' validators have no common base class
+        checkpoint.check_for_transformers("config.json")
+        raise SetupError(f"{path}: {one_line(error)}") from error
+
+
+def _has_quantised_weights(scheme: Any) -> bool:
+    """A checkpoint may also have been calibrated for an 8-bit cache alone."""
+    is_for_cache = isinstance(scheme, dict) and scheme.get("kv_cache_scheme")
+    return bool(scheme.get("config_groups") if is_for_cache else scheme)

@@ -1,0 +1,135 @@
+"""Loads the model whose answers we serve."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from tgi_eagle.backends.base import Backend
+from tgi_eagle.core.errors import SetupError, one_line
+from tgi_eagle.core.group import ALONE, Group
+from tgi_eagle.core.kv_cache import FP8_DTYPES
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.inputs.image_cache import ImageCache
+from tgi_eagle.inputs.processor import Prompter
+from tgi_eagle.layers.decoder import Decoder
+from tgi_eagle.layers.decoder_layer import Materials
+from tgi_eagle.layers.stack import Stack
+from tgi_eagle.loading.adapters import load_adapter, locate_adapters
+from tgi_eagle.loading.checkpoint import Checkpoint
+from tgi_eagle.loading.generation_config import read_eos_token_ids, read_generation_config
+from tgi_eagle.loading.stored import StoredModel, open_model
+from tgi_eagle.loading.template_file import check_chat_template, read_chat_template
+from tgi_eagle.shims.base import VisionParts
+
+_DTYPES = {
+    None: None,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+}
+
+
+@dataclass(frozen=True)
+class Target(StoredModel):
+    decoder: Decoder
+    prompter: Prompter
+    tokenizer: Any
+    eos_token_ids: frozenset[int]
+    generation_config: dict[str, Any]  # what generation_config.json holds, if there is one
+    max_image_edge: int | None
+    adapters: tuple[str, ...]  # their names; the first is number 1
+
+    @property
+    def backend(self) -> Backend:
+        return self.decoder.backend
+
+
+def load_stack(
+    options: ModelOptions, backend: Backend, group: Group = ALONE
+) -> tuple[StoredModel, Stack, tuple[str, ...]]:
+    """What every rank loads: its slice of the decoder, and the adapters, whose names come last."""
+    if options.dtype not in _DTYPES or (options.dtype == "float16" and not backend.runs_ahead):
+        raise SetupError(f"--dtype {options.dtype} is not for a CPU; choose bfloat16 or float32")
+    if options.kv_cache_dtype not in (None, *FP8_DTYPES):
+        raise SetupError(f"--kv-cache-dtype must be {' or '.join(FP8_DTYPES)}")
+    if options.kv_cache_dtype and backend.is_exact:
+        raise SetupError(f"--kv-cache-dtype is not for the {backend.name} backend")
+    located = locate_adapters(options.lora_adapters)
+    model = open_model(options.model_id, options.revision, _DTYPES[options.dtype])
+    adapters = [load_adapter(name, checkpoint, model) for name, checkpoint in located.items()]
+    materials = Materials(model.spec, model.weights, backend, group, adapters)
+    try:
+        return model, Stack(materials, FP8_DTYPES.get(options.kv_cache_dtype or "")), tuple(located)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"{options.model_id} does not fit on the GPU; raise --num-shard"
+        ) from error
+
+
+def load_target(options: ModelOptions, backend: Backend, group: Group = ALONE) -> Target:
+    """What the first rank loads. It alone has the embeddings, vision tower and tokenizer."""
+    model, stack, adapters = load_stack(options, backend, group)
+    checkpoint, config, edge = model.checkpoint, model.config, options.max_image_edge
+    if model.shim.vision is None and edge is not None:
+        raise SetupError(
+            f"--max-image-edge does not apply to {model.model_id}, which takes text only"
+        )
+    tokenizer = _load_tokenizer(checkpoint)
+
+    vision = None
+    if model.shim.vision is not None:
+        try:
+            vision = model.shim.vision(
+                VisionParts(
+                    image_processor=partial(_load_image_processor, checkpoint),
+                    config=config,
+                    tokenizer=tokenizer,
+                    weights=model.weights,
+                    backend=backend,
+                    max_image_edge=edge,
+                )
+            )
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise SetupError(
+                f"{checkpoint.require('config.json')}: the vision settings cannot be used: "
+                f"{one_line(error)}"
+            ) from error
+    template_path, template = read_chat_template(checkpoint, tokenizer)
+    images = ImageCache(options.image_cache_mib << 20)
+    prompter = Prompter(model.spec, tokenizer, template, vision, images)
+    if template is not None:
+        check_chat_template(prompter, template_path)
+    return Target(
+        **vars(model),
+        decoder=Decoder(stack, model.weights),
+        prompter=prompter,
+        tokenizer=tokenizer,
+        eos_token_ids=read_eos_token_ids(checkpoint, config, tokenizer),
+        generation_config=read_generation_config(checkpoint),
+        max_image_edge=edge,
+        adapters=adapters,
+    )
+
+
+def _load_tokenizer(checkpoint: Checkpoint) -> Any:
+    # Without this file, transformers may quietly build a tokenizer that has no vocabulary.
+    path = checkpoint.require("tokenizer.json")
+    try:
+        return AutoTokenizer.from_pretrained(checkpoint.folder)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        checkpoint.check_for_transformers(
+            "chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json"
+        )
+        raise SetupError(f"{path}: {one_line(error)}") from error
+
+
+def _load_image_processor(checkpoint: Checkpoint, kind: Any) -> Any:
+    try:
+        return kind.from_pretrained(checkpoint.folder)
+    except (OSError, ValueError) as error:
+        checkpoint.require("preprocessor_config.json")
+        checkpoint.check_for_transformers("preprocessor_config.json", "processor_config.json")
+        raise SetupError(f"{checkpoint.folder}: {one_line(error)}") from error

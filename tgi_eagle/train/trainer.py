@@ -1,0 +1,138 @@
+"""A draft's trainable weights, its loss and its optimisers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tgi_eagle.backends.reference import ReferenceBackend
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.group import ALONE, Group
+from tgi_eagle.drafts.checkpoint import Draft
+from tgi_eagle.drafts.config import EMBEDDINGS, HEAD, EagleConfig, MedusaConfig, MlpConfig
+from tgi_eagle.drafts.eagle import EagleNetwork, draft_rotary
+from tgi_eagle.drafts.loader import Parts, ResidualHeads
+from tgi_eagle.loading.target import Target
+from tgi_eagle.train.features import Features
+from tgi_eagle.train.losses import LOSSES
+from tgi_eagle.train.muon import Muon
+from tgi_eagle.train.settings import TrainSettings
+from tgi_eagle.train.unroll import Answers, Prediction, unroll
+
+_WEIGHT_DECAY = 0.1
+_MAX_GRADIENT_NORM = 1.0
+
+
+class Learner:
+    """Embeddings stay frozen, and so do output heads unless `train_head` is set."""
+
+    def __init__(
+        self, start: Draft, target: Target, settings: TrainSettings, world: Group = ALONE
+    ) -> None:
+        if isinstance(start.config, MlpConfig):
+            raise SetupError("an MLP speculator can be served, but not trained")
+        if settings.mix_hidden_states and not isinstance(start.config, EagleConfig):
+            raise SetupError("--mix-hidden-states applies to EAGLE drafts only")
+        self._start, self._target, self._settings, self._world = start, target, settings, world
+        self._backend = ReferenceBackend(device := target.backend.device)
+        self._rotary = draft_rotary(start.config) if isinstance(start.config, EagleConfig) else None
+        self._teacher_head = target.read_head()[start.token_ids].to(device).float()
+        self._tensors = {
+            name: tensor.to(device, torch.float32, copy=True)
+            for name, tensor in start.tensors_with_head(target).items()
+        }
+        self._weights = {
+            name: tensor.requires_grad_()
+            for name, tensor in self._tensors.items()
+            if name != EMBEDDINGS and (settings.train_head or not name.endswith(HEAD))
+        }
+        matrices = {n: w for n, w in self._weights.items() if w.ndim == 2 and not n.endswith(HEAD)}
+        others = [weight for name, weight in self._weights.items() if name not in matrices]
+        self._optimisers = [
+            Muon(matrices.values(), lr=0.0, weight_decay=_WEIGHT_DECAY),
+            torch.optim.AdamW(others, lr=0.0, betas=(0.9, 0.95), weight_decay=0.0),
+        ]
+
+    def learn(
+        self, samples: Sequence[Features], batch_tokens: int, learning_rate: float, update: int
+    ) -> float:
+        """One update, from this rank's share of a batch. Returns the whole batch's loss."""
+        device = self._backend.device
+        autocast = torch.autocast(device.type, torch.bfloat16, self._settings.mixed_precision)
+        loss = torch.zeros((), device=device)
+        if samples:
+            with autocast:
+                loss = self._loss(samples, update) / batch_tokens
+            loss.backward()
+        for weight in self._weights.values():
+            weight.grad = self._world.add_up(
+                torch.zeros_like(weight) if weight.grad is None else weight.grad
+            )
+        torch.nn.utils.clip_grad_norm_(self._weights.values(), _MAX_GRADIENT_NORM)
+        for optimiser in self._optimisers:
+            optimiser.param_groups[0]["lr"] = learning_rate
+            with autocast:
+                optimiser.step()
+            optimiser.zero_grad()
+        return self._world.add_up(loss.detach()).item()
+
+    def draft(self) -> Draft:
+        trained = {name: w.detach().bfloat16().cpu() for name, w in self._weights.items()}
+        target = {"target_model_id": self._target.model_id}
+        target["target_fingerprint"] = self._target.fingerprint
+        config = self._start.config.model_copy(update=target)
+        return replace(self._start, config=config, tensors=self._start.tensors | trained)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "weights": {name: weight.detach() for name, weight in self._weights.items()},
+            "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, weight in self._weights.items():
+            weight.data.copy_(state["weights"][name])
+        for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(saved)
+
+    def _loss(self, samples: Sequence[Features], update: int) -> Tensor:
+        """Summed over the rows, and averaged over the depths by their decaying weights."""
+        answers, measure = Answers.of(samples, self._backend.device), LOSSES[self._settings.loss]
+        teacher = self._target.decoder.capped(
+            (answers.after @ self._teacher_head.T).float()
+        ).softmax(1)
+        terms, weights = [], 0.0
+        for depth, logits in self._predict(samples, answers, update):
+            losses = measure(logits.float(), teacher[answers.ahead(depth)] if depth else teacher)
+            terms.append(
+                self._settings.loss_decay**depth * (losses * (answers.room >= depth)).sum()
+            )
+            weights += self._settings.loss_decay**depth
+        return torch.stack(terms).sum() / weights
+
+    def _predict(
+        self, samples: Sequence[Features], answers: Answers, update: int
+    ) -> Iterable[Prediction]:
+        config, settings = self._start.config, self._settings
+        if isinstance(config, MedusaConfig):
+            parts = Parts(self._tensors, self._backend)
+            heads = ResidualHeads(parts, config.heads, config.head_layers)
+            return (Prediction(head, heads(answers.before, head)) for head in range(config.heads))
+        assert isinstance(config, EagleConfig) and self._rotary is not None
+
+        def takes_true_state(step: int) -> Tensor:
+            # Drawn by the sample, so that it does not matter which rank has it.
+            keys = ([settings.seed, update, step, int(s.subject, 16)] for s in samples)
+            draws = [
+                np.random.default_rng(key).random(len(sample.answer_positions))
+                for key, sample in zip(keys, samples, strict=True)
+            ]
+            chosen = np.concatenate(draws) < settings.mix_hidden_states
+            return torch.from_numpy(chosen).to(self._backend.device)
+
+        network = EagleNetwork(config, self._tensors, self._target.decoder, self._backend)
+        mixing = takes_true_state if settings.mix_hidden_states else None
+        return unroll(network, self._rotary, samples, answers, settings.unroll_steps, mixing)

@@ -1,0 +1,1 @@
+"""`tgi-eagle verify`: answers against transformers, and the diagnosis of a foreign draft."""

@@ -1,0 +1,81 @@
+"""Finds how a foreign draft was meant to be read, by trying each doubtful reading in turn."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tgi_eagle.core.errors import SetupError
+from tgi_eagle.drafts.checkpoint import Draft, validated
+from tgi_eagle.drafts.config import EagleConfig
+from tgi_eagle.engine.replay import Recording, replay
+from tgi_eagle.loading.target import Target
+from tgi_eagle.speculate import create_drafter
+
+_USUAL_ROPE_THETAS = (1e4, 5e5, 1e6)
+
+Changes = dict[str, Any]
+
+
+class Reading(NamedTuple):
+    changes: Changes  # from the draft as it was loaded
+    tokens_per_step: float
+
+
+def boundaries_in_doubt(config: EagleConfig) -> list[int]:
+    """Those whose states the recordings must hold."""
+    near = {boundary + shift for boundary in config.aux_boundaries for shift in (-1, 0, 1)}
+    return sorted(near & set(range(config.target_layers + 1)))
+
+
+def rank_readings(
+    target: Target, draft: Draft, recordings: Sequence[Recording], nodes: int
+) -> tuple[Reading, list[Reading]]:
+    """The reading to use, and all that were tried. Each doubt builds on the best so far."""
+    config = draft.config
+    assert isinstance(config, EagleConfig)
+
+    def measured(changes: Changes) -> Iterator[Reading]:
+        try:
+            changed = validated(config.model_dump() | changes, "")
+        except SetupError:
+            return
+        drafter = create_drafter(replace(draft, config=changed), target)
+        yield Reading(changes, replay(target, drafter, recordings, nodes).tokens_per_step)
+
+    # A smaller gain than this, among so few tokens, could be luck.
+    noise = 1 / math.sqrt(sum(len(each.tokens) - len(each.prompt.tokens) for each in recordings))
+    tried = [best := next(measured({}))]
+    for options in _doubts(config, target, any(each.prompt.images for each in recordings)):
+        novel = [o for o in options if any(getattr(config, k) != v for k, v in o.items())]
+        readings = [reading for option in novel for reading in measured(best.changes | option)]
+        tried += readings
+        rival = max(readings, key=lambda reading: reading.tokens_per_step, default=best)
+        if rival.tokens_per_step > best.tokens_per_step * (1 + noise):
+            best = rival
+    return best, sorted(tried, key=lambda reading: -reading.tokens_per_step)
+
+
+def _doubts(config: EagleConfig, target: Target, has_images: bool) -> Iterator[list[Changes]]:
+    """The most harmful first."""
+    if config.kind == "eagle3":
+        taps = config.aux_boundaries
+        # All of them, or only one: trainers have been off by one in both ways.
+        moved = [range(len(taps)), *([tap] for tap in range(len(taps)))]
+        yield [
+            {"aux_boundaries": tuple(b + shift * (i in which) for i, b in enumerate(taps))}
+            for which in moved
+            for shift in (-1, 1)
+        ]
+        for flag in ("norm_before_residual", "norm_output", "extra_input_norm"):
+            yield [{flag: not getattr(config, flag)}]
+    yield [{"rope_scaling": None}]
+    yield [{"rope_theta": theta} for theta in _USUAL_ROPE_THETAS]
+    if has_images:
+        yield [{"image_rows": mode} for mode in ("placeholder", "vision")]
+        if sections := config.mrope_section or target.spec.layers[0].rotary.sections:
+            yield [{"mrope_section": None}] + [
+                {"mrope_section": sections, "mrope_interleaved": mixed, "mrope_shifted": shifted}
+                for mixed in (False, True)
+                for shifted in (False, True)
+            ]

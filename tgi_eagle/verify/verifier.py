@@ -1,0 +1,158 @@
+"""What `tgi-eagle verify` runs and prints."""
+
+import shlex
+from collections import Counter
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from tgi_eagle.core.errors import RequestError, SetupError, one_line
+from tgi_eagle.core.options import USUAL_SPECULATE, ModelOptions
+from tgi_eagle.drafts.config import EagleConfig
+from tgi_eagle.drafts.overrides import parse_overrides, spell_override
+from tgi_eagle.engine.builder import build_engine, open_draft, open_target, resolved
+from tgi_eagle.engine.engine import Engine
+from tgi_eagle.engine.replay import Recording
+from tgi_eagle.engine.request import Request
+from tgi_eagle.inputs.dataset.rows import Row
+from tgi_eagle.inputs.prompt import Prompt
+from tgi_eagle.verify.baseline import Baseline
+from tgi_eagle.verify.config_variants import boundaries_in_doubt, rank_readings
+
+# How far apart two logits may be for another order of summing to swap them.
+_TIES = {torch.float32: 2e-3, torch.float16: 0.06, torch.bfloat16: 0.5}
+_SHOWN_READINGS = 8
+
+Mark = Literal["identical", "rounding tie", "wrong"]
+_MARKS: tuple[Mark, ...] = ("identical", "rounding tie", "wrong")
+
+
+class Verdict(NamedTuple):
+    mark: Mark
+    detail: str = ""
+
+
+class Verifier:
+    def __init__(self, options: ModelOptions, max_new_tokens: int) -> None:
+        self._options = options = replace(resolved(options), prefix_caching=False)
+        self._max_new_tokens = max_new_tokens
+        self.target = target = open_target(options)
+        self._draft = open_draft(options, target)
+        self._engine = build_engine(options, target, self._draft)
+        self._plain = build_engine(options.without_draft(), target, None)
+        self._answers: list[tuple[Prompt, list[int]]] = []
+        backend = target.backend
+        try:
+            self._baseline = Baseline(
+                options.model_id,
+                options.revision,
+                options.max_image_edge,
+                backend.device,
+                backend.dtype,
+            )
+        except Exception as error:  # it may lack memory, or a processor's files
+            raise SetupError(f"transformers cannot run this model: {one_line(error)}") from error
+
+    @property
+    def draft_is_foreign(self) -> bool:
+        draft = self._draft
+        return bool(draft and isinstance(draft.config, EagleConfig) and draft.assumptions)
+
+    def check_answers(self, rows: list[Row]) -> bool:
+        """Prints a line for each, and returns whether none was wrong."""
+        marks: Counter[Mark] = Counter()
+        for row in rows:
+            try:
+                verdicts = self._check(row)
+            except RequestError as error:
+                raise SetupError(f"{row.location}: {error}") from error
+            marks[max((verdict.mark for verdict in verdicts.values()), key=_MARKS.index)] += 1
+            said = (f"{way} {v.mark}{v.detail and f' ({v.detail})'}" for way, v in verdicts.items())
+            print(f"{row.location}: {', '.join(said)}", flush=True)
+        print(f"\nAgainst transformers: {', '.join(f'{marks[m]} {m}' for m in _MARKS)}")
+        return not marks["wrong"]
+
+    def report_speculation(self) -> None:
+        engine, draft = self._engine, self._draft
+        if not engine.limits.speculate:
+            return
+        if engine.head.failures:
+            print(f"The draft failed {engine.head.failures} times")
+        totals = engine.statistics
+        for name, counts in (("Image", totals.image_trees), ("Text", totals.text_trees)):
+            if counts.by_accepted:
+                depths = range(1, max(1, *counts.by_accepted) + 1)
+                reach = ", ".join(f"{depth}: {counts.reach(depth):.0%}" for depth in depths)
+                print(
+                    f"{name} rows: {counts.tokens_per_step:.2f} tokens a step;",
+                    f"accepted at depth {reach}",
+                )
+        if draft is not None:
+            tokens = torch.tensor([token for _, answer in self._answers for token in answer])
+            covered = torch.isin(tokens, draft.token_ids).float().mean()
+            print(f"The draft's vocabulary covers {covered:.1%} of the answers' tokens")
+            for assumption in draft.assumptions:
+                print(f"Assumed: {assumption}")
+
+    def report_readings(self) -> None:
+        draft = self._draft
+        if draft is None or not isinstance(draft.config, EagleConfig):
+            raise SetupError("--readings applies to EAGLE drafts only")
+        boundaries = boundaries_in_doubt(draft.config)
+        recordings = [Recording.make(self.target, *pair, boundaries) for pair in self._answers]
+        nodes = self._options.speculate or USUAL_SPECULATE
+        try:
+            best, tried = rank_readings(self.target, draft, recordings, nodes)
+        except ArithmeticError as error:
+            raise SetupError(str(error)) from error
+        print(f"\nReadings of this {draft.dialect} draft, by tokens a step:")
+        for place, (changes, tokens_per_step) in enumerate(tried):
+            if place < _SHOWN_READINGS or not changes:
+                print(f"  {tokens_per_step:.2f}  {' '.join(_spelt(changes)) or 'as loaded'}")
+        if best.changes:
+            settings = _spelt(parse_overrides(self._options.draft_override) | best.changes)
+            print("Use:", *(f"--draft-override {shlex.quote(each)}" for each in settings))
+        else:
+            print("No other reading is clearly better.")
+
+    def _check(self, row: Row) -> dict[str, Verdict]:
+        messages = row.read_question()
+        prompt, inputs = self.target.prompter.encode_chat(messages), self._baseline.inputs(messages)
+        plain = _answer(self._plain, Request(prompt, self._max_new_tokens))
+        self._answers.append((prompt, plain))
+        verdicts = {"plain": self._judge(inputs, prompt, plain)}
+        if self._engine.limits.speculate:
+            drafted = _answer(self._engine, Request(prompt, self._max_new_tokens))
+            if drafted == plain:
+                verdicts["speculative"] = verdicts["plain"]
+            elif self.target.backend.name == "cpu":  # whose logits are equal bit for bit
+                verdicts["speculative"] = Verdict("wrong", "it differs from plain decoding")
+            else:
+                verdicts["speculative"] = self._judge(inputs, prompt, drafted)
+        return verdicts
+
+    def _judge(self, inputs: Any, prompt: Prompt, answer: list[int]) -> Verdict:
+        if inputs["input_ids"][0].tolist() != prompt.tokens:
+            return Verdict("wrong", "the prompt's tokens differ")
+        shortfalls = self._baseline.shortfalls(inputs, answer)
+        if len(shortfalls) < len(answer):
+            return Verdict("wrong", f"it goes on after token {len(shortfalls)}")
+        worst = max(shortfalls)
+        if worst:
+            detail = f"token {shortfalls.index(worst) + 1} is {worst:.2g} below the best logit"
+            is_tie = worst <= _TIES[self.target.backend.dtype]
+            return Verdict("rounding tie" if is_tie else "wrong", detail)
+        return Verdict("identical")
+
+
+def _answer(engine: Engine, request: Request) -> list[int]:
+    sequence = engine.admit(request)
+    engine.finish([sequence])
+    if sequence.error:
+        raise RequestError(sequence.error)
+    return [token.id for token in sequence.answer]
+
+
+def _spelt(changes: dict[str, Any]) -> list[str]:
+    return [spell_override(name, value) for name, value in changes.items()]
