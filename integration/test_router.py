@@ -126,9 +126,9 @@ def test_a_stream_whose_socket_stays_full_is_dropped(engine, monkeypatch):
 
     async def scenario():
         async with router(engine) as (_, batcher):
-            dialect = streams.Dialect(lambda update: [{}], str)
+            layout = streams.DraftLayout(lambda update: [{}], str)
             service = Service(batcher, Settings())
-            stream = await streams.event_stream(service, Ticket("/"), [ENDLESS], dialect)
+            stream = await streams.event_stream(service, Ticket("/"), [ENDLESS], layout)
             with pytest.raises(ClientLeftError, match="stopped reading"):
                 await asyncio.wait_for(stream({}, never, never), 60)
             assert not (batcher.waiting or batcher.running)
@@ -137,7 +137,7 @@ def test_a_stream_whose_socket_stays_full_is_dropped(engine, monkeypatch):
 
 
 def test_slow_preprocessing_stalls_no_stream_even_if_its_clients_leave(engine, monkeypatch):
-    encode, begun, go_on = engine.target.prompter.encode, [], threading.Event()
+    encode, begun, go_on = engine.target.input_processor.encode, [], threading.Event()
 
     def slow_encode(*arguments):
         begun.append(arguments)
@@ -149,7 +149,7 @@ def test_slow_preprocessing_stalls_no_stream_even_if_its_clients_leave(engine, m
             running = asyncio.create_task(client.post("/generate", json=SHORT))
             engine.permits.release()
             await until(lambda: engine.steps)
-            monkeypatch.setattr(engine.target.prompter, "encode", slow_encode)
+            monkeypatch.setattr(engine.target.input_processor, "encode", slow_encode)
             received = batcher.metrics.requests._value.get
             for number in range(2, 42):
                 request = asyncio.create_task(client.post("/generate", json=SHORT))
@@ -214,7 +214,7 @@ def test_health_fails_while_a_step_is_stuck(engine):
 
 def test_a_template_that_rejects_a_chat_is_named(engine, monkeypatch):
     template = "{{ raise_exception('roles must alternate') }}"
-    monkeypatch.setattr(engine.target.prompter.template, "_source", template)
+    monkeypatch.setattr(engine.target.input_processor.template, "_source", template)
 
     async def scenario():
         async with router(engine) as (client, _):

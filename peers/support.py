@@ -27,9 +27,9 @@ def case_for(zoo, family, folder, images=0, **overrides):
     return Case(zoo, family, images, draft=load_draft(folder, zoo.target(family), overrides))
 
 
-def aux_states(case, boundaries):
+def aux_states(case, aux_layer_ids):
     """`[1, rows, boundaries * hidden_size]` from transformers, for all tokens but the last."""
-    return torch.cat([case.target_pass.boundaries[b] for b in boundaries], dim=1)[None, :-1]
+    return torch.cat([case.target_pass.aux_layer_ids[b] for b in aux_layer_ids], dim=1)[None, :-1]
 
 
 def assert_server_agrees(case, unrolled, depths=STEPS):

@@ -38,7 +38,7 @@ def test_their_eagle3_gives_the_same_logits_here(zoo, model, tmp_path, layers, i
     # Their exporter adds a scaling for long contexts, which their own model does not have.
     assert "yarn" in " ".join(load_draft(tmp_path, zoo.target("llama")).assumptions)
     case = case_for(zoo, "llama", tmp_path, rope_scaling=None)
-    assert case.draft.dialect == "ModelOpt"
+    assert case.draft.layout == "ModelOpt"
     for root, served in case.served().items():
         # As in their `pseudo_speculative_generate`, but along the true tokens.
         model.model(torch.tensor([case.tokens[:root]]))

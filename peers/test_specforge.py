@@ -26,8 +26,8 @@ LLAMA3["original_max_position_embeddings"] = 32
 @torch.no_grad()
 def unrolled(model, case, passes_normed_state=False):
     """As their trainer calls the model, with ids that count layers' outputs."""
-    boundaries = [layer + 1 for layer in model.config.eagle_config[AUX_KEY]]
-    hidden = model.project_hidden_states(aux_states(case, boundaries))
+    aux_layer_ids = [layer + 1 for layer in model.config.eagle_config[AUX_KEY]]
+    hidden = model.project_hidden_states(aux_states(case, aux_layer_ids))
     tokens, cache, logits = torch.tensor([case.tokens[1:]]), [[], []], []
     mask = prepare_decoder_attention_mask(torch.ones_like(tokens), tokens.shape, hidden, 0)
     positions = torch.arange(tokens.shape[1])[None]

@@ -16,7 +16,7 @@ from tests.support.driving import (
     random_draft,
 )
 from tgi_eagle.inputs.image_cache import ImageCache
-from tgi_eagle.inputs.prompt import PromptImage
+from tgi_eagle.inputs.prompt import ImageItem
 from tgi_eagle.speculate.eagle import EagleDrafter
 
 
@@ -118,7 +118,7 @@ def test_a_draft_that_fails_on_a_prompt_goes_on_for_the_running_answers(zoo, mon
     extend = engine.head.drafter.extend
 
     def faulty(items):
-        return 1 / 0 if any(item.context is arrival.context for item in items) else extend(items)
+        return 1 / 0 if any(item.sequence is arrival.context for item in items) else extend(items)
 
     monkeypatch.setattr(engine.head.drafter, "extend", faulty)
     engine.step([running, arrival])
@@ -171,7 +171,7 @@ def test_a_second_question_about_a_picture_skips_the_tower(zoo, family):
 
 def test_the_image_cache_keeps_the_newest_within_its_size():
     def get(cache, content):
-        return cache.get(content, lambda: PromptImage("", [torch.zeros(100)], lambda x: x[:1]))
+        return cache.get(content, lambda: ImageItem("", [torch.zeros(100)], lambda x: x[:1]))
 
     cache = ImageCache(1000)
     a, b = get(cache, b"a"), get(cache, b"b")

@@ -86,7 +86,7 @@ def test_neighbours_are_merged_only_if_the_template_refuses_them(zoo, strict):
         b"cat",
         ".[assistant](1)(2).[assistant]",
     ]
-    assert zoo.target("idefics3").prompter.template.render(chat)[0].count("user:") == 2
+    assert zoo.target("idefics3").input_processor.template.render(chat)[0].count("user:") == 2
     with pytest.raises(TemplateError, match="alternate"):
         strict.render([Message("tool", ["1"]), Message("tool", ["2"])])
 
@@ -94,7 +94,7 @@ def test_neighbours_are_merged_only_if_the_template_refuses_them(zoo, strict):
 def test_the_baseline_reads_chats_and_a_template_from_windows_as_we_do(with_template):
     target = with_template("\ufeff" + STRICT.replace("\n", "\r\n"))
     chat = [Message("system", ["a", "b"]), Message("user", ["c"]), Message("user", [picture(0)])]
-    tokens = target.prompter.encode_chat(chat).tokens
+    tokens = target.input_processor.encode_chat(chat).tokens
     assert target.tokenizer.decode(tokens).startswith("[system]ab.[user]c<fake_token")
     assert Baseline(target.model_id, None, None).inputs(chat)["input_ids"][0].tolist() == tokens
 
@@ -130,7 +130,7 @@ def test_a_template_that_leaves_some_use_gets_a_warning(
 
 
 def test_a_sound_template_gets_no_warning(with_template, caplog):
-    assert with_template(STRICT + "\n\n").prompter.template.render([Message("user", ["a"])]) == [
-        "[user]a.[assistant]"
-    ]
+    assert with_template(STRICT + "\n\n").input_processor.template.render(
+        [Message("user", ["a"])]
+    ) == ["[user]a.[assistant]"]
     assert "chat_template" not in caplog.text

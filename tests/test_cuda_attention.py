@@ -13,7 +13,7 @@ from tests.support.gpu import PLACES, cuda_backend, install_flash_attn_double
 from tests.support.steps import SLOTS, random_step
 from tgi_eagle.backends.base import AttentionSpec, Norm
 from tgi_eagle.backends.reference import ReferenceBackend
-from tgi_eagle.core.kv_cache import FP8_DTYPES, CacheShape, KVCache
+from tgi_eagle.core.kv_cache import FP8_DTYPES, KVCache, KVCacheShape
 from tgi_eagle.layers.rotary import Rotary, plain_frequencies
 
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -37,7 +37,10 @@ def assert_as_the_reference(
         moved = replace(step, **{name: each.upload(t) for name, t in step.tensors.items()})
         own_norms = [norm and Norm(each.upload(norm.weight), norm.eps) for norm in norms]
         spec = AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, window, *own_norms)
-        shape, scales = CacheShape(2, kv_heads, head_dim), [(1, 1), (0.5, 0.25)] if stored else None
+        shape, scales = (
+            KVCacheShape(2, kv_heads, head_dim),
+            [(1, 1), (0.5, 0.25)] if stored else None,
+        )
         cache = KVCache(shape, SLOTS, each.device, stored or each.dtype, scales)
         cache.write(1, each.indices(range(SLOTS)), *each.upload(old).to(each.dtype))
         rotation = Rotary(plain_frequencies(100.0, head_dim))(moved.rotary_positions)

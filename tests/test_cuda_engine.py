@@ -16,7 +16,7 @@ from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.engine.builder import build_engine
 from tgi_eagle.engine.device_sampling import _as_choice, _choose
-from tgi_eagle.engine.request import SamplingOptions
+from tgi_eagle.engine.request import SamplingParams
 from tgi_eagle.engine.sampling import NO_TOKEN, Sampler
 from tgi_eagle.loading.target import load_target
 from tgi_eagle.speculate import create_drafter
@@ -153,8 +153,8 @@ def test_the_device_chooses_as_the_host_does(place):
         {"min_p": 0.1},
         {"min_p": 0.02, "top_k": 200, "top_p": 0.8},
     ]
-    options = [SamplingOptions(True, seed, 0.8, **shapes[seed % 7]) for seed in range(200)] + [
-        SamplingOptions()
+    options = [SamplingParams(True, seed, 0.8, **shapes[seed % 7]) for seed in range(200)] + [
+        SamplingParams()
     ] * 2
     logits = 2 * torch.randn(len(options), 300, generator=generator)
     logits[-1, 7] = torch.nan

@@ -31,7 +31,7 @@ SPECFORGE = "LlamaForCausalLMEagle3"
 PUBLISHED = Path(__file__).parents[2] / "shared" / "reference" / "draft-configs"
 
 
-def assert_read_as(folder, expected, target, dialect):
+def assert_read_as(folder, expected, target, layout):
     loaded = load_draft(folder, target)
     unstated = {"target_model_id", "target_fingerprint"}
     assert loaded.config.model_dump(exclude=unstated) == expected.config.model_dump(
@@ -39,10 +39,10 @@ def assert_read_as(folder, expected, target, dialect):
     )
     torch.testing.assert_close(loaded.tensors, expected.tensors, atol=0, rtol=0)
     assert torch.equal(loaded.token_ids, expected.token_ids)
-    assert loaded.dialect == dialect
+    assert loaded.layout == layout
 
     engine = make_engine(target, create_drafter(loaded, target), speculate=6)
-    request = make_request(target, chat_parts(int(target.prompter.takes_images)))
+    request = make_request(target, chat_parts(int(target.input_processor.takes_images)))
     drafted = answer(engine, request)
     assert_same_answer(drafted, answer(make_engine(target), request))
     assert drafted.stats.drafted and not engine.head.failures
@@ -209,7 +209,7 @@ def test_start_up_logs_what_it_assumed_and_takes_overrides(llama, foreign, caplo
     assert "Assumed: aux_boundaries is [2, 2, 1]" in caplog.text
     caplog.clear()
     overrides = ["aux_boundaries=0,1,3", "norm_before_residual=true"]
-    assert load_engine(ModelOptions(**options, draft_override=overrides)).head.boundaries == (
+    assert load_engine(ModelOptions(**options, draft_override=overrides)).head.aux_layer_ids == (
         0,
         1,
         3,

@@ -25,7 +25,7 @@ from tgi_eagle.engine.builder import load_engine
 from tgi_eagle.engine.replay import Recording, replay
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.speculate import create_drafter
-from tgi_eagle.speculate.drafter import Context, TreeBudget
+from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.tree_search import parse_paths
 
@@ -152,13 +152,13 @@ def test_a_replay_counts_what_the_engine_counts(zoo, shape):
     for seed in range(4):
         request = make_request(target, chat_parts(1 + seed % 2, seed), 30)
         tokens = token_ids(answer(engine, request))
-        recordings.append(Recording.make(target, request.prompt, tokens, drafter.boundaries))
+        recordings.append(Recording.make(target, request.prompt, tokens, drafter.aux_layer_ids))
     served = engine.statistics.image_trees.by_accepted
     assert replay(target, drafter, recordings, 5).by_accepted == served
 
 
 def looked_up(tokens, nodes=5):
-    context = Context(Prompt(tokens[:2]), tokens, PageTable(16), None)
+    context = SequenceData(Prompt(tokens[:2]), tokens, PageTable(16), None)
     (tree,) = LookupDrafter().propose([TreeBudget(context, nodes, nodes)])
     return tree.tokens[1:]
 

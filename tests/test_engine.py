@@ -19,7 +19,7 @@ from tests.support.driving import (
 )
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine.request import FinishReason, Request
-from tgi_eagle.inputs.prompt import PlacedImage, Prompt, PromptImage
+from tgi_eagle.inputs.prompt import ImageItem, PlacedImage, Prompt
 
 
 def counting(length, max_new_tokens):
@@ -112,9 +112,7 @@ def failing_tower(pixels):
 def test_a_bad_image_fails_its_own_request_alone(zoo, encode, error, backend):
     target = zoo.target("gemma3", backend)
     good = make_request(target, chat_parts(1))
-    images = [
-        PlacedImage(PromptImage("", [torch.zeros(1)], encode), good.prompt.images[0].positions)
-    ]
+    images = [PlacedImage(ImageItem("", [torch.zeros(1)], encode), good.prompt.images[0].positions)]
     engine = make_engine(target)
     failed = admit(engine, replace(good, prompt=replace(good.prompt, images=images)))
     survivor = admit(engine, good)

@@ -14,7 +14,7 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import write_together
 from tgi_eagle.drafts.checkpoint import load_draft, save_draft
 from tgi_eagle.train import loop
-from tgi_eagle.train.evaluator import Judge
+from tgi_eagle.train.evaluator import Evaluator
 
 ROOM_FOR_A_CONFIG = 4096
 ROOM_FOR_A_DRAFT = 150_000  # a checkpoint has float32 weights, and the optimisers' states
@@ -101,7 +101,7 @@ def test_a_resumed_run_keeps_a_draft_that_came_meanwhile(
     llama, features, tmp_path, eager_checkpoints, monkeypatch
 ):
     scores = iter(range(9, 0, -1))  # so that no later draft of the run beats its first
-    monkeypatch.setattr(Judge, "tokens_per_step", lambda *_: next(scores))
+    monkeypatch.setattr(Evaluator, "tokens_per_step", lambda *_: next(scores))
     with pytest.raises(KeyboardInterrupt):
         a_run(llama, tmp_path, progress=interrupting("Learning")).from_features(features)
     save_draft(random_draft(llama, "eagle1"), tmp_path)

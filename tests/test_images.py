@@ -108,7 +108,10 @@ def test_the_tower_gets_the_processors_pixels_to_the_bit(zoo, family):
     for size in [(1, 1), (3, 40), (40, 3), (33, 64), (1001, 750), *thin]:
         data = encoded(noise(size))
         ours = torch.cat(
-            [p.flatten() for p in zoo.target(family).prompter.prepare_image(data, "")._pixels]
+            [
+                p.flatten()
+                for p in zoo.target(family).input_processor.prepare_image(data, "")._pixels
+            ]
         )
         assert torch.equal(ours, zoo.oracle(family).inputs([data])["pixel_values"].flatten())
 
@@ -151,7 +154,7 @@ BAD_PICTURES = {
 def test_a_bad_image_is_refused_by_number(zoo, name):
     data, message = BAD_PICTURES[name]
     with pytest.raises(RequestError, match=f"image 2 cannot be used: .*{message}"):
-        zoo.target("qwen2_5_vl").prompter.encode([picture(0), data], False)
+        zoo.target("qwen2_5_vl").input_processor.encode([picture(0), data], False)
 
 
 def test_a_lack_of_memory_is_named(zoo, monkeypatch):
@@ -160,7 +163,7 @@ def test_a_lack_of_memory_is_named(zoo, monkeypatch):
 
     monkeypatch.setattr(Image.Image, "resize", exhausted)
     with pytest.raises(RequestError, match="image 1 cannot be used: it does not fit in memory"):
-        zoo.target("gemma3").prompter.encode([encoded(noise((7, 7)))], False)
+        zoo.target("gemma3").input_processor.encode([encoded(noise((7, 7)))], False)
 
 
 @pytest.mark.filterwarnings("error")

@@ -13,7 +13,7 @@ from tgi_eagle.backends.base import AttentionSpec, Norm, Projection
 from tgi_eagle.backends.cpu import CpuBackend, library
 from tgi_eagle.backends.reference import ReferenceBackend, visible_slots
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.kv_cache import CacheShape, KVCache
+from tgi_eagle.core.kv_cache import KVCache, KVCacheShape
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.step import StepBuilder
 from tgi_eagle.core.tree import Tree
@@ -81,7 +81,7 @@ def test_a_nan_in_one_node_does_not_reach_its_siblings(backend):
     builder.add_nodes(table, linear_layout, 0, tree, first=1)
     step, qkv = builder.build(), torch.randn(3, 3 * 16)
     qkv[1] = torch.nan
-    attention = backend.attention(step, KVCache(CacheShape(1, 1, 16), 16))
+    attention = backend.attention(step, KVCache(KVCacheShape(1, 1, 16), 16))
     rotation = Rotary(plain_frequencies(100.0, 16))(step.rotary_positions)
     attended = attention(qkv, 0, AttentionSpec(1, 1, 16, 1.0), rotation)
     assert attended.isnan().any(1).tolist() == [False, True, False]
@@ -121,7 +121,7 @@ def test_attention_on_random_trees_windows_spans_and_pages(backend, seed):
 
     results = []
     for candidate in (backend, REFERENCE):
-        cache = KVCache(CacheShape(2, kv_heads, head_dim), SLOTS)
+        cache = KVCache(KVCacheShape(2, kv_heads, head_dim), SLOTS)
         cache.entries.copy_(entries)
         attended = candidate.attention(step, cache, query_rows)(qkv.clone(), 1, spec, rotation)
         results.append((attended, cache.entries))

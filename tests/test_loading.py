@@ -177,7 +177,7 @@ def test_a_gguf_file_is_refused_as_such(model, tmp_path, file_name):
 
 def test_a_folder_of_gguf_is_refused_as_such(model):
     (model / "tiny.gguf").write_bytes(b"GGUF\x03\0\0\0")
-    assert open_target(ModelOptions(str(model))).prompter.takes_images
+    assert open_target(ModelOptions(str(model))).input_processor.takes_images
     for name in ("model.safetensors", "config.json"):
         (model / name).unlink()
         assert_refused("model holds only GGUF", model)
@@ -245,7 +245,7 @@ def shipped_for_tiny(zoo, tmp_path, monkeypatch):
 
 def test_a_copy_of_a_model_finds_its_shipped_draft(model, shipped_for_tiny, caplog):
     engine = load_engine(resolved(ModelOptions(str(model), speculate=3)))
-    assert (engine.draft_name, engine.head.boundaries != ()) == ("shipped:tiny", True)
+    assert (engine.draft_name, engine.head.aux_layer_ids != ()) == ("shipped:tiny", True)
     assert "lookup" not in caplog.text
 
 

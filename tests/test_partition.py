@@ -4,10 +4,10 @@ import pytest
 
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.group import Group
-from tgi_eagle.layers.decoder_layer import Materials
-from tgi_eagle.layers.partition import Slices
-from tgi_eagle.layers.stack import Stack
+from tgi_eagle.core.group import ProcessGroup
+from tgi_eagle.layers.decoder_layer import LayerLoader
+from tgi_eagle.layers.partition import TpPartition
+from tgi_eagle.layers.stack import DecoderStack
 from tgi_eagle.layers.weights import StoredTensor, Weights
 
 
@@ -15,14 +15,14 @@ from tgi_eagle.layers.weights import StoredTensor, Weights
 def test_any_number_of_ranks_covers_each_head_once(zoo, heads, kv_heads):
     spec = replace(zoo.target("llama").spec, heads=heads, kv_heads=kv_heads)
     for ranks in range(1, heads + 1):
-        slices = [Slices.of(spec, rank, ranks) for rank in range(ranks)]
+        slices = [TpPartition.of(spec, rank, ranks) for rank in range(ranks)]
         for name, whole in (("heads", heads), ("inner", 76), ("vocabulary", spec.vocab_size)):
             assert [unit for each in slices for unit in getattr(each, name)] == list(range(whole))
         for each in slices:
             assert {head * kv_heads // heads for head in each.heads} == set(each.kv_heads)
             assert len(each.kv_heads) <= len(slices[0].kv_heads)
     with pytest.raises(SetupError, match=f"exceeds the model's {heads} attention heads"):
-        Slices.of(spec, 0, heads + 1)
+        TpPartition.of(spec, 0, heads + 1)
 
 
 def test_a_rank_reads_only_its_slice_of_each_matrix(zoo):
@@ -37,6 +37,8 @@ def test_a_rank_reads_only_its_slice_of_each_matrix(zoo):
         return StoredTensor(stored.shape, read)
 
     weights = Weights("", {name: counting(name, t) for name, t in target.weights.stored.items()})
-    Stack(Materials(target.spec, weights, ReferenceBackend(), Group(rank=1, size=2)))
+    DecoderStack(
+        LayerLoader(target.spec, weights, ReferenceBackend(), ProcessGroup(rank=1, size=2))
+    )
     matrices = [share for name, share in shares.items() if "norm" not in name]
     assert (len(matrices), max(matrices)) == (4 * 10 + 1, 0.5)

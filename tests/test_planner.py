@@ -22,7 +22,7 @@ from tgi_eagle.core.tree import Tree
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.speculate.acceptance import accept
 from tgi_eagle.speculate.costs import StepCosts
-from tgi_eagle.speculate.drafter import Context, TreeBudget
+from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.planner import TreePlanner
 
@@ -50,24 +50,24 @@ class World:
         """A chain that claims 0.8 for each token, whatever its real luck."""
         self.now += self.draft_seconds + 5e-5 * len(budgets)
         for budget in budgets:
-            self._catch_up(budget.context)
+            self._draft_extend(budget.sequence)
         self.drafts += 1
-        trees = [Tree(budget.context.tokens[-1]) for budget in budgets]
+        trees = [Tree(budget.sequence.tokens[-1]) for budget in budgets]
         for budget, tree in zip(budgets, trees, strict=True):
             for depth, token in enumerate(
-                self._texts[budget.context][len(budget.context.tokens) :][: budget.nodes]
+                self._texts[budget.sequence][len(budget.sequence.tokens) :][: budget.nodes]
             ):
                 tree.add(depth, token if self._rng.random() < self.luck else -1, 0.8 ** (depth + 1))
         return trees
 
-    def _catch_up(self, context):
+    def _draft_extend(self, context):
         unseen = (len(context.tokens) - self._seen.get(context, 0)) % 64
         self.now += self.catch_up_seconds * unseen
         self._seen[context] = len(context.tokens)
 
     def run(self, streams, steps, period=None):
         """The mean nodes a stream in the later half of the steps, and the speed against plain."""
-        contexts = [Context(Prompt([0]), [0], PageTable(16), None) for _ in range(streams)]
+        contexts = [SequenceData(Prompt([0]), [0], PageTable(16), None) for _ in range(streams)]
         self._texts = {
             c: [i % period if period else i for i in range(40 * steps)] for c in contexts
         }
@@ -79,7 +79,7 @@ class World:
             )
             nodes.append(sum(len(tree) - 1 for tree in trees.values()))
             for context in contexts:
-                self._follow(context, trees.get(context) or Tree(0))
+                self._run_worker(context, trees.get(context) or Tree(0))
             self.now += self.cost(streams + nodes[-1]) * self._rng.uniform(0.9, 1.1)
             self._planner.learn(self.now - started)
             tokens.append(sum(len(c.tokens) for c in contexts) - before)
@@ -88,7 +88,7 @@ class World:
         plain = streams / self.cost(streams)
         return mean(nodes[late]) / streams, sum(tokens[late]) / sum(seconds[late]) / plain
 
-    def _follow(self, context, tree):
+    def _run_worker(self, context, tree):
         def emit(node):
             context.tokens.append(self._texts[context][len(context.tokens)])
             return context.tokens[-1]

@@ -32,37 +32,40 @@ def test_typed_image_markers_make_no_image_slot(zoo, family, images):
 
 
 def test_truncation_keeps_the_end_and_bos(zoo):
-    prompter, tokenizer = zoo.target("llama").prompter, zoo.oracle("llama").tokenizer
+    input_processor, tokenizer = zoo.target("llama").input_processor, zoo.oracle("llama").tokenizer
     whole = tokenizer.encode("abcdefgh")
-    assert prompter.encode(["abcdefgh"], True, truncate=4).tokens == [TOKEN["<bos>"], *whole[-3:]]
-    assert prompter.encode(["abcdefgh"], False, truncate=4).tokens == whole[-4:]
-    assert prompter.encode(["abcdefgh"], True, truncate=1).tokens == whole[-1:]
+    assert input_processor.encode(["abcdefgh"], True, truncate=4).tokens == [
+        TOKEN["<bos>"],
+        *whole[-3:],
+    ]
+    assert input_processor.encode(["abcdefgh"], False, truncate=4).tokens == whole[-4:]
+    assert input_processor.encode(["abcdefgh"], True, truncate=1).tokens == whole[-1:]
 
 
 def test_truncation_drops_whole_images_and_never_part_of_one(zoo):
-    prompter = zoo.target("qwen2_5_vl").prompter
-    second = prompter.encode([picture(2), "end"], False)
+    input_processor = zoo.target("qwen2_5_vl").input_processor
+    second = input_processor.encode([picture(2), "end"], False)
     both = [picture(1, (60, 120)), picture(2), "end"]
-    kept = prompter.encode(both, False, truncate=len(second.tokens))
+    kept = input_processor.encode(both, False, truncate=len(second.tokens))
     assert kept.tokens == second.tokens
     assert [p.image.grid for p in kept.images] == [p.image.grid for p in second.images]
     with pytest.raises(RequestError, match="cut through image 1"):
-        prompter.encode(both, False, truncate=len(second.tokens) + 3)
+        input_processor.encode(both, False, truncate=len(second.tokens) + 3)
 
 
 @pytest.mark.parametrize(("family", "edge", "rows"), [("idefics3", 32, 4), ("qwen2_5_vl", 56, 4)])
 def test_max_image_edge(zoo, family, edge, rows):
     parts = [picture(0, (200, 200))]
     limited = open_target(ModelOptions(str(zoo.folder(family)), backend="cpu", max_image_edge=edge))
-    assert len(limited.prompter.encode(parts, False).images[0].positions) == rows
-    assert len(zoo.target(family).prompter.encode(parts, False).images[0].positions) > rows
+    assert len(limited.input_processor.encode(parts, False).images[0].positions) == rows
+    assert len(zoo.target(family).input_processor.encode(parts, False).images[0].positions) > rows
 
 
 def test_a_text_model_refuses_images_and_any_model_an_empty_prompt(zoo):
     with pytest.raises(RequestError, match="text only"):
         make_request(zoo.target("llama"), [picture(0)])
     with pytest.raises(RequestError, match="empty"):
-        zoo.target("llama").prompter.encode([""], False)
+        zoo.target("llama").input_processor.encode([""], False)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +79,7 @@ def test_a_text_model_refuses_images_and_any_model_an_empty_prompt(zoo):
 )
 def test_an_outsized_prompt_is_refused_before_it_is_processed(zoo, parts, message):
     with pytest.raises(RequestError, match=message):
-        zoo.target("gemma3").prompter.encode(parts, False, truncate=10)
+        zoo.target("gemma3").input_processor.encode(parts, False, truncate=10)
 
 
 def test_a_token_that_only_the_tokenizer_knows_is_refused(zoo):
@@ -87,8 +90,8 @@ def test_a_token_that_only_the_tokenizer_knows_is_refused(zoo):
 
 
 def test_token_ids_are_the_prompt_as_they_are(zoo):
-    prompter, last = zoo.target("gemma3").prompter, len(TOKEN) - 1
-    assert prompter.from_token_ids([30, last, 0]).tokens == [30, last, 0]
+    input_processor, last = zoo.target("gemma3").input_processor, len(TOKEN) - 1
+    assert input_processor.from_token_ids([30, last, 0]).tokens == [30, last, 0]
     for ids, message in [
         ([], "empty"),
         ([30, last + 1], f"{last + 1} is outside the model's vocabulary"),
@@ -96,7 +99,7 @@ def test_token_ids_are_the_prompt_as_they_are(zoo):
         ([30, TOKEN["<image_soft_token>"]], "image placeholder"),
     ]:
         with pytest.raises(RequestError, match=message):
-            prompter.from_token_ids(ids)
+            input_processor.from_token_ids(ids)
 
 
 @pytest.fixture
@@ -112,21 +115,21 @@ def tokenized(zoo, monkeypatch):
 
 def test_text_that_cannot_fit_is_refused_from_its_start(zoo, tokenized):
     with pytest.raises(RequestError, match=r"at least \d+ prompt tokens exceed the limit of 511"):
-        zoo.target("llama").prompter.encode(["word " * 400_000], True, max_tokens=511)
+        zoo.target("llama").input_processor.encode(["word " * 400_000], True, max_tokens=511)
     assert sum(tokenized) < 50_000
 
 
 def test_long_text_that_just_fits_is_not_refused(zoo):
     text = "<fake_token_around_image>" * 4000  # a cut through one of these adds the most tokens
     expected = zoo.oracle("llama").tokenizer.encode(text)
-    prompt = zoo.target("llama").prompter.encode([text], True, max_tokens=len(expected))
+    prompt = zoo.target("llama").input_processor.encode([text], True, max_tokens=len(expected))
     assert prompt.tokens == expected
 
 
 def test_a_long_truncated_text_is_tokenized_once(zoo, tokenized):
-    prompter, text = zoo.target("llama").prompter, "in the thin " * 8000
+    input_processor, text = zoo.target("llama").input_processor, "in the thin " * 8000
     whole = zoo.oracle("llama").tokenizer.encode(text)
     for truncate in (9, 9, 5):
-        prompt = prompter.encode([text], False, truncate, max_tokens=511)
+        prompt = input_processor.encode([text], False, truncate, max_tokens=511)
         assert prompt.tokens == whole[-truncate:]
     assert tokenized == [len(text)] * 2

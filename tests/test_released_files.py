@@ -13,7 +13,7 @@ from tests.fixtures.write_release import CAPTURE, SHAPE, TRAINING, Anchored
 from tests.support.driving import answer, assert_same_answer, make_engine, make_request
 from tgi_eagle.bench.report import write_json
 from tgi_eagle.bench.results import Case, Result, Timed
-from tgi_eagle.core.group import ALONE
+from tgi_eagle.core.group import SINGLE_PROCESS
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.engine.builder import open_target
@@ -64,7 +64,7 @@ def test_features_load_and_their_capture_goes_on(target, data):
 
     last = files[3]
     path.unlink()
-    capture_into(FEATURES, target, data, CAPTURE, ALONE, no_progress)
+    capture_into(FEATURES, target, data, CAPTURE, SINGLE_PROCESS, no_progress)
     assert files[3].subject == last.subject
     torch.testing.assert_close(load_file(path), stored, atol=1e-3, rtol=2**-6)  # bfloat16
 

@@ -22,7 +22,7 @@ from tests.support.driving import (
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.noise import gumbel_noise
 from tgi_eagle.drafts.checkpoint import load_draft
-from tgi_eagle.engine.request import SamplingOptions, Watermark
+from tgi_eagle.engine.request import SamplingParams, Watermark
 from tgi_eagle.engine.sampling import Sampler
 from tgi_eagle.speculate.eagle import EagleDrafter
 
@@ -92,20 +92,20 @@ def assert_frequencies_fit(counts, probabilities):
 def test_the_distribution_is_that_of_transformers(settings):
     logits = 2 * torch.randn(1000, generator=torch.Generator().manual_seed(0))
     history = [*logits.topk(3).indices.tolist(), int(logits.argmin()), 5, 5]
-    ours = all_logprobs(Sampler(SamplingOptions(**settings), history, 1000), logits)
+    ours = all_logprobs(Sampler(SamplingParams(**settings), history, 1000), logits)
     torch.testing.assert_close(ours, expected_logprobs(logits, history, settings))
 
 
 @pytest.mark.parametrize(
     ("settings", "penalties"),
     [
-        ({"frequency_penalty": 1.2}, [1.2 * 2 / 6, 1.2 * 4 / 6, 0, 0]),
-        ({"answer_count_penalty": 0.5}, [1.0, 0.5, 0, 0]),
-        ({"answer_presence_penalty": 0.5}, [0.5, 0.5, 0, 0]),
+        ({"tgi_frequency_penalty": 1.2}, [1.2 * 2 / 6, 1.2 * 4 / 6, 0, 0]),
+        ({"frequency_penalty": 0.5}, [1.0, 0.5, 0, 0]),
+        ({"presence_penalty": 0.5}, [0.5, 0.5, 0, 0]),
     ],
 )
 def test_counting_penalties(settings, penalties):
-    sampler = Sampler(SamplingOptions(**settings), [1, 1, 1], 4)
+    sampler = Sampler(SamplingParams(**settings), [1, 1, 1], 4)
     for forced in (0, 0, 1):
         sampler.choose(100 * torch.eye(4)[forced])
     expected = (-torch.tensor(penalties)).log_softmax(0)
@@ -113,7 +113,7 @@ def test_counting_penalties(settings, penalties):
 
 
 def test_a_tiny_temperature_is_greedy():
-    choice = Sampler(SamplingOptions(temperature=1e-37), [0], 2).choose(torch.tensor([0, 90.0, 3]))
+    choice = Sampler(SamplingParams(temperature=1e-37), [0], 2).choose(torch.tensor([0, 90.0, 3]))
     assert (choice.token, choice.logprob, choice.top) == (1, 0.0, [(1, 0.0)])
 
 
@@ -147,7 +147,7 @@ def test_speculative_sampling_keeps_the_targets_joint_distribution(zoo):
     drafter = EagleDrafter(load_draft(zoo.trained_draft("llama"), target), target)
     engine = make_engine(target, drafter, speculate=4, cache_tokens=8192)
     request = make_request(target, parts, 3)
-    seeded = (SamplingOptions(seed=seed, **settings) for seed in range(1500))
+    seeded = (SamplingParams(seed=seed, **settings) for seed in range(1500))
     sequences = [engine.admit(replace(request, sampling=sampling)) for sampling in seeded]
     finish(engine, *sequences)
     assert 100 < sum(sequence.stats.accepted for sequence in sequences) < 1400
@@ -202,11 +202,11 @@ def test_the_repetition_penalty_over_a_whole_answer(zoo):
         {"typical_p": -1},
         {"min_p": 1.5},
         {"repetition_penalty": math.inf},
-        {"frequency_penalty": math.nan},
+        {"tgi_frequency_penalty": math.nan},
         {"seed": 2**64},
     ],
     ids=str,
 )
 def test_bad_settings_are_refused_by_name(settings):
     with pytest.raises(RequestError, match=next(iter(settings))):
-        SamplingOptions(**settings)
+        SamplingParams(**settings)

@@ -28,7 +28,11 @@ SAMPLINGS = {
     "greedy": {},
     "seeded": {"seed": 7, "temperature": 0.7},
     "shaped": {"seed": 2**64 - 1, "temperature": 0.9, "top_k": 40, "top_p": 0.9, "typical_p": 0.95},
-    "penalised": {"repetition_penalty": 1.5, "frequency_penalty": 2.0, "answer_count_penalty": 0.3},
+    "penalised": {
+        "repetition_penalty": 1.5,
+        "tgi_frequency_penalty": 2.0,
+        "frequency_penalty": 0.3,
+    },
 }
 
 
@@ -144,7 +148,7 @@ class BrokenDrafter(ScriptedDrafter):
             raise RuntimeError("broken")
 
     def propose(self, budgets):
-        trees = [Tree(budget.context.tokens[-1]) for budget in budgets]
+        trees = [Tree(budget.sequence.tokens[-1]) for budget in budgets]
         if self._fault == "propose raises":
             raise RuntimeError("broken")
         for token in {"id out of range": [10**6], "too many nodes": range(30)}[self._fault]:

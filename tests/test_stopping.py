@@ -12,7 +12,7 @@ from router_adapter.jobs import Token, Update
 from router_adapter.routes.stops import StopFilter
 from tests.support.checkpoints import EOS_IDS, TOKEN
 from tests.support.driving import ScriptedDrafter, finish, make_engine
-from tgi_eagle.engine.detokenizer import TextStream, Vocabulary
+from tgi_eagle.engine.detokenizer import IncrementalDetokenizer, Vocabulary
 from tgi_eagle.engine.request import FinishReason, Request
 from tgi_eagle.inputs.prompt import Prompt
 
@@ -121,7 +121,9 @@ def test_sentencepiece_spaces_and_byte_fallback():
             decoders.Strip(" ", 1),
         ]
     )
-    stream = TextStream(Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend)), [0])
+    stream = IncrementalDetokenizer(
+        Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend)), [0]
+    )
     assert [stream.push(t) for t in (1, 3, 4, 3, 4, 1)] == [" world", "", "é", "", "é", " world"]
 
 

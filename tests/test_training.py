@@ -13,7 +13,7 @@ from tests.support.checkpoints import chat_parts, picture
 from tests.support.zoo import TINY_CAPTURE, TINY_TRAINING, openai_messages, write_prompts
 from tgi_eagle.core.deadline import Deadline
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.group import ALONE
+from tgi_eagle.core.group import SINGLE_PROCESS
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.export import export_draft
@@ -21,11 +21,11 @@ from tgi_eagle.engine.builder import open_target
 from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train import loop, run
 from tgi_eagle.train.corpus import Corpus, FeatureFiles
-from tgi_eagle.train.evaluator import Judge
+from tgi_eagle.train.evaluator import Evaluator
 from tgi_eagle.train.losses import acceptance
 from tgi_eagle.train.muon import Muon
 from tgi_eagle.train.settings import DraftShape, no_progress
-from tgi_eagle.train.store import Dataset, capture_into, describe_capture
+from tgi_eagle.train.store import Dataset, capture_into, capture_manifest
 
 QUICK = replace(TINY_TRAINING, epochs=2, batch_tokens=64)
 SHORT = replace(TINY_CAPTURE, max_new_tokens=16)
@@ -43,7 +43,7 @@ def prompts(tmp_path, family="llama", count=50):
 
 
 def captured(target, data, folder, settings=SHORT):
-    capture_into(folder, target, data, settings, ALONE, no_progress)
+    capture_into(folder, target, data, settings, SINGLE_PROCESS, no_progress)
     return FeatureFiles.find(folder, target)
 
 
@@ -81,9 +81,9 @@ def test_captured_features_are_those_of_transformers(zoo, tmp_path, family):
     expected = zoo.oracle(family).run(parts, answer)
     assert torch.equal(features.rotary_positions, expected.positions)
     for ours, theirs in (
-        (features.aux, torch.cat([expected.boundaries[1], expected.boundaries[3]], dim=1)),
+        (features.aux, torch.cat([expected.aux_layer_ids[1], expected.aux_layer_ids[3]], dim=1)),
         (features.final, expected.final),
-        (features.image_embeddings, expected.boundaries[0][features.image_positions]),
+        (features.image_embeddings, expected.aux_layer_ids[0][features.image_positions]),
     ):
         torch.testing.assert_close(ours.float(), theirs, atol=1e-4, rtol=2**-7)  # bfloat16
 
@@ -111,7 +111,7 @@ def test_given_answers_are_learnt_from_in_every_turn_unless_regenerated(zoo, lla
     anew = captured(target, data, tmp_path / "anew", replace(SHORT, regenerate=True))[0]
     question = llama.tokenizer.decode(anew.tokens[: anew.question_length])
     assert question == "user:Hi<eos>assistant:first<eos>user:More<eos>assistant:"
-    assert describe_capture(target, data, SHORT) != describe_capture(llama, data, SHORT)
+    assert capture_manifest(target, data, SHORT) != capture_manifest(llama, data, SHORT)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen2_5_vl"])
@@ -144,7 +144,7 @@ def test_other_trainers_features_are_read_and_their_layers_found(zoo, llama, tmp
         answer, prompt = oracle.greedy(parts, 12), oracle.inputs(parts)["input_ids"][0]
         states, tokens = oracle.run(parts, answer), torch.cat([prompt, torch.tensor(answer)])
         taps, mask = (
-            [states.boundaries[b] for b in (1, 3, 2)],
+            [states.aux_layer_ids[b] for b in (1, 3, 2)],
             torch.arange(len(tokens)) >= len(prompt),
         )
         path, aux = tmp_path / name.format(seed), torch.cat(taps, dim=1).bfloat16()
@@ -162,11 +162,11 @@ def test_other_trainers_features_are_read_and_their_layers_found(zoo, llama, tmp
                 path,
             )
         else:
-            stacked = torch.stack([*taps, states.boundaries[-1]], dim=1)
+            stacked = torch.stack([*taps, states.aux_layer_ids[-1]], dim=1)
             save_file({"token_ids": tokens, "hidden_states": stacked}, path)
 
     files = FeatureFiles.find(tmp_path, llama)
-    assert files.boundaries == (1, 3, 2)
+    assert files.aux_layer_ids == (1, 3, 2)
     torch.testing.assert_close(files[3].final.float(), states.final, atol=1e-4, rtol=2**-7)
     assert files[3].answer_positions[0] == (1 if "hs_" in name else len(prompt))
     out = tmp_path.parent / f"{tmp_path.name}-draft"
@@ -245,7 +245,7 @@ def test_a_run_that_is_out_of_time_still_leaves_a_draft(llama, tmp_path):
 def test_the_best_checkpoint_is_kept_not_the_last(llama, tmp_path, monkeypatch):
     scores, judged = iter([1.2, 1.9, 1.5, 1.6]), []
     monkeypatch.setattr(
-        Judge, "tokens_per_step", lambda _, draft, nodes: judged.append(draft) or next(scores)
+        Evaluator, "tokens_per_step", lambda _, draft, nodes: judged.append(draft) or next(scores)
     )
     assert a_run(llama, tmp_path).from_data(prompts(tmp_path), SHORT).tokens_per_step == 1.9
     torch.testing.assert_close(

@@ -11,11 +11,11 @@ from torch import Tensor, inference_mode, tensor
 
 from tgi_eagle.core.errors import RequestError, SetupError
 from tgi_eagle.core.files import read_file
-from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions, default_boundaries
+from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions, default_aux_layer_ids
 from tgi_eagle.core.shipped import with_default_model
 from tgi_eagle.engine.builder import load_engine
 from tgi_eagle.engine.engine import Engine
-from tgi_eagle.engine.request import Request, SamplingOptions
+from tgi_eagle.engine.request import Request, SamplingParams
 from tgi_eagle.engine.states import hidden_states
 from tgi_eagle.inputs import chat
 from tgi_eagle.inputs.prompt import Prompt
@@ -52,7 +52,7 @@ class Capture:
     tokens: Tensor  # [rows]
     positions: Tensor  # [3, rows], rotary: time, height and width
     boundaries: tuple[int, ...]  # boundary b is the residual stream that enters layer b
-    aux: Tensor  # [rows, boundaries, hidden_size]
+    aux: Tensor  # [rows, aux layers, hidden_size]
     logits: Tensor  # [rows, vocab_size], for the token after each row
 
 
@@ -82,11 +82,11 @@ class Model:
         if continue_final_message is None:
             continue_final_message = turns[-1].role == "assistant"
         seed = secrets.randbits(64) if seed is None else seed
-        sampling = SamplingOptions(True, seed, temperature or 1.0, top_p=top_p)
+        sampling = SamplingParams(True, seed, temperature or 1.0, top_p=top_p)
         request = Request(
             self._prompt(turns, open_answer=True, continue_final_message=continue_final_message),
             max_new_tokens,
-            sampling if temperature else SamplingOptions(),
+            sampling if temperature else SamplingParams(),
             stop_sequences=(stop,) if isinstance(stop, str) else tuple(stop),
             speculate=speculate,
         )
@@ -112,7 +112,7 @@ class Model:
         """Runs the chats in one pass. One that ends with an answer is not asked for another."""
         target = self._engine.target
         layers, context = len(target.spec.layers), target.spec.max_positions
-        taps = default_boundaries(layers) if boundaries is None else tuple(boundaries)
+        taps = default_aux_layer_ids(layers) if boundaries is None else tuple(boundaries)
         if isinstance(chats, str):
             raise RequestError("`chats` must be a list of chats")
         if not all(0 <= boundary <= layers for boundary in taps):
@@ -136,7 +136,7 @@ class Model:
         self, turns: list[Turn], open_answer: bool, continue_final_message: bool = False
     ) -> Prompt:
         messages = [chat.Message(turn.role, _parts(turn.content)) for turn in turns]
-        return self._engine.target.prompter.encode_chat(
+        return self._engine.target.input_processor.encode_chat(
             messages, open_answer, continue_final_message
         )
 

@@ -68,7 +68,11 @@ class Case:
         return {root: torch.stack(rows) for root, rows in whole.items()}
 
     def trained(self, roots):
-        config, prompt, states = self.draft.config, self.request.prompt, self.target_pass.boundaries
+        config, prompt, states = (
+            self.draft.config,
+            self.request.prompt,
+            self.target_pass.aux_layer_ids,
+        )
         images = torch.tensor([i for placed in prompt.images for i in placed.positions]).long()
         features = Features(
             tokens=torch.tensor(self.tokens),

@@ -2,12 +2,12 @@
 
 import torch
 
-from tgi_eagle.core.options import default_boundaries
+from tgi_eagle.core.options import default_aux_layer_ids
 from tgi_eagle.core.tree import ROOT, Tree
 from tgi_eagle.drafts.checkpoint import Draft, load_draft
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits
-from tgi_eagle.engine.request import Request, SamplingOptions
+from tgi_eagle.engine.request import Request, SamplingParams
 from tgi_eagle.inputs.chat import Message
 from tgi_eagle.speculate import create_drafter
 from tgi_eagle.train.settings import DraftShape
@@ -24,9 +24,9 @@ def trained_drafter(zoo, family, paths=None, **shape):
 
 
 def make_request(target, parts, max_new_tokens=24, *, ignore_eos=True, sampling=None, **options):
-    prompter = target.prompter
-    prompt = prompter.encode_chat([Message("user", parts)])
-    sampling = SamplingOptions(**sampling or {})
+    input_processor = target.input_processor
+    prompt = input_processor.encode_chat([Message("user", parts)])
+    sampling = SamplingParams(**sampling or {})
     return Request(prompt, max_new_tokens, sampling, ignore_eos=ignore_eos, **options)
 
 
@@ -74,7 +74,7 @@ class ScriptedDrafter:
     Each right token has a wrong elder sibling, so accepted paths leave the first branch.
     """
 
-    boundaries = (1,)
+    aux_layer_ids = (1,)
     slot_bytes = 0
 
     def __init__(self, plain_sequences, depths):
@@ -91,7 +91,7 @@ class ScriptedDrafter:
         pass
 
     def propose(self, budgets):
-        return [self._tree(budget.context, budget.nodes) for budget in budgets]
+        return [self._tree(budget.sequence, budget.nodes) for budget in budgets]
 
     def _tree(self, context, nodes):
         future = self._answers[id(context.prompt)][len(context.tokens) :]
@@ -113,7 +113,7 @@ def random_tensors(shapes, seed=1):
 def random_draft(target, drafter="eagle3", **changes):
     """Untrained, with every other token in its vocabulary."""
     ids = torch.arange(1, target.spec.vocab_size, 2)
-    boundaries = default_boundaries(len(target.spec.layers))
-    config = draft_config(target, DraftShape(drafter, len(ids)), boundaries, 3)
+    aux_layer_ids = default_aux_layer_ids(len(target.spec.layers))
+    config = draft_config(target, DraftShape(drafter, len(ids)), aux_layer_ids, 3)
     config = type(config).model_validate(config.model_dump() | {"rope_theta": 50.0} | changes)
     return Draft(config, random_tensors(config.tensor_shapes()), ids)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tgi_eagle.core.kv_cache import KVCache
-from tgi_eagle.core.ranking import Ranker
+from tgi_eagle.core.ranking import LogitsOps
 from tgi_eagle.core.step import Step
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -118,9 +118,9 @@ class Backend(ABC):
     page_size = 16
     device = torch.device("cpu")
     dtype = torch.float32  # of the rows
-    is_exact = False  # whether a row's bits are the same whatever rows are beside it
-    runs_ahead = False  # whether calls return before their work is done, so reading back is dear
-    ranker = Ranker()
+    batch_invariant = False  # whether a row's bits are the same whatever rows are beside it
+    is_async = False  # whether calls return before their work is done, so reading back is dear
+    logits_ops = LogitsOps()
 
     @abstractmethod
     def linear(self, projection: Projection) -> Linear:

@@ -96,7 +96,7 @@ _peer = cache(_Peer)
 @torch.inference_mode()
 def ask_llama_cpp(kind: str, options: ModelOptions, question: Question) -> Timed:
     peer = _peer(kind, options)
-    target, prompt = peer.target, peer.target.prompter.encode_chat(question.messages)
+    target, prompt = peer.target, peer.target.input_processor.encode_chat(question.messages)
     rows = torch.tensor(prompt.tokens)
     if prompt.images:
         prompt.overlay_images(rows := target.decoder.embed(rows), 0)

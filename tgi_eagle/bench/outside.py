@@ -93,7 +93,7 @@ def ask_engine(options: ModelOptions, question: Question) -> Timed:
     engine = _engine(options)
     engine.forget_prompts()
     asked, times = time.monotonic(), []
-    prompt = engine.target.prompter.encode_chat(question.messages)
+    prompt = engine.target.input_processor.encode_chat(question.messages)
     sequence = engine.admit(Request(prompt, question.max_new_tokens))
     while not sequence.finish_reason:
         engine.step([sequence])

@@ -27,7 +27,7 @@ def padded(question: Question, tokens: int, target: "Target") -> Question:
         return question._replace(messages=messages)
 
     def length(count: int) -> int:
-        return len(target.prompter.encode_chat(with_words(count).messages).tokens)
+        return len(target.input_processor.encode_chat(with_words(count).messages).tokens)
 
     if length(0) > tokens:
         raise SetupError(f"{question.location}: the prompt is longer than --context {tokens}")

@@ -13,19 +13,19 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from tgi_eagle.backends import create_backend
 from tgi_eagle.backends.base import Backend
-from tgi_eagle.core.group import ALONE
+from tgi_eagle.core.group import SINGLE_PROCESS
 from tgi_eagle.core.kv_cache import FP8_DTYPES
-from tgi_eagle.core.options import ModelOptions, default_boundaries
+from tgi_eagle.core.options import ModelOptions, default_aux_layer_ids
 from tgi_eagle.core.step import StepBuilder
-from tgi_eagle.engine.states import fresh_tables
+from tgi_eagle.engine.states import allocate_page_tables
 from tgi_eagle.inputs.prompt import Prompt, linear_layout
 from tgi_eagle.layers.decoder import Decoder
-from tgi_eagle.layers.decoder_layer import Materials
-from tgi_eagle.layers.stack import EMBEDDINGS, Stack
-from tgi_eagle.layers.weights import Part, StoredTensor, Weights
-from tgi_eagle.shims.llama import describe_decoder
+from tgi_eagle.layers.decoder_layer import LayerLoader
+from tgi_eagle.layers.stack import EMBEDDINGS, DecoderStack
+from tgi_eagle.layers.weights import StoredTensor, TensorSlice, Weights
+from tgi_eagle.shims.llama import decoder_spec
 from tgi_eagle.speculate import create_drafter
-from tgi_eagle.speculate.drafter import Committed, Context, TreeBudget
+from tgi_eagle.speculate.drafter import Committed, SequenceData, TreeBudget
 from tgi_eagle.train.settings import DraftShape, TrainSettings
 from tgi_eagle.train.start import blank_draft, draft_config
 
@@ -50,23 +50,26 @@ def time_passes(shape: str, nodes: int, options: ModelOptions) -> str:
     target = _random_target(shape, backend, options)
     decoder, spec = target.decoder, target.spec
     sizes = DraftShape(draft_vocab_size=_DRAFT_VOCABULARIES[shape])
-    config = draft_config(target, sizes, default_boundaries(len(spec.layers)), 1)
+    config = draft_config(target, sizes, default_aux_layer_ids(len(spec.layers)), 1)
     draft = blank_draft(config, torch.arange(config.draft_vocab_size), target, TrainSettings())
     draft.tensors.update({name: tensor.bfloat16() for name, tensor in draft.tensors.items()})
     drafter = create_drafter(draft, target)
 
-    (table,), slots = fresh_tables(
+    (table,), slots = allocate_page_tables(
         [_CONTEXT + 2 + nodes + drafter.lookahead(nodes)], backend.page_size
     )
     tokens = torch.randint(spec.vocab_size, (_CONTEXT + 1,)).tolist()
-    context, cache = Context(Prompt(tokens), tokens, table, None), decoder.create_cache(slots)
+    context, cache = (
+        SequenceData(Prompt(tokens), tokens, table, None),
+        decoder.create_kv_cache(slots),
+    )
     drafter.allocate(slots)
 
     def target_pass(start: int, rows: int) -> Tensor:
         builder = StepBuilder()
         builder.add_chain(table, linear_layout, start, (tokens * 2)[start : start + rows])
         step = builder.build(backend.upload)
-        hidden, aux = decoder(decoder.embed(step.tokens), step, cache, drafter.boundaries)
+        hidden, aux = decoder(decoder.embed(step.tokens), step, cache, drafter.aux_layer_ids)
         decoder.logits(hidden[-1 - nodes :])
         states: Tensor = aux
         return states
@@ -102,18 +105,19 @@ def _random_target(shape: str, backend: Backend, options: ModelOptions) -> Any:
         shapes = {name: t.shape for name, t in LlamaForCausalLM(config).state_dict().items()}
 
     def random(size: torch.Size) -> StoredTensor:
-        def read(part: Part) -> Tensor:
+        def read(part: TensorSlice) -> Tensor:
             noise = torch.randn(size, device=backend.device, dtype=torch.bfloat16)
             return (noise.mul_(size[1] ** -0.5) if len(size) == 2 else noise.fill_(1))[part]
 
         return StoredTensor(tuple(size), read)
 
     spec, weights = (
-        describe_decoder(config),
+        decoder_spec(config),
         Weights(shape, {n: random(s) for n, s in shapes.items()}),
     )
-    stack = Stack(
-        Materials(spec, weights, backend, ALONE), FP8_DTYPES.get(options.kv_cache_dtype or "")
+    stack = DecoderStack(
+        LayerLoader(spec, weights, backend, SINGLE_PROCESS),
+        FP8_DTYPES.get(options.kv_cache_dtype or ""),
     )
     return SimpleNamespace(
         model_id=shape,

@@ -10,7 +10,7 @@ from tgi_eagle.cli.progress import showing_progress
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.engine.ranks import leading_target
+from tgi_eagle.engine.ranks import load_leader_target
 from tgi_eagle.inputs.dataset.records import read_records
 from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train.settings import MOST_ANSWERS_PER_PROMPT, CaptureSettings
@@ -63,7 +63,7 @@ def capture(
     next(read_records(data), None)  # so that a mistyped name costs no model load
     from tgi_eagle.train.store import Dataset, capture_into
 
-    with leading_target(options) as (target, replicas):
+    with load_leader_target(options) as (target, replicas):
         quiet = replicas.rank > 0
         dataset = Dataset.survey(data, Skips(strict, quiet), image_dir)
         with showing_progress(quiet) as progress:

@@ -16,7 +16,7 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import make_writable_folder
 from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
-from tgi_eagle.engine.ranks import leading_target
+from tgi_eagle.engine.ranks import load_leader_target
 from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train.settings import (
     CaptureSettings,
@@ -142,7 +142,7 @@ def train(
     quiet = os.getenv("RANK", "0") != "0"
     skips = Skips(strict, quiet)
     dataset = data and Dataset.survey(data, skips, image_dir)
-    with leading_target(options) as (target, replicas), showing_progress(quiet) as progress:
+    with load_leader_target(options) as (target, replicas), showing_progress(quiet) as progress:
         if not quiet:
             make_writable_folder(out)
         start = open_draft(replace(options, draft=init and str(init_folder)), target) or shape

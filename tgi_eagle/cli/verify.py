@@ -34,10 +34,10 @@ def verify(
 
     verifier = Verifier(options, max_new_tokens)
     if not rows:
-        rows = read_rows(held_out_requests(verifier.target.prompter.takes_images), limit)
+        rows = read_rows(held_out_requests(verifier.target.input_processor.takes_images), limit)
     is_right = verifier.check_answers(rows)
     verifier.report_speculation()
     if readings or (readings is None and verifier.draft_is_foreign):
-        verifier.report_readings()
+        verifier.report_variants()
     if not is_right:
         raise Exit(1)

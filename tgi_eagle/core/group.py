@@ -1,4 +1,4 @@
-"""Processes that work in step, over torch.distributed."""
+"""Collectives of a process group, over torch.distributed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ Value = TypeVar("Value")
 
 
 @contextmanager
-def _naming_a_loss() -> Iterator[None]:
+def _as_rank_lost() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -22,54 +22,54 @@ def _naming_a_loss() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Group:
+class ProcessGroup:
     """Every member must make the same calls in the same order. A group of one does nothing."""
 
     rank: int = 0
     size: int = 1
     tensors: Any = None  # torch's process group for tensors on the device
     values: Any = None  # for Python's, on which a member may wait for as long as it likes
-    orders: Any = None  # the same, but the first member waits no longer than for a tensor
+    commands: Any = None  # the same, but the first member waits no longer than for a tensor
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replaces each member's tensor with the sum of them all."""
         if self.size > 1:
-            with _naming_a_loss():
+            with _as_rank_lost():
                 distributed.all_reduce(tensor, group=self.tensors)
         return tensor
 
-    def collect(self, tensor: Tensor) -> list[Tensor]:
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
         """Each member's tensor, by rank. All have one shape."""
         if self.size == 1:
             return [tensor]
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        with _naming_a_loss():
+        with _as_rank_lost():
             distributed.all_gather(parts, tensor, group=self.tensors)
         return parts
 
-    def spread(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor) -> Tensor:
         """Fills each member's tensor with the first member's."""
         if self.size > 1:
-            with _naming_a_loss():
+            with _as_rank_lost():
                 distributed.broadcast(tensor, group=self.tensors, group_src=0)
         return tensor
 
-    def agree(self, value: Value, is_order: bool = False) -> Value:
-        """The first member's value. The others must be waiting for an order."""
+    def broadcast_object(self, value: Value, is_command: bool = False) -> Value:
+        """The first member's value. The others must be waiting for a command."""
         values = [value]
         if self.size > 1:
-            with _naming_a_loss():
-                group = self.orders if is_order else self.values
+            with _as_rank_lost():
+                group = self.commands if is_command else self.values
                 distributed.broadcast_object_list(values, group=group, group_src=0)
         return values[0]
 
-    def gather(self, value: Value) -> list[Value]:
+    def all_gather_object(self, value: Value) -> list[Value]:
         """Each member's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
-            with _naming_a_loss():
+            with _as_rank_lost():
                 distributed.all_gather_object(values, value, group=self.values)
         return values
 
 
-ALONE = Group()
+SINGLE_PROCESS = ProcessGroup()

@@ -11,7 +11,7 @@ FP8_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 @dataclass(frozen=True)
-class CacheShape:
+class KVCacheShape:
     layers: int
     kv_heads: int
     head_dim: int
@@ -26,7 +26,7 @@ class KVCache:
 
     def __init__(
         self,
-        shape: CacheShape,
+        shape: KVCacheShape,
         slots: int,
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,

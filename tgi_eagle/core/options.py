@@ -12,7 +12,7 @@ LOOKUP = "lookup"
 DEFAULT_IMAGE_CACHE_MIB = 256
 
 
-def default_boundaries(layers: int) -> tuple[int, ...]:
+def default_aux_layer_ids(layers: int) -> tuple[int, ...]:
     """EAGLE-3's usual taps. A very shallow target gets its first, middle and last boundaries."""
     if layers < 7:
         return (0, (layers + 1) // 2, layers)

@@ -8,8 +8,8 @@ from torch import Tensor
 from tgi_eagle.core.noise import gumbel_noise
 
 
-class Ranker:
-    def likeliest(
+class LogitsOps:
+    def top_k_logprobs(
         self, logits: Tensor, count: int, temperature: float = 1.0
     ) -> list[tuple[int, float]]:
         """Up to `count` indices of `[tokens]` that have a chance, with their log-probabilities.
@@ -22,7 +22,7 @@ class Ranker:
         pairs = zip(indices, logprobs[indices].tolist(), strict=True)
         return [(index, logprob) for index, logprob in pairs if logprob > -math.inf]
 
-    def perturbed(
+    def add_gumbel_noise(
         self, logits: Tensor, temperature: float, seed: int, position: int, token_ids: Tensor | None
     ) -> Tensor:
         """Scores whose likeliest is a sample. Without `token_ids`, the indices are the ids."""

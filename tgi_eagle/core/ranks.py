@@ -10,16 +10,18 @@ import torch
 from torch import distributed
 
 from tgi_eagle.core.errors import SetupError, one_line
-from tgi_eagle.core.group import ALONE, Group
+from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 
-_FOR_EVER = timedelta(days=3650)
-_TO_MEET = timedelta(minutes=30)
+_NO_TIMEOUT = timedelta(days=3650)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    shards: Group = ALONE  # those that hold one copy of the target; the first leads the others
-    replicas: Group = ALONE  # the leaders of all copies
+    shards: ProcessGroup = (
+        SINGLE_PROCESS  # those that hold one copy of the target; the first leads the others
+    )
+    replicas: ProcessGroup = SINGLE_PROCESS  # the leaders of all copies
 
 
 def _number(variable: str, default: int) -> int:
@@ -60,24 +62,28 @@ def join_ranks(num_shard: int, device_kind: str, step_seconds: float) -> Iterato
     rank, kind = _number("RANK", 0), "nccl" if device_kind == "cuda" else "gloo"
     try:
         distributed.init_process_group(
-            "gloo", os.getenv("TGI_EAGLE_RENDEZVOUS"), _TO_MEET, size, rank
+            "gloo", os.getenv("TGI_EAGLE_RENDEZVOUS"), _RENDEZVOUS_TIMEOUT, size, rank
         )
-        teams = [list(range(first, first + num_shard)) for first in range(0, size, num_shard)]
-        shards = [_group(team, rank, kind, timedelta(seconds=step_seconds)) for team in teams]
-        replicas = _group([team[0] for team in teams], rank, kind, _FOR_EVER)
+        tp_groups = [list(range(first, first + num_shard)) for first in range(0, size, num_shard)]
+        shards = [
+            _group(members, rank, kind, timedelta(seconds=step_seconds)) for members in tp_groups
+        ]
+        replicas = _group([members[0] for members in tp_groups], rank, kind, _NO_TIMEOUT)
     except (ValueError, RuntimeError) as error:
         raise SetupError(f"the {size} ranks cannot meet: {one_line(error)}") from error
     yield Ranks(shards[rank // num_shard], replicas)
     distributed.destroy_process_group()  # not after an error: a dead rank would hold it up
 
 
-def _group(members: list[int], rank: int, kind: str, patience: timedelta) -> Group:
+def _group(members: list[int], rank: int, kind: str, timeout: timedelta) -> ProcessGroup:
     """Every process must make every group, member or not."""
     if len(members) == 1:
-        return ALONE
-    tensors = distributed.new_group(members, patience, kind)
-    values = distributed.new_group(members, _FOR_EVER, "gloo")
-    orders = distributed.new_group(members, patience if rank == members[0] else _FOR_EVER, "gloo")
+        return SINGLE_PROCESS
+    tensors = distributed.new_group(members, timeout, kind)
+    values = distributed.new_group(members, _NO_TIMEOUT, "gloo")
+    commands = distributed.new_group(
+        members, timeout if rank == members[0] else _NO_TIMEOUT, "gloo"
+    )
     if rank not in members:
-        return ALONE
-    return Group(members.index(rank), len(members), tensors, values, orders)
+        return SINGLE_PROCESS
+    return ProcessGroup(members.index(rank), len(members), tensors, values, commands)

@@ -37,7 +37,7 @@ class Draft:
     config: DraftConfig
     tensors: dict[str, Tensor]
     token_ids: Tensor  # [draft vocab], the target's id for each of the draft's
-    dialect: str = "tgi-eagle"
+    layout: str = "tgi-eagle"
     assumptions: list[str] = field(default_factory=list)  # what its files left open
 
     def tensors_with_head(self, target: StoredModel) -> dict[str, Tensor]:
@@ -87,18 +87,18 @@ def locate_draft(name: str, revision: str | None = None) -> Path:
 def load_draft(
     folder: Path, target: StoredModel, overrides: Mapping[str, Any] | None = None
 ) -> Draft:
-    """Loads a draft of any dialect, and checks that it fits `target`."""
+    """Loads a draft of any layout, and checks that it fits `target`."""
     checkpoint = Checkpoint(folder)
     path, settings = checkpoint.require(_CONFIG), checkpoint.read_json(_CONFIG)
-    dialect = recognise(path, settings)
+    layout = recognise(path, settings)
     weights = checkpoint.weights(file_name=_weight_file(checkpoint) or WEIGHTS)
     source = Source(settings, dict(weights.stored), target.spec)
     try:
-        fields = dialect.read(source)
+        fields = layout.read(source)
     except KeyError as error:
         raise SetupError(f"{path}: {error.args[0]} is missing") from error
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
-        raise SetupError(f"{path}: as a {dialect.name} draft: {one_line(error)}") from error
+        raise SetupError(f"{path}: as a {layout.name} draft: {one_line(error)}") from error
     check_overrides(overrides or {}, fields.get("kind"))
     config = validated(
         fields | dict(overrides or {}), f"{path} with --draft-override" if overrides else str(path)
@@ -108,7 +108,7 @@ def load_draft(
         raise SetupError(f"{path}: {misfit}{made_for if config.target_model_id else ''}")
     assumptions = [text for name, text in source.assumptions if name not in (overrides or {})]
     tensors, token_ids = _read_tensors(config, Weights(weights.source, source.tensors))
-    return Draft(config, tensors, token_ids, dialect.name, assumptions)
+    return Draft(config, tensors, token_ids, layout.name, assumptions)
 
 
 def validated(fields: Mapping[str, Any], where: str) -> DraftConfig:

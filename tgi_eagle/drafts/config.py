@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from tgi_eagle.core.kv_cache import CacheShape
+from tgi_eagle.core.kv_cache import KVCacheShape
 from tgi_eagle.core.step import RotaryLayout
 from tgi_eagle.inputs.prompt import Prompt, linear_layout
 from tgi_eagle.layers.spec import DecoderSpec
@@ -44,7 +44,7 @@ class _Config(BaseModel):
         return True
 
     @property
-    def boundaries(self) -> tuple[int, ...]:
+    def aux_layer_ids(self) -> tuple[int, ...]:
         return (self.target_layers,)
 
     def misfit(self, target: DecoderSpec) -> str | None:
@@ -126,12 +126,12 @@ class EagleConfig(_Config):
         return self.kind == "eagle1"
 
     @property
-    def boundaries(self) -> tuple[int, ...]:
+    def aux_layer_ids(self) -> tuple[int, ...]:
         return self.aux_boundaries
 
     @property
-    def cache_shape(self) -> CacheShape:
-        return CacheShape(len(self.windows), self.num_key_value_heads, self.head_dim)
+    def cache_shape(self) -> KVCacheShape:
+        return KVCacheShape(len(self.windows), self.num_key_value_heads, self.head_dim)
 
     def rotary_layout(self, prompt: Prompt) -> RotaryLayout:
         """By the logical position of a row's token. Without M-RoPE, there is no rope delta."""

@@ -13,7 +13,7 @@ from transformers import LlamaConfig
 
 from tgi_eagle.backends.base import AttentionSpec, Backend, BlockParts, DraftParts, Projection
 from tgi_eagle.drafts.config import EMBEDDINGS, EagleConfig
-from tgi_eagle.drafts.loader import Guess, Parts, ResidualHeads
+from tgi_eagle.drafts.loader import DraftLoader, DraftOutput, ResidualHeads
 from tgi_eagle.layers.decoder import Decoder
 from tgi_eagle.layers.rotary import Rotary
 from tgi_eagle.shims.llama import read_rotary
@@ -29,7 +29,7 @@ def draft_rotary(config: EagleConfig) -> Rotary:
 
 
 class _Layer:
-    def __init__(self, parts: Parts, config: EagleConfig, index: int) -> None:
+    def __init__(self, parts: DraftLoader, config: EagleConfig, index: int) -> None:
         name, backend = f"layers.{index}", parts.backend
         self.attention_spec = AttentionSpec(
             config.num_attention_heads,
@@ -69,7 +69,7 @@ class EagleNetwork:
         self, config: EagleConfig, tensors: Mapping[str, Tensor], target: Decoder, backend: Backend
     ) -> None:
         """`tensors` must include a head. Without embeddings, it borrows the target's."""
-        parts = self._parts = Parts(tensors, backend, config.rms_norm_eps)
+        parts = self._loader = DraftLoader(tensors, backend, config.rms_norm_eps)
         self.config = config
         self._target = target
         self._embeddings = tensors[EMBEDDINGS].to(backend.device) if EMBEDDINGS in tensors else None
@@ -103,21 +103,21 @@ class EagleNetwork:
             embeddings = self._target.embed(tokens, self.config.scaled_embeddings)
         else:
             embeddings = self._embeddings.index_select(0, tokens)
-        return embeddings.to(self._parts.backend.dtype)
+        return embeddings.to(self._loader.backend.dtype)
 
-    def fuse(self, aux: Tensor) -> Tensor:
-        """The target's `[rows, boundaries * its hidden_size]` to `[rows, hidden_size]`."""
+    def combine_hidden_states(self, aux: Tensor) -> Tensor:
+        """The target's `[rows, aux layers * its hidden_size]` to `[rows, hidden_size]`."""
         if self.config.kind == "eagle1":
             return aux
-        aux = self._parts.normed(aux, self._input_norm)
+        aux = self._loader.normed(aux, self._input_norm)
         if self._aux_norms:
             states = zip(aux.chunk(len(self._aux_norms), dim=1), self._aux_norms, strict=True)
-            aux = torch.cat([self._parts.normed(state, norm) for state, norm in states], dim=1)
+            aux = torch.cat([self._loader.normed(state, norm) for state, norm in states], dim=1)
         return self._fc(aux)
 
     def __call__(
         self, embeddings: Tensor, hidden: Tensor, attend: Attend, query_rows: Tensor | None = None
-    ) -> Guess:
+    ) -> DraftOutput:
         """One pass. In the last layer, rows other than `query_rows` give only keys and values."""
         hidden, qkv = self._enter(embeddings, hidden)
         for index, layer in enumerate(self._layers):
@@ -126,19 +126,19 @@ class EagleNetwork:
             if query_rows is not None and layer is self._layers[-1]:
                 hidden = hidden.index_select(0, query_rows)
             hidden = layer.finish(hidden, attend(index, qkv))
-        normed = self._parts.normed(hidden, self._final_norm)
-        return Guess(
+        normed = self._loader.normed(hidden, self._final_norm)
+        return DraftOutput(
             normed if self.config.norm_output else hidden, self._scaled(self._head(normed))
         )
 
     def guess_ahead(self, state: Tensor, head: int) -> Tensor:
         """The logits of a parallel head, for the token `head + 1` places after a pass's own."""
-        normed = state if self.config.norm_output else self._parts.normed(state, self._final_norm)
+        normed = state if self.config.norm_output else self._loader.normed(state, self._final_norm)
         return self._scaled(self._heads(normed, head))
 
     def _enter(self, embeddings: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The first layer's residual stream, and its queries, keys and values."""
-        config, normed, first = self.config, self._parts.normed, self._layers[0]
+        config, normed, first = self.config, self._loader.normed, self._layers[0]
         if config.kind == "eagle1":
             hidden = self._fc(torch.cat([embeddings, hidden], dim=1))
             return hidden, first.qkv(hidden, first.input_norm)

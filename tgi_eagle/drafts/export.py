@@ -11,12 +11,12 @@ from tgi_eagle.drafts.layouts import common, specforge, speculators
 from tgi_eagle.loading.checkpoint import renamed
 from tgi_eagle.loading.stored import StoredModel
 
-LAYOUTS = {"speculators": speculators, "specforge": specforge}
+EXPORT_LAYOUTS = {"speculators": speculators, "specforge": specforge}
 
 
 def export_draft(draft: Draft, target: StoredModel, layout_name: str, folder: Path) -> list[str]:
     """Returns notes on where that project's server cannot use it, or will feed it differently."""
-    config, layout = draft.config, LAYOUTS[layout_name]
+    config, layout = draft.config, EXPORT_LAYOUTS[layout_name]
     if not isinstance(config, EagleConfig) or config.kind != "eagle3":
         raise SetupError(f"only EAGLE-3 drafts can be exported, and this one is {config.kind}")
     config = config.model_copy(update={"target_model_id": target.model_id})

@@ -11,7 +11,7 @@ from tgi_eagle.backends.base import Backend, Linear, Norm, Projection
 from tgi_eagle.drafts.config import HEAD
 
 
-class Guess(NamedTuple):
+class DraftOutput(NamedTuple):
     """A network's output for some rows."""
 
     state: Tensor  # [rows, width], from which their children's guesses are made
@@ -19,7 +19,7 @@ class Guess(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Parts:
+class DraftLoader:
     """Makes layers from a draft's tensors."""
 
     tensors: Mapping[str, Tensor]
@@ -43,16 +43,16 @@ class Parts:
 class ResidualHeads:
     """Medusa's heads. Each guesses one token further ahead than the last, from the same state."""
 
-    def __init__(self, parts: Parts, heads: int, layers: int) -> None:
+    def __init__(self, loader: DraftLoader, heads: int, layers: int) -> None:
         self._blocks = [
-            [parts.linear(f"heads.{head}.{layer}") for layer in range(layers)]
+            [loader.linear(f"heads.{head}.{layer}") for layer in range(layers)]
             for head in range(heads)
         ]
         names = [
-            next(n for n in (f"heads.{head}.{HEAD}", f"heads.{HEAD}", HEAD) if n in parts.tensors)
+            next(n for n in (f"heads.{head}.{HEAD}", f"heads.{HEAD}", HEAD) if n in loader.tensors)
             for head in range(heads)
         ]
-        outputs = {name: parts.linear(name.removesuffix(".weight")) for name in set(names)}
+        outputs = {name: loader.linear(name.removesuffix(".weight")) for name in set(names)}
         self._outputs = [outputs[name] for name in names]
 
     def __call__(self, state: Tensor, head: int) -> Tensor:

@@ -8,16 +8,19 @@ from torch.nn import functional
 
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.drafts.config import MlpConfig
-from tgi_eagle.drafts.loader import Guess, Parts
+from tgi_eagle.drafts.loader import DraftLoader, DraftOutput
 
 _EPS = 1e-6
 
 
 class MlpNetwork:
     def __init__(self, config: MlpConfig, tensors: Mapping[str, Tensor], backend: Backend) -> None:
-        parts, names = Parts(tensors, backend), [name.removesuffix(".weight") for name in tensors]
+        loader, names = (
+            DraftLoader(tensors, backend),
+            [name.removesuffix(".weight") for name in tensors],
+        )
         self._config = config
-        self._linears = {n: parts.linear(n) for n in names if n.startswith(("proj.", "head."))}
+        self._linears = {n: loader.linear(n) for n in names if n.startswith(("proj.", "head."))}
         self._tables = {
             name: tensor.to(backend.device, backend.dtype if tensor.ndim == 1 else tensor.dtype)
             for name, tensor in tensors.items()
@@ -27,7 +30,7 @@ class MlpNetwork:
         self._state_weight = 0.5 ** (0.5 / config.stages)
         self._token_weight = math.sqrt((1 - self._state_weight**2) * config.inner_size / 2)
 
-    def __call__(self, state: Tensor, tokens: Tensor, stage: int) -> Guess:
+    def __call__(self, state: Tensor, tokens: Tensor, stage: int) -> DraftOutput:
         """Stage 0 takes the target's final state, and each later one the state of the last."""
         tied, tables = self._config.tied, self._tables
         own = 0 if tied else stage
@@ -39,4 +42,4 @@ class MlpNetwork:
         mixed += tables[f"emb.{own}.weight"][tokens].to(mixed.dtype) * self._token_weight
         normed = functional.rms_norm(mixed, mixed.shape[1:], tables[f"ln.{own}.weight"], _EPS)
         state = functional.gelu(normed + tables[f"ln.{own}.bias"])
-        return Guess(state, self._linears[f"head.{own}"](state))
+        return DraftOutput(state, self._linears[f"head.{own}"](state))

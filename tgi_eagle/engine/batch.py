@@ -27,7 +27,7 @@ class Rows:
         return range(root, root + (0 if self.tree is None else len(self.tree)))
 
 
-def describe(batch: Items[Rows], decoder: Decoder) -> tuple[Step, Tensor]:
+def build_step(batch: Items[Rows], decoder: Decoder) -> tuple[Step, Tensor]:
     """The step, and its rows' embeddings."""
     builder = StepBuilder()
     for rows in batch:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tgi_eagle.backends import create_backend
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.group import ALONE, Group
+from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.core.options import AUTO_SPECULATE, LOOKUP, NO_DRAFT, ModelOptions
 from tgi_eagle.core.shipped import SHIPPED_PREFIX, shipped_drafts
 from tgi_eagle.drafts.checkpoint import Draft, load_draft, locate_draft
@@ -31,7 +31,7 @@ _GPU_PREFILL_TOKENS = 4096
 _FALLBACK = "lookup, for want of a draft"  # as a `draft_name`: the user did not ask for lookup
 
 
-def load_engine(options: ModelOptions, group: Group = ALONE) -> Engine:
+def load_engine(options: ModelOptions, group: ProcessGroup = SINGLE_PROCESS) -> Engine:
     options = resolved(options)  # first, so that a mistyped draft costs no download of the target
     target = open_target(options, group)
     return build_engine(options, target, open_draft(options, target))
@@ -50,7 +50,7 @@ def resolved(options: ModelOptions) -> ModelOptions:
         options = replace(options, draft=str(_draft_folder(options.draft)), draft_name=name)
     checkpoint = Checkpoint.locate(options.model_id, options.revision, ("config.json",))
     settings = checkpoint.read_json("config.json") if checkpoint.has("config.json") else {}
-    if medusa.DIALECT.claims(settings) or mlp.DIALECT.claims(settings):
+    if medusa.LAYOUT.claims(settings) or mlp.LAYOUT.claims(settings):
         options = _with_base_model(options, checkpoint, settings)
     if not options.draft:
         options = _with_default_draft(options, settings)
@@ -62,7 +62,7 @@ def resolved(options: ModelOptions) -> ModelOptions:
     return options
 
 
-def open_target(options: ModelOptions, group: Group = ALONE) -> Target:
+def open_target(options: ModelOptions, group: ProcessGroup = SINGLE_PROCESS) -> Target:
     return load_target(options, create_backend(options.backend, options), group)
 
 
@@ -75,7 +75,7 @@ def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
     config = draft.config
     logger.info(
         "Draft %s: %s in the %s layout, aux boundaries %s",
-        *(folder, config.kind, draft.dialect, list(config.boundaries)),
+        *(folder, config.kind, draft.layout, list(config.aux_layer_ids)),
     )
     for assumption in draft.assumptions:
         logger.info("Assumed: %s", assumption)
@@ -96,17 +96,17 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
     slot_bytes = target.decoder.slot_bytes + (drafter.slot_bytes if drafter else 0)
     free_bytes, _ = target.decoder.memory()
     tokens = options.max_batch_total_tokens or default_cache_tokens(
-        context, slot_bytes, free_bytes // (2 if backend.runs_ahead else 1)
+        context, slot_bytes, free_bytes // (2 if backend.is_async else 1)
     )
     limits = Limits(
         tokens,
         max_total_tokens=min(context, tokens),
         speculate=0 if is_off else options.speculate or AUTO_SPECULATE,
-        max_prefill_tokens=_GPU_PREFILL_TOKENS if backend.runs_ahead else Limits.max_prefill_tokens,
+        max_prefill_tokens=_GPU_PREFILL_TOKENS if backend.is_async else Limits.max_prefill_tokens,
         max_batch_size=options.max_batch_size,
         prefix_caching=options.prefix_caching,
         fills_memory=options.fills_memory
-        and backend.runs_ahead
+        and backend.is_async
         and not options.max_batch_total_tokens,
     )
     try:
@@ -124,7 +124,7 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
     if is_off:
         logger.info("No draft: decoding is plain")
     elif options.speculate is None:
-        engine.head.planner = TreePlanner(time_steps(target), spare_nodes=not backend.runs_ahead)
+        engine.head.planner = TreePlanner(time_steps(target), spare_nodes=not backend.is_async)
         logger.info("Speculating as far as it pays, by %slookup", "the draft and " if draft else "")
     else:
         logger.info(
@@ -139,7 +139,7 @@ def _drafter(options: ModelOptions, target: Target, draft: Draft | None) -> Draf
     if draft is None:
         return LookupDrafter() if options.speculate else None  # the planner has its own
     paths = None if options.tree is None else parse_paths(options.tree)
-    drafter = create_drafter(draft, target, paths, is_coarse=options.dtype != "float32")
+    drafter = create_drafter(draft, target, paths, quantize=options.dtype != "float32")
     if paths and len(paths[-1]) > drafter.most_depth:
         raise SetupError(
             f"--tree is {len(paths[-1])} deep, but this draft sees {drafter.most_depth} ahead"

@@ -19,7 +19,7 @@ class Vocabulary:
         return text
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Yields each ordinary token's text, holding back a character until its last byte has come."""
 
     def __init__(self, vocabulary: Vocabulary, prompt_tokens: list[int]) -> None:

@@ -13,7 +13,7 @@ from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.noise import gumbel_noise_by_row, seed_key
 from tgi_eagle.core.step import Step
 from tgi_eagle.engine.batch import Rows
-from tgi_eagle.engine.request import SamplingOptions
+from tgi_eagle.engine.request import SamplingParams
 from tgi_eagle.engine.sampling import NO_TOKEN, Choice
 from tgi_eagle.speculate.device_trees import DeviceTree
 
@@ -22,7 +22,9 @@ _BLOCK_ROWS = 64  # sorting and noise take many times the memory of the logits
 Outcomes = Sequence[Choice] | Tensor  # for each node of a tree, its choice or else its logits
 
 
-def settle(batch: Sequence[Rows], step: Step, logits: Tensor, backend: Backend) -> list[Outcomes]:
+def sample_and_sync(
+    batch: Sequence[Rows], step: Step, logits: Tensor, backend: Backend
+) -> list[Outcomes]:
     """`logits` has a line for each row of a tree. This also resolves the device's trees."""
     if not len(logits):
         return [[] for _ in batch]
@@ -66,7 +68,7 @@ def _as_choice(line: list[float], top_n: int, wanted: int) -> Choice:
 
 
 def _choose(
-    logits: Tensor, options: list[SamplingOptions], positions: Tensor, top_n: int, backend: Backend
+    logits: Tensor, options: list[SamplingParams], positions: Tensor, top_n: int, backend: Backend
 ) -> Tensor:
     """For each row: a token, its log-probability, the top tokens, and theirs."""
     best, tokens = logits.max(1, keepdim=True)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from tgi_eagle.core.errors import one_line
 from tgi_eagle.core.pages import PagePool
-from tgi_eagle.engine.batch import Rows, describe
+from tgi_eagle.engine.batch import Rows, build_step
 from tgi_eagle.engine.detokenizer import Vocabulary
-from tgi_eagle.engine.device_sampling import Outcomes, settle
+from tgi_eagle.engine.device_sampling import Outcomes, sample_and_sync
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.request import Request
 from tgi_eagle.engine.scheduler import Scheduler, Work
 from tgi_eagle.engine.sequence import Sequence
-from tgi_eagle.engine.statistics import Statistics
+from tgi_eagle.engine.statistics import EngineStats
 from tgi_eagle.inputs.prompt import PlacedImage
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.acceptance import accept
@@ -32,7 +32,7 @@ class Engine:
     def __init__(self, target: Target, drafter: Drafter | None, limits: Limits) -> None:
         self.target = target
         self.draft_name = "none"  # for people to read; set by `build_engine`
-        self.statistics = Statistics()
+        self.statistics = EngineStats()
         self.head = SpeculativeHead(target, drafter)
         self.slot_bytes = target.decoder.slot_bytes + (drafter.slot_bytes if drafter else 0)
         self._vocabulary = Vocabulary(target.tokenizer)
@@ -47,10 +47,10 @@ class Engine:
         self.pool = PagePool(-(-limits.cache_tokens // page_size), page_size)
         self._scheduler = Scheduler(self.pool, self.head.lookahead, self.statistics)
         for slots in (0, self.pool.capacity):  # the old memory must be free before the new is taken
-            self._cache = self.target.decoder.create_cache(slots)
+            self._cache = self.target.decoder.create_kv_cache(slots)
             if self.head.drafter is not None:
                 self.head.drafter.allocate(slots)
-            if not slots and self.target.backend.runs_ahead:
+            if not slots and self.target.backend.is_async:
                 self.target.decoder.memory()  # which has each rank give back what it has dropped
 
     def admit(self, request: Request) -> Sequence:
@@ -69,7 +69,7 @@ class Engine:
     def forget_prompts(self) -> None:
         """Empties the prefix cache and the image cache."""
         self.pool.withdraw_all()
-        self.target.prompter.image_cache.clear()
+        self.target.input_processor.image_cache.clear()
 
     @torch.inference_mode()
     def step(self, sequences: Iterable[Sequence]) -> None:
@@ -129,7 +129,7 @@ class Engine:
         # The router's turn between two steps is part of what a step costs, unless it was idle.
         pause, self._last_step_ended = started - self._last_step_ended, ended
         seconds = ended - started + (pause if pause < ended - started else 0)
-        self.head.review(
+        self.head.record_step(
             (rows.tree for rows in batch if rows.tree), seconds if is_decoding else None
         )
         if is_decoding:
@@ -153,7 +153,7 @@ class Engine:
             if tokens == sequence.uncached
         ]
         proposed = self.head.propose(budgets, sum(item.tokens for item in work))
-        trees = dict(zip((budget.context for budget in budgets), proposed, strict=True))
+        trees = dict(zip((budget.sequence for budget in budgets), proposed, strict=True))
         batch, first = [], 0
         for sequence, tokens, _ in work:
             tree = trees.get(sequence.context)
@@ -165,16 +165,16 @@ class Engine:
         """Runs the target, for each tree's outcomes and all aux states. None: out of memory."""
         decoder, backend = self.target.decoder, self.target.backend
         try:
-            step, embeddings = describe(batch, decoder)
-            hidden, aux = decoder(embeddings, step, self._cache, self.head.boundaries)
+            step, embeddings = build_step(batch, decoder)
+            hidden, aux = decoder(embeddings, step, self._cache, self.head.aux_layer_ids)
             for rows in batch:
                 self._score_prompt(rows, hidden)
             wanted = [row for rows in batch for row in rows.tree_rows]
             if len(wanted) < hidden.shape[0]:
                 hidden = hidden.index_select(0, backend.indices(wanted))
             logits = self.head.logits(hidden)
-            if backend.runs_ahead:
-                return settle(batch, step, logits, backend), aux
+            if backend.is_async:
+                return sample_and_sync(batch, step, logits, backend), aux
             return logits.split_with_sizes([len(rows.tree_rows) for rows in batch]), aux
         except torch.OutOfMemoryError:
             logger.warning("A step of %d requests ran out of memory", len(batch))
@@ -236,7 +236,7 @@ class Engine:
     def _publish(self, sequences: list[Sequence]) -> None:
         head = self.head
         # A chat's next turn will want the pages that still wait for a resting draft.
-        head.catch_up(
+        head.draft_extend(
             each.context
             for each in sequences
             if each.finish_reason

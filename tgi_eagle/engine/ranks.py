@@ -13,7 +13,7 @@ from tgi_eagle.core.errors import one_line
 from tgi_eagle.core.options import ModelOptions
 
 if TYPE_CHECKING:
-    from tgi_eagle.core.group import Group
+    from tgi_eagle.core.group import ProcessGroup
     from tgi_eagle.core.ranks import Ranks
     from tgi_eagle.loading.target import Target
 
@@ -21,7 +21,7 @@ Readiness = Callable[[int], AbstractContextManager[None]]  # held by a rank whil
 
 
 @contextmanager
-def leading(
+def tensor_parallel_leader(
     options: ModelOptions, ready: Readiness = lambda rank: nullcontext()
 ) -> Iterator["Ranks"]:
     """Only a leader gets inside. A follower serves its slice until it is dismissed, and exits."""
@@ -32,24 +32,24 @@ def leading(
         options.num_shard, device_kind(options.backend), options.max_step_seconds
     ) as ranks:
         if ranks.shards.rank:
-            _follow(options, ranks.shards, ready)
+            _run_worker(options, ranks.shards, ready)
         yield ranks
 
 
 @contextmanager
-def leading_target(options: ModelOptions) -> Iterator[tuple["Target", "Group"]]:
+def load_leader_target(options: ModelOptions) -> Iterator[tuple["Target", "ProcessGroup"]]:
     """Yields the target, and the leaders of all its copies."""
     from tgi_eagle.engine.builder import open_target
 
-    with leading(options) as ranks:
+    with tensor_parallel_leader(options) as ranks:
         target = open_target(options, ranks.shards)
         yield target, ranks.replicas
-        target.decoder.dismiss()
+        target.decoder.shutdown()
 
 
-def _follow(options: ModelOptions, group: "Group", ready: Readiness) -> NoReturn:
+def _run_worker(options: ModelOptions, group: "ProcessGroup", ready: Readiness) -> NoReturn:
     from tgi_eagle.backends import create_backend
-    from tgi_eagle.layers.decoder import follow
+    from tgi_eagle.layers.decoder import worker_loop
     from tgi_eagle.loading.target import load_stack
 
     _, stack, _ = load_stack(options, create_backend(options.backend, options), group)
@@ -57,7 +57,7 @@ def _follow(options: ModelOptions, group: "Group", ready: Readiness) -> NoReturn
 
     def work() -> None:
         try:
-            follow(stack)
+            worker_loop(stack)
             ending.set_result(None)
         except Exception as error:
             ending.set_result(one_line(error))

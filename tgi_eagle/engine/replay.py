@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from tgi_eagle.core.tree import Tree
-from tgi_eagle.engine.states import fresh_tables, hidden_states
+from tgi_eagle.engine.states import allocate_page_tables, hidden_states
 from tgi_eagle.engine.statistics import TreeCounts
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.acceptance import accept
 from tgi_eagle.speculate.device_trees import DeviceTree
-from tgi_eagle.speculate.drafter import Committed, Context, Drafter, TreeBudget
+from tgi_eagle.speculate.drafter import Committed, Drafter, SequenceData, TreeBudget
 
 
 @dataclass(frozen=True)
@@ -28,35 +28,35 @@ class Recording:
 
     @classmethod
     def make(
-        cls, target: Target, prompt: Prompt, answer: list[int], boundaries: Sequence[int]
+        cls, target: Target, prompt: Prompt, answer: list[int], aux_layer_ids: Sequence[int]
     ) -> Self:
         whole = replace(prompt, tokens=prompt.tokens + answer)
-        ((_, aux),) = hidden_states(target, [whole], boundaries)
+        ((_, aux),) = hidden_states(target, [whole], aux_layer_ids)
         states = aux.split(target.spec.hidden_size, dim=1)
-        return cls(prompt, whole.tokens, dict(zip(boundaries, states, strict=False)))
+        return cls(prompt, whole.tokens, dict(zip(aux_layer_ids, states, strict=False)))
 
 
 @dataclass
 class _Playback:
     recording: Recording
-    context: Context
+    sequence: SequenceData
     cached: int = 0
 
     @property
     def remaining(self) -> int:
-        return len(self.recording.tokens) - len(self.context.tokens)
+        return len(self.recording.tokens) - len(self.sequence.tokens)
 
-    def commit(self, boundaries: Sequence[int]) -> Committed:
-        start, self.cached = self.cached, len(self.context.tokens) - 1
-        states = [self.recording.states[b][start : self.cached] for b in boundaries]
-        return Committed(self.context, start, torch.cat(states, dim=1))
+    def commit(self, aux_layer_ids: Sequence[int]) -> Committed:
+        start, self.cached = self.cached, len(self.sequence.tokens) - 1
+        states = [self.recording.states[b][start : self.cached] for b in aux_layer_ids]
+        return Committed(self.sequence, start, torch.cat(states, dim=1))
 
     def follow(self, tree: Tree) -> int:
         """Returns how many of its nodes were accepted."""
 
         def emit(node: int) -> int | None:
-            self.context.tokens.append(self.recording.tokens[len(self.context.tokens)])
-            return self.context.tokens[-1] if self.remaining else None
+            self.sequence.tokens.append(self.recording.tokens[len(self.sequence.tokens)])
+            return self.sequence.tokens[-1] if self.remaining else None
 
         return len(accept(tree, emit)) - 1
 
@@ -66,19 +66,19 @@ def replay(
     target: Target, drafter: Drafter, recordings: Sequence[Recording], nodes: int
 ) -> TreeCounts:
     lengths = [len(each.tokens) + 1 + drafter.lookahead(nodes) for each in recordings]
-    tables, slots = fresh_tables(lengths, target.backend.page_size)
+    tables, slots = allocate_page_tables(lengths, target.backend.page_size)
     drafter.allocate(slots)
     playing = [
         _Playback(
-            each, Context(each.prompt, each.tokens[: len(each.prompt.tokens) + 1], table, None)
+            each, SequenceData(each.prompt, each.tokens[: len(each.prompt.tokens) + 1], table, None)
         )
         for each, table in zip(recordings, tables, strict=True)
     ]
     counts = TreeCounts()
     with target.backend.stepping():
         while playing := [each for each in playing if each.remaining]:
-            drafter.extend([each.commit(drafter.boundaries) for each in playing])
-            budgets = [TreeBudget(each.context, nodes, depth=nodes) for each in playing]
+            drafter.extend([each.commit(drafter.aux_layer_ids) for each in playing])
+            budgets = [TreeBudget(each.sequence, nodes, depth=nodes) for each in playing]
             for each, tree in zip(playing, drafter.propose(budgets), strict=True):
                 if isinstance(tree, DeviceTree):
                     tree.resolve(tree.nodes.tolist(), tree.scores.tolist())

@@ -17,7 +17,7 @@ class Watermark(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SamplingOptions:
+class SamplingParams:
     """TGI's parameters, OpenAI's two penalties and bias, and vLLM's `min_p`."""
 
     do_sample: bool = False
@@ -27,9 +27,9 @@ class SamplingOptions:
     top_p: float = 1.0
     typical_p: float = 1.0
     repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0  # times a token's share of the prompt and answer
-    answer_count_penalty: float = 0.0  # times its count in the answer
-    answer_presence_penalty: float = 0.0  # once, if it is in the answer
+    tgi_frequency_penalty: float = 0.0  # times a token's share of the prompt and answer
+    frequency_penalty: float = 0.0  # times its count in the answer
+    presence_penalty: float = 0.0  # once, if it is in the answer
     watermark: Watermark | None = None
     min_p: float = 0.0  # the least share of the likeliest token's probability
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -43,12 +43,14 @@ class SamplingOptions:
             ("typical_p", 0 < self.typical_p <= 1, "above 0 and at most 1"),
             ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
             ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0"),
+            ("tgi_frequency_penalty", math.isfinite(self.tgi_frequency_penalty), "finite"),
             ("frequency_penalty", math.isfinite(self.frequency_penalty), "finite"),
-            ("answer_count_penalty", math.isfinite(self.answer_count_penalty), "finite"),
-            ("answer_presence_penalty", math.isfinite(self.answer_presence_penalty), "finite"),
+            ("presence_penalty", math.isfinite(self.presence_penalty), "finite"),
         ):
             if not valid:
-                raise RequestError(f"`{name}` must be {rule}, not {getattr(self, name)}")
+                raise RequestError(
+                    f"`{name.removeprefix('tgi_')}` must be {rule}, not {getattr(self, name)}"
+                )
         # Float32 could not divide by one beyond these, and it would choose the same tokens.
         object.__setattr__(self, "temperature", min(max(self.temperature, 1e-37), 1e37))
 
@@ -65,9 +67,9 @@ class SamplingOptions:
     def reads_history(self) -> bool:
         """Whether a choice depends on the tokens before it, beyond their logits."""
         penalties = (
+            self.tgi_frequency_penalty,
             self.frequency_penalty,
-            self.answer_count_penalty,
-            self.answer_presence_penalty,
+            self.presence_penalty,
         )
         return bool(self.watermark) or self.repetition_penalty != 1 or any(penalties)
 
@@ -76,7 +78,7 @@ class SamplingOptions:
 class Request:
     prompt: Prompt
     max_new_tokens: int
-    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_sequences: tuple[str, ...] = ()
     ignore_eos: bool = False
     top_n_tokens: int = 0

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tgi_eagle.core.errors import RequestError
-from tgi_eagle.core.ranking import Ranker
+from tgi_eagle.core.ranking import LogitsOps
 from tgi_eagle.engine.grammar import Constraint
-from tgi_eagle.engine.request import SamplingOptions, Watermark
+from tgi_eagle.engine.request import SamplingParams, Watermark
 
 NO_TOKEN = -1  # what is chosen from logits that are not finite
 
@@ -35,14 +35,14 @@ class MinTokens(NamedTuple):
 class Sampler:
     def __init__(
         self,
-        options: SamplingOptions,
+        options: SamplingParams,
         prompt_tokens: list[int],
         top_n: int,
         grammar: Constraint | None = None,
-        ranker: Ranker | None = None,
+        logits_ops: LogitsOps | None = None,
         min_tokens: MinTokens | None = None,
     ) -> None:
-        self._ranker = ranker or Ranker()
+        self._logits_ops = logits_ops or LogitsOps()
         self._options = options
         self._grammar = grammar and grammar.copy()
         self._previous = prompt_tokens[-1]
@@ -81,7 +81,7 @@ class Sampler:
         return choice
 
     def _pick(self, logits: Tensor) -> Choice:
-        options, ranker = self._options, self._ranker
+        options, logits_ops = self._options, self._logits_ops
         temperature = options.temperature if options.samples else 1.0
         if options.watermark is not None:
             logits = _watermarked(logits, self._previous, options.watermark)
@@ -92,18 +92,20 @@ class Sampler:
             scores = self._grammar.masked(scores)
         if self._length < self._min_length:
             scores = _without(scores, self._stop_ids)
-        if not (ranked := ranker.likeliest(scores, 1, temperature)):
+        if not (ranked := logits_ops.top_k_logprobs(scores, 1, temperature)):
             return Choice(NO_TOKEN, math.nan, [])
 
         token_ids = None  # of `scores`, once that has been narrowed
         if options.samples and options.narrows:
             token_ids, scores = _narrowed((scores - scores[ranked[0][0]]) / temperature, options)
-            ranked, temperature = ranker.likeliest(scores, 1), 1.0
+            ranked, temperature = logits_ops.top_k_logprobs(scores, 1), 1.0
         ((best, best_logprob),) = ranked
         index = best
         if options.samples:
-            noisy = ranker.perturbed(scores, temperature, options.seed, self._length, token_ids)
-            index = ranker.likeliest(noisy, 1)[0][0]
+            noisy = logits_ops.add_gumbel_noise(
+                scores, temperature, options.seed, self._length, token_ids
+            )
+            index = logits_ops.top_k_logprobs(noisy, 1)[0][0]
 
         def described(index: int) -> tuple[int, float]:
             logprob = best_logprob
@@ -113,22 +115,20 @@ class Sampler:
             # Rounded as the protocol rounds it, so that every caller sees one value.
             return index if token_ids is None else int(token_ids[index]), c_float(logprob).value
 
-        top = ranker.likeliest(scores, self._top_n, temperature) if self._top_n else []
+        top = logits_ops.top_k_logprobs(scores, self._top_n, temperature) if self._top_n else []
         return Choice(*described(index), [described(each) for each, _ in top])
 
     def _penalised(self, logits: Tensor) -> Tensor:
         options = self._options
-        if options.repetition_penalty != 1 or options.frequency_penalty:
+        if options.repetition_penalty != 1 or options.tgi_frequency_penalty:
             ids, counts = _as_tensors(self._counts)
             seen, penalty = logits[ids], options.repetition_penalty
             seen = torch.where(seen < 0, seen * penalty, seen / penalty)
-            seen -= options.frequency_penalty * counts / self._length
+            seen -= options.tgi_frequency_penalty * counts / self._length
             logits = logits.index_put((ids,), seen)
-        if self._answer_counts and (
-            options.answer_count_penalty or options.answer_presence_penalty
-        ):
+        if self._answer_counts and (options.frequency_penalty or options.presence_penalty):
             ids, counts = _as_tensors(self._answer_counts)
-            penalties = options.answer_count_penalty * counts + options.answer_presence_penalty
+            penalties = options.frequency_penalty * counts + options.presence_penalty
             logits = logits.index_put((ids,), logits[ids] - penalties)
         return logits
 
@@ -150,7 +150,7 @@ def _as_tensors(counts: Counter[int]) -> tuple[Tensor, Tensor]:
     return torch.tensor(list(counts)), torch.tensor(list(counts.values()), dtype=torch.float32)
 
 
-def _narrowed(scores: Tensor, options: SamplingOptions) -> tuple[Tensor, Tensor]:
+def _narrowed(scores: Tensor, options: SamplingParams) -> tuple[Tensor, Tensor]:
     """The ids and scores of the tokens that min-p, top-k, top-p and typical-p leave, in turn."""
     token_ids = torch.arange(len(scores))
     for applies, keep, setting in (

@@ -7,7 +7,7 @@ from tgi_eagle.core.pages import PagePool
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.prefix_cache import PrefixCache
 from tgi_eagle.engine.sequence import Sequence
-from tgi_eagle.engine.statistics import Statistics
+from tgi_eagle.engine.statistics import EngineStats
 
 
 class Work(NamedTuple):
@@ -18,7 +18,7 @@ class Work(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, lookahead: Callable[[int], int], statistics: Statistics
+        self, pool: PagePool, lookahead: Callable[[int], int], statistics: EngineStats
     ) -> None:
         self.prefixes = PrefixCache(pool)
         self._pool = pool

@@ -9,10 +9,10 @@ from torch import Tensor
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.pages import PageTable
-from tgi_eagle.engine.detokenizer import TextStream, Vocabulary
+from tgi_eagle.engine.detokenizer import IncrementalDetokenizer, Vocabulary
 from tgi_eagle.engine.request import FinishReason, Request, SpeculationStats, Token
 from tgi_eagle.engine.sampling import Choice, MinTokens, Sampler
-from tgi_eagle.speculate.drafter import Context, Noise
+from tgi_eagle.speculate.drafter import Noise, SequenceData
 
 _arrivals = count()
 
@@ -31,7 +31,9 @@ class Sequence:
         self.draft_nodes = draft_nodes
         self.arrival = next(_arrivals)
         noise = Noise(sampling.seed, sampling.temperature) if sampling.samples else None
-        self.context = Context(prompt, list(prompt.tokens), PageTable(backend.page_size), noise)
+        self.context = SequenceData(
+            prompt, list(prompt.tokens), PageTable(backend.page_size), noise
+        )
         self.cached = 0  # leading tokens whose keys and values the target holds
         self.page_keys: list[bytes] = []  # for the prefix cache
         self.published_pages = 0
@@ -49,10 +51,10 @@ class Sequence:
             prompt.tokens,
             request.top_n_tokens,
             request.grammar,
-            backend.ranker,
+            backend.logits_ops,
             MinTokens(request.min_tokens, eos_token_ids | request.stop_token_ids),
         )
-        self._stream = TextStream(vocabulary, prompt.tokens)
+        self._stream = IncrementalDetokenizer(vocabulary, prompt.tokens)
 
     @property
     def uncached(self) -> int:

@@ -11,7 +11,7 @@ from tgi_eagle.layers.decoder import DecoderOutput
 from tgi_eagle.loading.target import Target
 
 
-def fresh_tables(lengths: Sequence[int], page_size: int) -> tuple[list[PageTable], int]:
+def allocate_page_tables(lengths: Sequence[int], page_size: int) -> tuple[list[PageTable], int]:
     """Page tables for sequences of these lengths, and the slots that a cache needs for them."""
     pool = PagePool(sum(-(-length // page_size) for length in lengths), page_size)
     tables = [PageTable(page_size) for _ in lengths]
@@ -22,11 +22,11 @@ def fresh_tables(lengths: Sequence[int], page_size: int) -> tuple[list[PageTable
 
 @torch.no_grad()
 def hidden_states(
-    target: Target, texts: Sequence[Prompt], boundaries: Sequence[int]
+    target: Target, texts: Sequence[Prompt], aux_layer_ids: Sequence[int]
 ) -> list[DecoderOutput]:
     """One for each text, with a row for each of its tokens."""
     lengths = [len(text.tokens) for text in texts]
-    tables, slots = fresh_tables(lengths, target.backend.page_size)
+    tables, slots = allocate_page_tables(lengths, target.backend.page_size)
     builder = StepBuilder()
     for text, table in zip(texts, tables, strict=True):
         builder.add_chain(table, text.rotary, 0, text.tokens, text.bidirectional)
@@ -35,5 +35,7 @@ def hidden_states(
     for text, rows in zip(texts, embeddings.split(lengths), strict=True):
         text.overlay_images(rows, 0)
     with target.backend.stepping():
-        output = target.decoder(embeddings, step, target.decoder.create_cache(slots), boundaries)
+        output = target.decoder(
+            embeddings, step, target.decoder.create_kv_cache(slots), aux_layer_ids
+        )
     return list(map(DecoderOutput, output.hidden.split(lengths), output.aux.split(lengths)))

@@ -31,7 +31,7 @@ class TreeCounts:
 
 
 @dataclass
-class Statistics:
+class EngineStats:
     image_trees: TreeCounts = field(default_factory=TreeCounts)  # of prompts with an image
     text_trees: TreeCounts = field(default_factory=TreeCounts)
     prompt_tokens: int = 0
@@ -46,4 +46,4 @@ class Statistics:
     verifying_seconds: float = 0.0
 
     def reset(self) -> None:
-        vars(self).update(vars(Statistics()))
+        vars(self).update(vars(EngineStats()))

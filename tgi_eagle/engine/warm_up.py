@@ -13,7 +13,7 @@ from tgi_eagle.core.errors import RequestError, SetupError
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.step import StepBuilder
 from tgi_eagle.engine.engine import Engine
-from tgi_eagle.engine.request import Request, SamplingOptions
+from tgi_eagle.engine.request import Request, SamplingParams
 from tgi_eagle.inputs.prompt import Prompt, linear_layout
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.costs import SIZES, StepCosts
@@ -39,7 +39,11 @@ def fill_memory(engine: Engine, prefill_tokens: int) -> None:
     _, scratch = target.decoder.memory()
     engine.resize(replace(limits, cache_tokens=1))
     free, _ = target.decoder.memory()
-    images = target.prompter.image_cache.capacity_bytes if target.prompter.takes_images else 0
+    images = (
+        target.input_processor.image_cache.capacity_bytes
+        if target.input_processor.takes_images
+        else 0
+    )
     # A prompt's last chunk copies a layer's keys and values for the whole context, maybe twice.
     gathered = (
         2
@@ -62,17 +66,17 @@ def fill_memory(engine: Engine, prefill_tokens: int) -> None:
 
 
 def _run_largest_step(engine: Engine, prompt_tokens: int) -> None:
-    target, sampling = engine.target, SamplingOptions(top_p=0.9, typical_p=0.9)
+    target, sampling = engine.target, SamplingParams(top_p=0.9, typical_p=0.9)
     sequence = engine.admit(Request(Prompt([0] * prompt_tokens), 4, sampling, ignore_eos=True))
     engine.finish([sequence])
     if sequence.error:
         raise SetupError(f"warm-up failed: {sequence.error}; lower --max-batch-prefill-tokens")
     with torch.inference_mode():
         engine.head.logits(target.decoder.embed(target.backend.indices([0] * _PROBE_LOGITS)))
-    if target.prompter.takes_images:
+    if target.input_processor.takes_images:
         Image.new("RGB", (_PROBE_EDGE, _PROBE_EDGE)).save(file := io.BytesIO(), "PNG")
         with suppress(RequestError, torch.OutOfMemoryError):
-            target.prompter.prepare_image(file.getvalue(), "a blank image").features()
+            target.input_processor.prepare_image(file.getvalue(), "a blank image").features()
     engine.forget_prompts()
     engine.statistics.reset()
 
@@ -81,7 +85,7 @@ def _run_largest_step(engine: Engine, prompt_tokens: int) -> None:
 def time_steps(target: Target) -> StepCosts:
     backend, decoder, spec = target.backend, target.decoder, target.spec
     table = PageTable(backend.page_size, list(range(-(-_MOST_TIMED_ROWS // backend.page_size))))
-    cache = decoder.create_cache(len(table.pages) * backend.page_size)
+    cache = decoder.create_kv_cache(len(table.pages) * backend.page_size)
 
     def timed(rows: int) -> float:
         builder = StepBuilder()

@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 
-from tgi_eagle.inputs.prompt import PromptImage
+from tgi_eagle.inputs.prompt import ImageItem
 
 
 class ImageCache:
@@ -13,7 +13,7 @@ class ImageCache:
 
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
-        self._images: OrderedDict[bytes, PromptImage] = OrderedDict()  # the newest last
+        self._images: OrderedDict[bytes, ImageItem] = OrderedDict()  # the newest last
         self._lock = threading.Lock()
 
     @property
@@ -21,7 +21,7 @@ class ImageCache:
         with self._lock:
             return sum(image.size_bytes for image in self._images.values())
 
-    def get(self, content: bytes, prepare: Callable[[], PromptImage]) -> PromptImage:
+    def get(self, content: bytes, prepare: Callable[[], ImageItem]) -> ImageItem:
         digest = hashlib.sha256(content).digest()
         with self._lock:
             image = self._images.get(digest)
@@ -34,7 +34,7 @@ class ImageCache:
         with self._lock:
             self._images.clear()
 
-    def _remember(self, image: PromptImage) -> PromptImage:
+    def _remember(self, image: ImageItem) -> ImageItem:
         with self._lock:
             image = self._images.setdefault(image.digest, image)
             self._images.move_to_end(image.digest)

@@ -11,7 +11,7 @@ from tgi_eagle.inputs.chat import Message
 from tgi_eagle.inputs.chat_template import TEXT_ONLY, ChatTemplate
 from tgi_eagle.inputs.image_cache import ImageCache
 from tgi_eagle.inputs.images import decode_image
-from tgi_eagle.inputs.prompt import PlacedImage, Prompt, PromptImage
+from tgi_eagle.inputs.prompt import ImageItem, PlacedImage, Prompt
 from tgi_eagle.inputs.text_encoder import MAX_CHARACTERS, TextEncoder
 from tgi_eagle.inputs.vision import ImageProcessor
 from tgi_eagle.layers.spec import DecoderSpec
@@ -20,7 +20,7 @@ from tgi_eagle.layers.spec import DecoderSpec
 MAX_IMAGES = 64
 
 
-class Prompter:
+class InputProcessor:
     def __init__(
         self,
         spec: DecoderSpec,
@@ -39,7 +39,7 @@ class Prompter:
     def takes_images(self) -> bool:
         return self._vision is not None
 
-    def prepare_image(self, data: bytes, label: str) -> PromptImage:
+    def prepare_image(self, data: bytes, label: str) -> ImageItem:
         vision = self._require_vision()
         try:
             return self.image_cache.get(
@@ -54,7 +54,7 @@ class Prompter:
 
     def encode(
         self,
-        parts: Sequence[str | bytes | PromptImage],
+        parts: Sequence[str | bytes | ImageItem],
         add_special_tokens: bool,
         truncate: int | None = None,
         max_tokens: int | None = None,
@@ -67,7 +67,7 @@ class Prompter:
             raise RequestError(f"the request exceeds the limit of {MAX_IMAGES} images")
         if sum(len(part) for part in parts if isinstance(part, str)) > MAX_CHARACTERS:
             raise RequestError(f"the prompt exceeds the limit of {MAX_CHARACTERS:,} characters")
-        images: list[PromptImage] = []
+        images: list[ImageItem] = []
         pieces = [""]  # tokenized apart from each other
         for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
             if is_text:
@@ -116,7 +116,7 @@ class Prompter:
         """The runs of these placeholders whose rows all see each other."""
         return _runs(positions) if self._vision and self._vision.bidirectional else []
 
-    def _next_image(self, image: bytes | PromptImage, earlier: list[PromptImage]) -> PromptImage:
+    def _next_image(self, image: bytes | ImageItem, earlier: list[ImageItem]) -> ImageItem:
         if isinstance(image, bytes):
             image = self.prepare_image(image, f"image {len(earlier) + 1}")
         placeholder, context = self._require_vision().placeholder, self._spec.max_positions
@@ -136,7 +136,7 @@ class Prompter:
         head, tail = self._vision.placeholder[0], self._vision.placeholder[1:]
         return re.split(f"(?<={re.escape(head)})(?={re.escape(tail)})", text)
 
-    def _place(self, tokens: list[int], images: list[PromptImage]) -> Prompt:
+    def _place(self, tokens: list[int], images: list[ImageItem]) -> Prompt:
         vision = self._require_vision()
         free = [i for i, token in enumerate(tokens) if token == vision.placeholder_id]
         placed: list[PlacedImage] = []

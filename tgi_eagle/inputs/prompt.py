@@ -15,7 +15,7 @@ def linear_layout(position: int) -> RotaryPosition:
     return position, position, position
 
 
-class PromptImage:
+class ImageItem:
     """A preprocessed image. Several prompts may share one, and then it is encoded once."""
 
     def __init__(
@@ -57,7 +57,7 @@ class PromptImage:
 
 @dataclass(frozen=True)
 class PlacedImage:
-    image: PromptImage
+    image: ImageItem
     positions: list[int]  # logical positions of its placeholders, ascending
 
     def between(self, start: int, stop: int) -> slice:

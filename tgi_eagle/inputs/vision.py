@@ -6,7 +6,7 @@ from typing import ClassVar
 from PIL import Image
 
 from tgi_eagle.core.step import RotaryLayout
-from tgi_eagle.inputs.prompt import PlacedImage, PromptImage, linear_layout
+from tgi_eagle.inputs.prompt import ImageItem, PlacedImage, linear_layout
 
 
 class ImageProcessor(ABC):
@@ -20,7 +20,7 @@ class ImageProcessor(ABC):
         """The image processor's first step, to the bit, without its four full-size copies."""
 
     @abstractmethod
-    def prepare(self, picture: Image.Image) -> PromptImage:
+    def prepare(self, picture: Image.Image) -> ImageItem:
         """Runs the processor's other steps. The tower runs when the features are first needed."""
 
     def rotary_layout(self, images: list[PlacedImage]) -> RotaryLayout:

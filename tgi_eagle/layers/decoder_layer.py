@@ -17,9 +17,9 @@ from tgi_eagle.backends.base import (
     Projection,
     Rotation,
 )
-from tgi_eagle.core.group import Group
-from tgi_eagle.layers.lora import Adapter, Dense, Piece
-from tgi_eagle.layers.partition import Slices, channels
+from tgi_eagle.core.group import ProcessGroup
+from tgi_eagle.layers.lora import Adapter, LoraLinear, WeightShard
+from tgi_eagle.layers.partition import TpPartition, channels
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.layers.weights import Weights
 
@@ -27,56 +27,56 @@ _ALL = slice(None)
 
 
 @dataclass(frozen=True)
-class Materials:
+class LayerLoader:
     """What a rank builds its slice of the decoder from."""
 
     spec: DecoderSpec
     weights: Weights
     backend: Backend
-    group: Group
+    group: ProcessGroup
     adapters: Sequence[Adapter] = ()
 
     @property
-    def slices(self) -> Slices:
-        return Slices.of(self.spec, self.group.rank, self.group.size)
+    def partition(self) -> TpPartition:
+        return TpPartition.of(self.spec, self.group.rank, self.group.size)
 
     def norm(self, name: str, width: int) -> Norm:
         weight = self.weights.get(f"{name}.weight", width).float() + self.spec.norm_offset
         return Norm(weight.to(self.backend.device), self.spec.norm_eps)
 
-    def some_outputs(self, name: str, outputs: int, own: slice, bias: bool) -> Piece:
+    def column_parallel(self, name: str, outputs: int, own: slice, bias: bool) -> WeightShard:
         weight = self.weights.get(f"{name}.weight", outputs, self.spec.hidden_size, part=(own,))
         offsets = self.weights.get(f"{name}.bias", outputs, part=(own,)) if bias else None
-        return Piece(name, (own, _ALL), Projection(weight, offsets))
+        return WeightShard(name, (own, _ALL), Projection(weight, offsets))
 
-    def some_inputs(self, name: str, inputs: int, own: slice, bias: bool) -> Piece:
+    def row_parallel(self, name: str, inputs: int, own: slice, bias: bool) -> WeightShard:
         """The ranks' results are added up, so only the first has the bias."""
         outputs = self.spec.hidden_size
         weight = self.weights.get(f"{name}.weight", outputs, inputs, part=(_ALL, own))
         offsets = (
             self.weights.get(f"{name}.bias", outputs) if bias and not self.group.rank else None
         )
-        return Piece(name, (_ALL, own), Projection(weight, offsets))
+        return WeightShard(name, (_ALL, own), Projection(weight, offsets))
 
-    def dense(self, *pieces: Piece, gated: bool = False) -> Dense:
+    def dense(self, *shards: WeightShard, gated: bool = False) -> LoraLinear:
         def prepare(parts: list[Projection]) -> Linear:
             if gated:
                 return self.backend.gated_linear(parts[0], parts[1], self.spec.activation)
             return self.backend.linear(Projection.stacked(parts))
 
-        return Dense(pieces, self.adapters, self.backend, prepare)
+        return LoraLinear(shards, self.adapters, self.backend, prepare)
 
 
-class Block:
-    def __init__(self, materials: Materials, index: int) -> None:
-        spec, own, name = materials.spec, materials.slices, f"model.layers.{index}"
+class DecoderLayer:
+    def __init__(self, loader: LayerLoader, index: int) -> None:
+        spec, own, name = loader.spec, loader.partition, f"model.layers.{index}"
 
         def norm(part: str, width: int = spec.hidden_size) -> Norm:
-            return materials.norm(f"{name}.{part}", width)
+            return loader.norm(f"{name}.{part}", width)
 
         self.rotary = spec.layers[index].rotary
         self._index = index
-        self._backend, self._group = materials.backend, materials.group
+        self._backend, self._group = loader.backend, loader.group
         self._attention_spec = AttentionSpec(
             len(own.heads),
             len(own.kv_heads),
@@ -89,7 +89,7 @@ class Block:
         queries = (spec.heads * spec.head_dim, channels(own.heads, spec.head_dim))
         keys = (spec.kv_heads * spec.head_dim, channels(own.kv_heads, spec.head_dim))
         inner = (spec.intermediate_size, channels(own.inner))
-        dense, outputs, inputs = materials.dense, materials.some_outputs, materials.some_inputs
+        dense, outputs, inputs = loader.dense, loader.column_parallel, loader.row_parallel
         self._qkv = dense(
             *(
                 outputs(f"{name}.self_attn.{part}_proj", *size, spec.qkv_bias)
@@ -133,13 +133,18 @@ class Block:
         return self._add(hidden, self._down, gated, adapters, self._mlp_output_norm)
 
     def _add(
-        self, hidden: Tensor, layer: Dense, rows: Tensor, adapters: Tensor | None, norm: Norm | None
+        self,
+        hidden: Tensor,
+        layer: LoraLinear,
+        rows: Tensor,
+        adapters: Tensor | None,
+        norm: Norm | None,
     ) -> Tensor:
         if norm is None and self._group.size == 1:
             return layer(rows, adapters, None, hidden)
         result = layer(rows, adapters)
-        if self._backend.is_exact:  # an all-reduce adds in an order that depends on the row
-            result = reduce(torch.add, self._group.collect(result))
+        if self._backend.batch_invariant:  # an all-reduce adds in an order that depends on the row
+            result = reduce(torch.add, self._group.all_gather(result))
         else:
-            result = self._group.add_up(result)
+            result = self._group.all_reduce(result)
         return hidden + result if norm is None else self._backend.rms_norm(result, norm, hidden)

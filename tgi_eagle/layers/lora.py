@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_eagle.backends.base import Backend, Linear, Norm, Projection
-from tgi_eagle.layers.weights import Part
+from tgi_eagle.layers.weights import TensorSlice
 
 _ALIGNMENT = 8  # of a matrix's width, for a GPU's tensor cores
 
@@ -29,20 +29,20 @@ class Adapter:
     updates: Mapping[str, LowRank]  # by the name of the layer
 
 
-class Piece(NamedTuple):
+class WeightShard(NamedTuple):
     """The part of a stored linear layer that this rank holds."""
 
     name: str
-    part: Part  # of its outputs and of its inputs
+    part: TensorSlice  # of its outputs and of its inputs
     projection: Projection
 
 
-class Dense:
+class LoraLinear:
     """A linear layer, made of one or several stored ones with the same input."""
 
     def __init__(
         self,
-        pieces: Sequence[Piece],
+        shards: Sequence[WeightShard],
         adapters: Sequence[Adapter],
         backend: Backend,
         prepare: Callable[[list[Projection]], Linear],
@@ -50,11 +50,11 @@ class Dense:
         """Adapters are numbered from 1."""
         self._backend = backend
         self._down: Linear | None = None
-        projections = [piece.projection for piece in pieces]
+        projections = [shard.projection for shard in shards]
         terms = [
             (number, index, term)
             for number, adapter in enumerate(adapters, 1)
-            for index, (name, (outputs, inputs), (weight, _)) in enumerate(pieces)
+            for index, (name, (outputs, inputs), (weight, _)) in enumerate(shards)
             if (update := adapter.updates.get(name))
             for term in _terms(LowRank(update.down[:, inputs], update.up[outputs]), weight, backend)
         ]

@@ -13,14 +13,14 @@ def _share(whole: range, index: int, count: int) -> range:
 
 
 @dataclass(frozen=True)
-class Slices:
+class TpPartition:
     heads: range
     kv_heads: range
     inner: range  # of the MLP
     vocabulary: range
 
     @classmethod
-    def of(cls, spec: DecoderSpec, rank: int, ranks: int) -> "Slices":
+    def of(cls, spec: DecoderSpec, rank: int, ranks: int) -> "TpPartition":
         if ranks > spec.heads:
             raise SetupError(
                 f"--num-shard {ranks} exceeds the model's {spec.heads} attention heads"

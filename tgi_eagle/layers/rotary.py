@@ -40,9 +40,9 @@ class Rotary:
         # [cos or sin, positions, head_dim / 2]
         self._table: NDArray[np.float32] = np.empty((2, 0, len(frequencies)), np.float32)
 
-    def __call__(self, positions: Tensor, is_exact: bool = False) -> Rotation:
+    def __call__(self, positions: Tensor, batch_invariant: bool = False) -> Rotation:
         """The angles for `positions` `[3, rows]`. Exact ones come from a table, on the CPU."""
-        if not is_exact:
+        if not batch_invariant:
             if self._frequencies.device != positions.device:
                 self._frequencies = self._frequencies.to(positions.device)
                 self._axes = self._axes.to(positions.device)

@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from tgi_eagle.backends.base import Projection
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.kv_cache import CacheShape, KVCache
+from tgi_eagle.core.kv_cache import KVCache, KVCacheShape
 from tgi_eagle.core.step import Step
-from tgi_eagle.layers.decoder_layer import Block, Materials
-from tgi_eagle.layers.partition import Slices, channels
+from tgi_eagle.layers.decoder_layer import DecoderLayer, LayerLoader
+from tgi_eagle.layers.partition import TpPartition, channels
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.layers.weights import Weights
 
@@ -24,17 +24,17 @@ def head_name(spec: DecoderSpec, weights: Weights) -> str:
     return EMBEDDINGS if spec.tied_head and "lm_head.weight" not in weights else "lm_head.weight"
 
 
-class Stack:
-    def __init__(self, materials: Materials, cache_dtype: torch.dtype | None = None) -> None:
-        spec, weights, own = materials.spec, materials.weights, materials.slices
-        self.spec, self.backend, self.group = spec, materials.backend, materials.group
-        self.final_norm = materials.norm("model.norm", spec.hidden_size)
-        self._blocks = [Block(materials, index) for index in range(len(spec.layers))]
-        self._has_adapters = bool(materials.adapters)
+class DecoderStack:
+    def __init__(self, loader: LayerLoader, cache_dtype: torch.dtype | None = None) -> None:
+        spec, weights, own = loader.spec, loader.weights, loader.partition
+        self.spec, self.backend, self.group = spec, loader.backend, loader.group
+        self.final_norm = loader.norm("model.norm", spec.hidden_size)
+        self._blocks = [DecoderLayer(loader, index) for index in range(len(spec.layers))]
+        self._has_adapters = bool(loader.adapters)
         self._rotaries = list(dict.fromkeys(block.rotary for block in self._blocks))
         self._rotations = [self._rotaries.index(block.rotary) for block in self._blocks]
         self._fused = None
-        if self.group.size == 1 and not materials.adapters:
+        if self.group.size == 1 and not loader.adapters:
             pairs = zip(self._blocks, self._rotations, strict=True)
             self._fused = self.backend.fuse([b.parts._replace(rotation=r) for b, r in pairs])
         shape, part = (spec.vocab_size, spec.hidden_size), (channels(own.vocabulary),)
@@ -42,47 +42,51 @@ class Stack:
             Projection(weights.get(head_name(spec, weights), *shape, part=part))
         )
         ranks = range(self.group.size)
-        self._vocabulary_shares = [len(Slices.of(spec, r, len(ranks)).vocabulary) for r in ranks]
+        self._vocabulary_shares = [
+            len(TpPartition.of(spec, r, len(ranks)).vocabulary) for r in ranks
+        ]
 
-        self._cache_shape = CacheShape(len(spec.layers), len(own.kv_heads), spec.head_dim)
+        self._cache_shape = KVCacheShape(len(spec.layers), len(own.kv_heads), spec.head_dim)
         self._cache_dtype = cache_dtype or self.backend.dtype
         self._cache_scales = _cache_scales(spec, weights) if cache_dtype else None
         self.slot_bytes = self._cache_shape.slot_elements * self._cache_dtype.itemsize
         # One function for each set of boundaries, since a backend knows a pass by its identity.
-        self._pass = cache(lambda boundaries: partial(self._run, boundaries))
+        self._pass = cache(lambda aux_layer_ids: partial(self._run, aux_layer_ids))
 
-    def create_cache(self, slots: int) -> KVCache:
+    def create_kv_cache(self, slots: int) -> KVCache:
         device = self.backend.device
         return KVCache(self._cache_shape, slots, device, self._cache_dtype, self._cache_scales)
 
     def run(
-        self, embeddings: Tensor, step: Step, cache: KVCache, boundaries: Sequence[int]
+        self, embeddings: Tensor, step: Step, cache: KVCache, aux_layer_ids: Sequence[int]
     ) -> tuple[Tensor, ...]:
-        """The last state, and those at `boundaries` side by side."""
-        return self.backend.run(self._pass(tuple(boundaries)), step, cache, embeddings)
+        """The last state, and those at `aux_layer_ids` side by side."""
+        return self.backend.run(self._pass(tuple(aux_layer_ids)), step, cache, embeddings)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """`[rows, hidden_size]`, before the final norm, to `[rows, vocab_size]`."""
         own, shares = self._head(hidden, self.final_norm), self._vocabulary_shares
         if self.group.size == 1:
             return own
-        parts = self.group.collect(functional.pad(own, (0, shares[0] - own.shape[1])))
+        parts = self.group.all_gather(functional.pad(own, (0, shares[0] - own.shape[1])))
         return torch.cat([part[:, :size] for part, size in zip(parts, shares, strict=True)], dim=1)
 
     def _run(
-        self, boundaries: tuple[int, ...], step: Step, cache: KVCache, hidden: Tensor
+        self, aux_layer_ids: tuple[int, ...], step: Step, cache: KVCache, hidden: Tensor
     ) -> tuple[Tensor, ...]:
         attention = self.backend.attention(step, cache)
-        rotations = [each(step.rotary_positions, self.backend.is_exact) for each in self._rotaries]
+        rotations = [
+            each(step.rotary_positions, self.backend.batch_invariant) for each in self._rotaries
+        ]
         if self._fused is not None:
-            return self._fused(hidden, attention, rotations, boundaries)
+            return self._fused(hidden, attention, rotations, aux_layer_ids)
         adapters = step.adapters[step.owners] if self._has_adapters else None
         tapped = {0: hidden}
         for index, block in enumerate(self._blocks):
             hidden = block(hidden, attention, rotations[self._rotations[index]], adapters)
-            if index + 1 in boundaries:
+            if index + 1 in aux_layer_ids:
                 tapped[index + 1] = hidden
-        return hidden, torch.cat([tapped[b] for b in boundaries] or [hidden[:, :0]], dim=1)
+        return hidden, torch.cat([tapped[b] for b in aux_layer_ids] or [hidden[:, :0]], dim=1)
 
 
 def _cache_scales(spec: DecoderSpec, weights: Weights) -> list[tuple[float, float]]:

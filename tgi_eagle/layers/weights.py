@@ -8,12 +8,12 @@ from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError
 
-Part = tuple[slice, ...]  # of a tensor; empty for all of it
+TensorSlice = tuple[slice, ...]  # of a tensor; empty for all of it
 
 
 class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
-    read: Callable[[Part], Tensor]
+    read: Callable[[TensorSlice], Tensor]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self.stored
 
-    def get(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+    def get(self, name: str, *shape: int, part: TensorSlice = ()) -> Tensor:
         """`shape` is that of the whole tensor, of which only `part` is read."""
         if name not in self:
             raise SetupError(f"{self.source}: the tensor {name} is missing")

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError, one_line
-from tgi_eagle.layers.weights import Part, StoredTensor, Weights
+from tgi_eagle.layers.weights import StoredTensor, TensorSlice, Weights
 
 _WEIGHTS = "model.safetensors"
 SETTINGS_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
@@ -161,7 +161,7 @@ def renamed(name: str, renames: Mapping[str, str]) -> str:
     return name
 
 
-def _read(path: Path, name: str, dtype: torch.dtype | None, part: Part) -> Tensor:
+def _read(path: Path, name: str, dtype: torch.dtype | None, part: TensorSlice) -> Tensor:
     # A copy, and a mapping for each tensor, so the file's pages don't stay resident beside ours.
     with safe_open(path, "pt") as file:
         tensor: Tensor = file.get_slice(name)[part] if part else file.get_tensor(name)

@@ -52,13 +52,13 @@ def open_model(
 ) -> StoredModel:
     """`dtype` is the precision that weights are rounded to; by default, the checkpoint's."""
     # The settings come first, so that a model we cannot serve is refused before its download.
-    shim, config, spec = _describe(Checkpoint.locate(model_id, revision, SETTINGS_FILES))
+    shim, config, spec = _read_config(Checkpoint.locate(model_id, revision, SETTINGS_FILES))
     checkpoint = Checkpoint.locate(model_id, revision, SETTINGS_FILES + WEIGHT_FILES)
     weights = checkpoint.weights(shim.renames, dtype)
     return StoredModel(model_id, checkpoint, shim, config, spec, weights)
 
 
-def _describe(checkpoint: Checkpoint) -> tuple[Shim, Any, DecoderSpec]:
+def _read_config(checkpoint: Checkpoint) -> tuple[Shim, Any, DecoderSpec]:
     if checkpoint.has("adapter_config.json") and not checkpoint.has("config.json"):
         raise SetupError(f"{checkpoint.folder} holds a LoRA adapter; give it as --lora-adapters")
     path, settings = checkpoint.require("config.json"), checkpoint.read_json("config.json")
@@ -71,7 +71,7 @@ def _describe(checkpoint: Checkpoint) -> tuple[Shim, Any, DecoderSpec]:
         raise SetupError(f"{path}: quantization_config: quantised weights are not supported")
     try:
         config = AutoConfig.from_pretrained(checkpoint.folder)
-        return SHIMS[model_type], config, SHIMS[model_type].describe_decoder(config)
+        return SHIMS[model_type], config, SHIMS[model_type].decoder_spec(config)
     except Exception as error:  # transformers' validators have no common base class
         checkpoint.check_for_transformers("config.json")
         raise SetupError(f"{path}: {one_line(error)}") from error

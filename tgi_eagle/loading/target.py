@@ -9,20 +9,20 @@ from transformers import AutoTokenizer
 
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.errors import SetupError, one_line
-from tgi_eagle.core.group import ALONE, Group
+from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.core.kv_cache import FP8_DTYPES
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.inputs.image_cache import ImageCache
-from tgi_eagle.inputs.processor import Prompter
+from tgi_eagle.inputs.processor import InputProcessor
 from tgi_eagle.layers.decoder import Decoder
-from tgi_eagle.layers.decoder_layer import Materials
-from tgi_eagle.layers.stack import Stack
+from tgi_eagle.layers.decoder_layer import LayerLoader
+from tgi_eagle.layers.stack import DecoderStack
 from tgi_eagle.loading.adapters import load_adapter, locate_adapters
 from tgi_eagle.loading.checkpoint import Checkpoint
 from tgi_eagle.loading.generation_config import read_eos_token_ids, read_generation_config
 from tgi_eagle.loading.stored import StoredModel, open_model
 from tgi_eagle.loading.template_file import check_chat_template, read_chat_template
-from tgi_eagle.shims.base import VisionParts
+from tgi_eagle.shims.base import VisionLoader
 
 _DTYPES = {
     None: None,
@@ -35,7 +35,7 @@ _DTYPES = {
 @dataclass(frozen=True)
 class Target(StoredModel):
     decoder: Decoder
-    prompter: Prompter
+    input_processor: InputProcessor
     tokenizer: Any
     eos_token_ids: frozenset[int]
     generation_config: dict[str, Any]  # what generation_config.json holds, if there is one
@@ -48,28 +48,34 @@ class Target(StoredModel):
 
 
 def load_stack(
-    options: ModelOptions, backend: Backend, group: Group = ALONE
-) -> tuple[StoredModel, Stack, tuple[str, ...]]:
+    options: ModelOptions, backend: Backend, group: ProcessGroup = SINGLE_PROCESS
+) -> tuple[StoredModel, DecoderStack, tuple[str, ...]]:
     """What every rank loads: its slice of the decoder, and the adapters, whose names come last."""
-    if options.dtype not in _DTYPES or (options.dtype == "float16" and not backend.runs_ahead):
+    if options.dtype not in _DTYPES or (options.dtype == "float16" and not backend.is_async):
         raise SetupError(f"--dtype {options.dtype} is not for a CPU; choose bfloat16 or float32")
     if options.kv_cache_dtype not in (None, *FP8_DTYPES):
         raise SetupError(f"--kv-cache-dtype must be {' or '.join(FP8_DTYPES)}")
-    if options.kv_cache_dtype and backend.is_exact:
+    if options.kv_cache_dtype and backend.batch_invariant:
         raise SetupError(f"--kv-cache-dtype is not for the {backend.name} backend")
     located = locate_adapters(options.lora_adapters)
     model = open_model(options.model_id, options.revision, _DTYPES[options.dtype])
     adapters = [load_adapter(name, checkpoint, model) for name, checkpoint in located.items()]
-    materials = Materials(model.spec, model.weights, backend, group, adapters)
+    loader = LayerLoader(model.spec, model.weights, backend, group, adapters)
     try:
-        return model, Stack(materials, FP8_DTYPES.get(options.kv_cache_dtype or "")), tuple(located)
+        return (
+            model,
+            DecoderStack(loader, FP8_DTYPES.get(options.kv_cache_dtype or "")),
+            tuple(located),
+        )
     except torch.OutOfMemoryError as error:
         raise SetupError(
             f"{options.model_id} does not fit on the GPU; raise --num-shard"
         ) from error
 
 
-def load_target(options: ModelOptions, backend: Backend, group: Group = ALONE) -> Target:
+def load_target(
+    options: ModelOptions, backend: Backend, group: ProcessGroup = SINGLE_PROCESS
+) -> Target:
     """What the first rank loads. It alone has the embeddings, vision tower and tokenizer."""
     model, stack, adapters = load_stack(options, backend, group)
     checkpoint, config, edge = model.checkpoint, model.config, options.max_image_edge
@@ -83,7 +89,7 @@ def load_target(options: ModelOptions, backend: Backend, group: Group = ALONE) -
     if model.shim.vision is not None:
         try:
             vision = model.shim.vision(
-                VisionParts(
+                VisionLoader(
                     image_processor=partial(_load_image_processor, checkpoint),
                     config=config,
                     tokenizer=tokenizer,
@@ -99,13 +105,13 @@ def load_target(options: ModelOptions, backend: Backend, group: Group = ALONE) -
             ) from error
     template_path, template = read_chat_template(checkpoint, tokenizer)
     images = ImageCache(options.image_cache_mib << 20)
-    prompter = Prompter(model.spec, tokenizer, template, vision, images)
+    input_processor = InputProcessor(model.spec, tokenizer, template, vision, images)
     if template is not None:
-        check_chat_template(prompter, template_path)
+        check_chat_template(input_processor, template_path)
     return Target(
         **vars(model),
         decoder=Decoder(stack, model.weights),
-        prompter=prompter,
+        input_processor=input_processor,
         tokenizer=tokenizer,
         eos_token_ids=read_eos_token_ids(checkpoint, config, tokenizer),
         generation_config=read_generation_config(checkpoint),

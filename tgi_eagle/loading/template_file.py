@@ -7,7 +7,7 @@ from typing import Any
 
 from tgi_eagle.core.errors import SetupError, TemplateError
 from tgi_eagle.inputs.chat import Message
-from tgi_eagle.inputs.processor import Prompter
+from tgi_eagle.inputs.processor import InputProcessor
 from tgi_eagle.loading.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -31,15 +31,17 @@ def read_chat_template(checkpoint: Checkpoint, tokenizer: Any) -> tuple[Path, st
     return checkpoint.folder / name, template and template.removeprefix("\ufeff")
 
 
-def check_chat_template(prompter: Prompter, path: Path) -> None:
+def check_chat_template(input_processor: InputProcessor, path: Path) -> None:
     """Or the server would start healthy, and then fail every chat."""
-    if re.search(r"[^-]%}(?!\n{0,2}\Z)\s+\Z", prompter.template.source):  # Jinja drops two newlines
+    if re.search(
+        r"[^-]%}(?!\n{0,2}\Z)\s+\Z", input_processor.template.source
+    ):  # Jinja drops two newlines
         logger.warning("%s ends with blank space, which will end every prompt; delete it", path)
-    text_problem = _template_problem(prompter, [_PROBE_TEXT])
-    if not prompter.takes_images:
+    text_problem = _template_problem(input_processor, [_PROBE_TEXT])
+    if not input_processor.takes_images:
         if text_problem:  # it may want a system message, and raw prompts need no template
             logger.warning("%s cannot render a plain chat: %s", path, text_problem)
-    elif problem := _template_problem(prompter, [b"a picture", _PROBE_TEXT]):
+    elif problem := _template_problem(input_processor, [b"a picture", _PROBE_TEXT]):
         message = (
             f"{path} cannot render a chat with a picture ({problem}). If it is a text-only "
             "template, save the original vision model's in this folder as chat_template.jinja"
@@ -49,9 +51,9 @@ def check_chat_template(prompter: Prompter, path: Path) -> None:
         logger.warning("%s", message)
 
 
-def _template_problem(prompter: Prompter, parts: list[str | bytes]) -> str | None:
+def _template_problem(input_processor: InputProcessor, parts: list[str | bytes]) -> str | None:
     try:
-        rendered = prompter.template.render([Message("user", parts)])
+        rendered = input_processor.template.render([Message("user", parts)])
     except TemplateError as error:
         return str(error)
     if not any(isinstance(part, str) and _PROBE_TEXT in part for part in rendered):

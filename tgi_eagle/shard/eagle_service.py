@@ -21,8 +21,6 @@ from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 from tgi_eagle.wire.transport import REVISION
 
-Context = grpc.ServicerContext
-
 
 class EagleService:
     def __init__(self, engine: Engine, reader: RequestReader, batches: Batches) -> None:
@@ -30,10 +28,12 @@ class EagleService:
         self._reader = reader
         self._batches = batches
         self._vocabulary = Vocabulary(engine.target.tokenizer)
-        self._checks: set[Context] = set()
+        self._checks: set[grpc.ServicerContext] = set()
         self._registry = engine_registry(engine)
 
-    def Check(self, request: eagle.CheckRequest, context: Context) -> eagle.CheckResponse:
+    def Check(
+        self, request: eagle.CheckRequest, context: grpc.ServicerContext
+    ) -> eagle.CheckResponse:
         message, reader = request.request, self._reader
         stopping = message.stopping_parameters
         fill = stopping.max_new_tokens == 0
@@ -53,7 +53,9 @@ class EagleService:
             response.prompt_text = self._vocabulary.decode(checked.prompt.tokens)
         return response
 
-    def Tokenize(self, request: v3.Request, context: Context) -> eagle.TokenizeResponse:
+    def Tokenize(
+        self, request: v3.Request, context: grpc.ServicerContext
+    ) -> eagle.TokenizeResponse:
         text = "".join(chunk.text for chunk in request.input_chunks.chunks) or request.inputs
         with self._checking(context):
             ids = self._reader.prompt(request).tokens
@@ -65,17 +67,21 @@ class EagleService:
         response.stops.extend(spans[:, 1].tolist())
         return response
 
-    def Metrics(self, request: eagle.MetricsRequest, context: Context) -> eagle.MetricsResponse:
+    def Metrics(
+        self, request: eagle.MetricsRequest, context: grpc.ServicerContext
+    ) -> eagle.MetricsResponse:
         return eagle.MetricsResponse(exposition=generate_latest(self._registry))
 
-    def Status(self, request: eagle.StatusRequest, context: Context) -> eagle.StatusResponse:
+    def Status(
+        self, request: eagle.StatusRequest, context: grpc.ServicerContext
+    ) -> eagle.StatusResponse:
         engine, target = self._engine, self._engine.target
         return eagle.StatusResponse(
             model_id=target.model_id,
             model_sha=target.checkpoint.commit or "",
-            takes_images=target.prompter.takes_images,
+            takes_images=target.input_processor.takes_images,
             max_images=MAX_IMAGES,
-            template_takes_tools=target.prompter.template.takes_tools,
+            template_takes_tools=target.input_processor.template.takes_tools,
             backend=target.backend.name,
             threads=target.backend.threads,
             speculate=engine.limits.speculate if engine.head.is_active else 0,
@@ -93,7 +99,7 @@ class EagleService:
         )
 
     @contextmanager
-    def _checking(self, context: Context) -> Iterator[None]:
+    def _checking(self, context: grpc.ServicerContext) -> Iterator[None]:
         self._checks.add(context)
         try:
             with cancellable(context.is_active):

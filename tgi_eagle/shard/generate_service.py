@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 _CLOSE_SECONDS = 5
 
 Result = TypeVar("Result")
-Context = grpc.ServicerContext
 
 
 class GenerateService:
@@ -48,19 +47,19 @@ class GenerateService:
     def close(self) -> None:
         if not self.breakdown.done():
             with suppress(RankLostError, TimeoutError):
-                self._engine_thread.submit(self._engine.target.decoder.dismiss).result(
+                self._engine_thread.submit(self._engine.target.decoder.shutdown).result(
                     _CLOSE_SECONDS
                 )
 
-    def Health(self, request: v3.HealthRequest, context: Context) -> v3.HealthResponse:
+    def Health(self, request: v3.HealthRequest, context: grpc.ServicerContext) -> v3.HealthResponse:
         if time.monotonic() - self._busy_since > self._max_step_seconds:
             context.abort(grpc.StatusCode.UNAVAILABLE, "a step is stuck")
         decoder = self._engine.target.decoder
         if decoder.group.size > 1 and self._busy_since == math.inf:
-            self._submit(decoder.roll_call)  # or an idle shard would never miss a rank
+            self._submit(decoder.ping)  # or an idle shard would never miss a rank
         return v3.HealthResponse()
 
-    def Info(self, request: v3.InfoRequest, context: Context) -> v3.InfoResponse:
+    def Info(self, request: v3.InfoRequest, context: grpc.ServicerContext) -> v3.InfoResponse:
         return v3.InfoResponse(
             requires_padding=False,
             dtype=str(self._engine.target.backend.dtype),
@@ -73,24 +72,26 @@ class GenerateService:
         )
 
     def ServiceDiscovery(
-        self, request: v3.ServiceDiscoveryRequest, context: Context
+        self, request: v3.ServiceDiscoveryRequest, context: grpc.ServicerContext
     ) -> v3.ServiceDiscoveryResponse:
         """Only the first rank takes calls, and it leads the others."""
         return v3.ServiceDiscoveryResponse(urls=[self._url])
 
-    def ClearCache(self, request: v3.ClearCacheRequest, context: Context) -> v3.ClearCacheResponse:
+    def ClearCache(
+        self, request: v3.ClearCacheRequest, context: grpc.ServicerContext
+    ) -> v3.ClearCacheResponse:
         batch_ids = [request.id] if request.HasField("id") else None
         self._in_turn(context, lambda: self.batches.clear(batch_ids))
         return v3.ClearCacheResponse()
 
     def FilterBatch(
-        self, request: v3.FilterBatchRequest, context: Context
+        self, request: v3.FilterBatchRequest, context: grpc.ServicerContext
     ) -> v3.FilterBatchResponse:
         batch_id, kept = request.batch_id, request.request_ids
         batch = self._in_turn(context, lambda: self.batches.keep(batch_id, kept))
         return v3.FilterBatchResponse(batch=batch)
 
-    def Warmup(self, request: v3.WarmupRequest, context: Context) -> v3.WarmupResponse:
+    def Warmup(self, request: v3.WarmupRequest, context: grpc.ServicerContext) -> v3.WarmupResponse:
         """The router's batch is not run: it has too small a picture to measure memory with."""
         budget = request.max_prefill_tokens or self._default_prefill_tokens
         self._in_turn(context, lambda: self._start_over(budget))
@@ -120,7 +121,9 @@ class GenerateService:
             max_total_tokens=total,
         )
 
-    def Prefill(self, request: v3.PrefillRequest, context: Context) -> v3.PrefillResponse:
+    def Prefill(
+        self, request: v3.PrefillRequest, context: grpc.ServicerContext
+    ) -> v3.PrefillResponse:
         started = time.perf_counter_ns()
         options = eagle.BatchOptions.FromString(_options_metadata(context) or b"").by_request
         arrivals = {
@@ -135,7 +138,7 @@ class GenerateService:
             **self._step(context, started, request.batch.id, running, arrivals)
         )
 
-    def Decode(self, request: v3.DecodeRequest, context: Context) -> v3.DecodeResponse:
+    def Decode(self, request: v3.DecodeRequest, context: grpc.ServicerContext) -> v3.DecodeResponse:
         started = time.perf_counter_ns()
         running = [batch.id for batch in request.batches]
         if not running:
@@ -166,7 +169,7 @@ class GenerateService:
 
     def _step(
         self,
-        context: Context,
+        context: grpc.ServicerContext,
         started: int,
         batch_id: int,
         running: list[int],
@@ -204,7 +207,7 @@ class GenerateService:
 
         return self._engine_thread.submit(watched)
 
-    def _in_turn(self, context: Context, work: Callable[[], Result]) -> Result:
+    def _in_turn(self, context: grpc.ServicerContext, work: Callable[[], Result]) -> Result:
         try:
             return self._submit(work).result()
         except (BatchError, SetupError) as error:
@@ -216,6 +219,6 @@ class GenerateService:
             context.abort(grpc.StatusCode.INTERNAL, one_line(error))
 
 
-def _options_metadata(context: Context) -> bytes | None:
+def _options_metadata(context: grpc.ServicerContext) -> bytes | None:
     value = dict(context.invocation_metadata()).get(OPTIONS_KEY)
     return value if isinstance(value, bytes) else None

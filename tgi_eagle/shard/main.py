@@ -15,7 +15,7 @@ from tgi_eagle.core.errors import one_line_errors
 from tgi_eagle.core.logs import LogLevel, configure_logging, set_log_level
 from tgi_eagle.core.memory import share_one_heap
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.engine.ranks import leading
+from tgi_eagle.engine.ranks import tensor_parallel_leader
 from tgi_eagle.wire.transport import Program
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def run_shard(
     from tgi_eagle.shard.server import marked_ready, serving
 
     options = resolved(options)
-    with leading(options, lambda rank: marked_ready(uds_path, rank)) as ranks:
+    with tensor_parallel_leader(options, lambda rank: marked_ready(uds_path, rank)) as ranks:
         engine = load_engine(options, ranks.shards)
         if metrics_address is not None:
             port = serve_metrics(engine, *metrics_address)

@@ -54,7 +54,7 @@ class _EngineCollector(Collector):
             ("verifying_seconds", "The part that went to the target", totals.verifying_seconds),
         ):
             yield CounterMetricFamily(f"tgi_eagle_{name}", meaning, count)
-        images = engine.target.prompter.image_cache
+        images = engine.target.input_processor.image_cache
         for name, meaning, level in (
             ("draft_active", "1 while a draft is at work", int(engine.head.drafter is not None)),
             ("cache_tokens", "The size of the cache", pool.capacity),

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.grammar import Constraint, GrammarCompiler, Notation
-from tgi_eagle.engine.request import Request, SamplingOptions, Watermark
+from tgi_eagle.engine.request import Request, SamplingParams, Watermark
 from tgi_eagle.inputs.chat import Message
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.wire import eagle_pb2 as eagle
@@ -22,7 +22,7 @@ class RequestReader:
         # What was agreed with the router at warm-up, which may be less than the engine can do.
         self.max_total_tokens = engine.limits.max_total_tokens
         self.max_input_tokens = self.max_total_tokens - 1
-        self._prompter = engine.target.prompter
+        self._input_processor = engine.target.input_processor
         self._vocab_size = engine.target.spec.vocab_size
         self._grammars = GrammarCompiler(engine.target)
         self._watermark = watermark
@@ -32,7 +32,7 @@ class RequestReader:
         chooser, stopping = message.parameters, message.stopping_parameters
         self._check_token_ids("logit_bias", options.logit_bias)
         self._check_token_ids("stop_token_ids", options.stop_token_ids)
-        sampling = SamplingOptions(
+        sampling = SamplingParams(
             do_sample=chooser.do_sample,
             seed=chooser.seed,
             temperature=chooser.temperature or 1.0,
@@ -40,16 +40,16 @@ class RequestReader:
             top_p=chooser.top_p or 1.0,
             typical_p=chooser.typical_p or 1.0,
             repetition_penalty=chooser.repetition_penalty or 1.0,
-            frequency_penalty=chooser.frequency_penalty,
-            answer_count_penalty=options.answer_count_penalty,
-            answer_presence_penalty=options.answer_presence_penalty,
+            tgi_frequency_penalty=chooser.frequency_penalty,
+            frequency_penalty=options.answer_count_penalty,
+            presence_penalty=options.answer_presence_penalty,
             watermark=self._watermark if chooser.watermark else None,
             min_p=options.min_p,
             logit_bias=dict(options.logit_bias),
         )
         token_ids = options.prompt_token_ids
         return Request(
-            self._prompter.from_token_ids(token_ids)
+            self._input_processor.from_token_ids(token_ids)
             if token_ids
             else self.prompt(message, self.max_input_tokens),
             max_new_tokens=stopping.max_new_tokens,
@@ -70,7 +70,7 @@ class RequestReader:
 
     def prompt(self, message: v3.Request, max_tokens: int | None = None) -> Prompt:
         parts = _parts(message.input_chunks) or [message.inputs]
-        return self._prompter.encode(
+        return self._input_processor.encode(
             parts, message.add_special_tokens, message.truncate or None, max_tokens
         )
 
@@ -79,7 +79,7 @@ class RequestReader:
             Message(m.role, _parts(m.content), json.loads(m.extra_json or "{}"))
             for m in check.messages
         ]
-        parts = self._prompter.template.render(
+        parts = self._input_processor.template.render(
             chat,
             json.loads(check.tools_json or "null"),
             open_answer=check.chat_ending == eagle.CHAT_ENDING_NEW_TURN,

@@ -16,7 +16,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 @dataclass(frozen=True)
-class VisionParts:
+class VisionLoader:
     """What a family's vision side is built from."""
 
     image_processor: Callable[[Any], Any]  # loads the checkpoint's, given its class
@@ -42,13 +42,13 @@ class VisionParts:
 class Vision(ImageProcessor):
     """A family's image processor and its vision encoder: the tower and the projector."""
 
-    def __init__(self, parts: VisionParts) -> None:
-        self.placeholder_id: int = parts.config.image_token_id
-        self.placeholder: str = parts.tokenizer.convert_ids_to_tokens(self.placeholder_id)
+    def __init__(self, loader: VisionLoader) -> None:
+        self.placeholder_id: int = loader.config.image_token_id
+        self.placeholder: str = loader.tokenizer.convert_ids_to_tokens(self.placeholder_id)
         if self.placeholder is None:
             raise ValueError(f"the tokenizer has no token for image_token_id {self.placeholder_id}")
-        self._max_image_edge = parts.max_image_edge
-        self._backend = parts.backend
+        self._max_image_edge = loader.max_image_edge
+        self._backend = loader.backend
 
     def _on_device(self, pixels: Tensor) -> Tensor:
         return self._backend.upload(pixels).to(self._backend.dtype)
@@ -56,8 +56,8 @@ class Vision(ImageProcessor):
 
 @dataclass(frozen=True)
 class Shim:
-    describe_decoder: Callable[[Any], DecoderSpec]  # from transformers' config
+    decoder_spec: Callable[[Any], DecoderSpec]  # from transformers' config
     # From the starts of stored tensor names, in any published layout, to those of a text-only
     # Llama (`model.`, `lm_head.`) and to `tower.` and `projector.`.
     renames: Mapping[str, str]
-    vision: Callable[[VisionParts], Vision] | None = None
+    vision: Callable[[VisionLoader], Vision] | None = None

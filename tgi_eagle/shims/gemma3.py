@@ -11,13 +11,13 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.inputs.images import within_edge
-from tgi_eagle.inputs.prompt import PromptImage
+from tgi_eagle.inputs.prompt import ImageItem
 from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
-from tgi_eagle.shims.base import Shim, Vision, VisionParts
+from tgi_eagle.shims.base import Shim, Vision, VisionLoader
 from tgi_eagle.shims.llama import common_spec, read_rotary
 
 
-def describe_decoder(config: Any) -> DecoderSpec:
+def decoder_spec(config: Any) -> DecoderSpec:
     text = config.get_text_config()
     for setting in ("attn_logit_softcapping", "use_bidirectional_attention"):
         if getattr(text, setting, None):
@@ -43,16 +43,16 @@ def describe_decoder(config: Any) -> DecoderSpec:
 class Gemma3Vision(Vision):
     bidirectional = True
 
-    def __init__(self, parts: VisionParts) -> None:
-        super().__init__(parts)
-        config = parts.config
-        self.marker, end = parts.tokenizer.convert_ids_to_tokens(
+    def __init__(self, loader: VisionLoader) -> None:
+        super().__init__(loader)
+        config = loader.config
+        self.marker, end = loader.tokenizer.convert_ids_to_tokens(
             [config.boi_token_index, config.eoi_token_index]
         )
         self._text = f"\n\n{self.marker}{self.placeholder * config.mm_tokens_per_image}{end}\n\n"
-        self._processor = parts.image_processor(Gemma3ImageProcessorPil)
-        self._tower = parts.module("tower", lambda: AutoModel.from_config(config.vision_config))
-        self._projector = parts.module("projector", lambda: Gemma3MultiModalProjector(config))
+        self._processor = loader.image_processor(Gemma3ImageProcessorPil)
+        self._tower = loader.module("tower", lambda: AutoModel.from_config(config.vision_config))
+        self._projector = loader.module("projector", lambda: Gemma3MultiModalProjector(config))
 
     def resize(self, picture: Image.Image) -> Image.Image:
         picture, processor = within_edge(picture, self._max_image_edge), self._processor
@@ -60,21 +60,21 @@ class Gemma3Vision(Vision):
             return picture
         return picture.resize((processor.size.width, processor.size.height), processor.resample)
 
-    def prepare(self, picture: Image.Image) -> PromptImage:
+    def prepare(self, picture: Image.Image) -> ImageItem:
         # No pan-and-scan, like transformers' combined processor, whatever this one's own setting.
         pixels = self._processor(
             [picture], do_resize=False, do_pan_and_scan=False, return_tensors="pt"
         )["pixel_values"]
-        return PromptImage(self._text, [pixels], self._encode)
+        return ImageItem(self._text, [pixels], self._encode)
 
     def _encode(self, pixels: Tensor) -> Tensor:
         patches = self._tower(pixel_values=self._on_device(pixels)).last_hidden_state
         return torch.flatten(self._projector(patches), 0, 1)
 
 
-TEXT_SHIM = Shim(describe_decoder, renames={})
+TEXT_SHIM = Shim(decoder_spec, renames={})
 SHIM = Shim(
-    describe_decoder,
+    decoder_spec,
     renames={
         r"language_model\.model\.|model\.language_model\.": "model.",
         r"language_model\.lm_head\.": "lm_head.",

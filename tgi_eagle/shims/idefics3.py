@@ -15,31 +15,31 @@ from transformers.models.idefics3.modeling_idefics3 import (
 )
 
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.inputs.prompt import PromptImage
+from tgi_eagle.inputs.prompt import ImageItem
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.shims import llama
-from tgi_eagle.shims.base import Shim, Vision, VisionParts
+from tgi_eagle.shims.base import Shim, Vision, VisionLoader
 
 _FENCE = "<fake_token_around_image>"
 
 
-def describe_decoder(config: Any) -> DecoderSpec:
+def decoder_spec(config: Any) -> DecoderSpec:
     text = config.text_config
     if text.model_type != "llama":
         raise SetupError(f"text_config.model_type {text.model_type!r} is not supported")
-    return replace(llama.describe_decoder(text), tied_head=config.tie_word_embeddings)
+    return replace(llama.decoder_spec(text), tied_head=config.tie_word_embeddings)
 
 
 class Idefics3Vision(Vision):
-    def __init__(self, parts: VisionParts) -> None:
-        super().__init__(parts)
-        config, tower = parts.config, parts.config.vision_config
+    def __init__(self, loader: VisionLoader) -> None:
+        super().__init__(loader)
+        config, tower = loader.config, loader.config.vision_config
         self.marker = self.placeholder
         tile_rows = (tower.image_size // tower.patch_size) ** 2 // config.scale_factor**2
         self._tile_text = self.placeholder * tile_rows
-        self._processor = parts.image_processor(Idefics3ImageProcessorPil)
-        self._tower = parts.module("tower", lambda: Idefics3VisionTransformer._from_config(tower))
-        self._connector = parts.module("projector", lambda: Idefics3Connector(config))
+        self._processor = loader.image_processor(Idefics3ImageProcessorPil)
+        self._tower = loader.module("tower", lambda: Idefics3VisionTransformer._from_config(tower))
+        self._connector = loader.module("projector", lambda: Idefics3Connector(config))
 
     def resize(self, picture: Image.Image) -> Image.Image:
         processor = self._processor
@@ -52,7 +52,7 @@ class Idefics3Vision(Vision):
             height, width = get_resize_output_image_size(shape_only, edge)
         return picture.resize((width, height), processor.resample)
 
-    def prepare(self, picture: Image.Image) -> PromptImage:
+    def prepare(self, picture: Image.Image) -> ImageItem:
         inputs = self._processor(
             [[picture]], do_resize=False, return_row_col_info=True, return_tensors="pt"
         )
@@ -65,7 +65,7 @@ class Idefics3Vision(Vision):
                 text += f"{_FENCE}<row_{row}_col_{column}>{self._tile_text}"
             text += "\n" if row < rows else "\n\n"
         text += f"{_FENCE}<global-img>{self._tile_text}{_FENCE}"
-        return PromptImage(text, tiles, self._encode)
+        return ImageItem(text, tiles, self._encode)
 
     def _encode(self, tile: Tensor) -> Tensor:
         patches = self._tower(pixel_values=self._on_device(tile[None])).last_hidden_state
@@ -73,7 +73,7 @@ class Idefics3Vision(Vision):
 
 
 SHIM = Shim(
-    describe_decoder,
+    decoder_spec,
     renames={
         r"model\.text_model\.": "model.",
         r"model\.vision_model\.": "tower.",

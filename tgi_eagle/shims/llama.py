@@ -68,9 +68,9 @@ def common_spec(config: Any, layers: list[LayerSpec], activation: str) -> Decode
     )
 
 
-def describe_decoder(config: Any) -> DecoderSpec:
+def decoder_spec(config: Any) -> DecoderSpec:
     layers = [LayerSpec(read_rotary(config))] * config.num_hidden_layers
     return common_spec(config, layers, config.hidden_act)
 
 
-SHIM = Shim(describe_decoder, renames={})
+SHIM = Shim(decoder_spec, renames={})

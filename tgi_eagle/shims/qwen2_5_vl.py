@@ -14,13 +14,13 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from tgi_eagle.core.step import RotaryLayout, RotaryPosition
 from tgi_eagle.inputs.images import within_edge
-from tgi_eagle.inputs.prompt import PlacedImage, PromptImage, linear_layout
+from tgi_eagle.inputs.prompt import ImageItem, PlacedImage, linear_layout
 from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
-from tgi_eagle.shims.base import Shim, Vision, VisionParts
+from tgi_eagle.shims.base import Shim, Vision, VisionLoader
 from tgi_eagle.shims.llama import common_spec, read_rotary
 
 
-def describe_decoder(config: Any) -> DecoderSpec:
+def decoder_spec(config: Any) -> DecoderSpec:
     text = config.get_text_config()
     rotary = read_rotary(text, sections=text.rope_parameters.get("mrope_section", [16, 24, 24]))
     layers = [
@@ -33,15 +33,15 @@ def describe_decoder(config: Any) -> DecoderSpec:
 
 
 class Qwen25Vision(Vision):
-    def __init__(self, parts: VisionParts) -> None:
-        super().__init__(parts)
-        config = parts.config
-        self._start, self._end = parts.tokenizer.convert_ids_to_tokens(
+    def __init__(self, loader: VisionLoader) -> None:
+        super().__init__(loader)
+        config = loader.config
+        self._start, self._end = loader.tokenizer.convert_ids_to_tokens(
             [config.vision_start_token_id, config.vision_end_token_id]
         )
         self.marker = self._start + self.placeholder + self._end
-        self._processor = parts.image_processor(Qwen2VLImageProcessorPil)
-        self._tower = parts.module(
+        self._processor = loader.image_processor(Qwen2VLImageProcessorPil)
+        self._tower = loader.module(
             "tower",
             lambda: Qwen2_5_VisionTransformerPretrainedModel._from_config(config.vision_config),
         )
@@ -59,7 +59,7 @@ class Qwen25Vision(Vision):
         )
         return picture.resize((width, height), processor.resample)
 
-    def prepare(self, picture: Image.Image) -> PromptImage:
+    def prepare(self, picture: Image.Image) -> ImageItem:
         inputs = self._processor([picture], do_resize=False, return_tensors="pt")
         pixels, patch_grid = inputs["pixel_values"], inputs["image_grid_thw"]
         height, width = (patch_grid[0, 1:] // self._processor.merge_size).tolist()
@@ -70,7 +70,7 @@ class Qwen25Vision(Vision):
             return features
 
         text = self._start + self.placeholder * (height * width) + self._end
-        return PromptImage(text, [pixels], encode, (height, width))
+        return ImageItem(text, [pixels], encode, (height, width))
 
     def rotary_layout(self, images: list[PlacedImage]) -> RotaryLayout:
         """An image is a grid at one moment, and the text resumes after its longer side."""
@@ -88,7 +88,7 @@ class Qwen25Vision(Vision):
 
 
 SHIM = Shim(
-    describe_decoder,
+    decoder_spec,
     renames={r"(model\.)?visual\.": "tower.", r"model\.language_model\.": "model."},
     vision=Qwen25Vision,
 )

@@ -19,6 +19,6 @@ DRAFTERS: dict[str, Callable[[Draft, Target, Paths | None, bool], GrowingDrafter
 
 
 def create_drafter(
-    draft: Draft, target: Target, paths: Paths | None = None, is_coarse: bool = False
+    draft: Draft, target: Target, paths: Paths | None = None, quantize: bool = False
 ) -> GrowingDrafter:
-    return DRAFTERS[draft.config.kind](draft, target, paths, is_coarse)
+    return DRAFTERS[draft.config.kind](draft, target, paths, quantize)

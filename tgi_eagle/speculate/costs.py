@@ -31,15 +31,15 @@ class StepCosts:
         self._visits = [0] * len(SIZES)
         self._last_seen = [-_STALE_STEPS] * len(SIZES)
 
-    def seconds(self, rows: int, context: float) -> float:
+    def seconds(self, rows: int, context_length: float) -> float:
         low, toward_high = _between_sizes(rows)
         below, above = self._by_size[low : low + 2]
-        attention = rows * context * self._key_seconds
+        attention = rows * context_length * self._key_seconds
         return self._pace * (below + toward_high * (above - below) + attention)
 
-    def note(self, rows: int, context: float, seconds: float) -> float:
+    def note(self, rows: int, context_length: float, seconds: float) -> float:
         """Returns how long the step took, against what was expected."""
-        expected = self.seconds(rows, context)
+        expected = self.seconds(rows, context_length)
         surprise = min(max(seconds / expected, 0.5), 1.5)  # one stall must not count for much
         low, toward_high = _between_sizes(rows)
         self._steps += 1
@@ -55,7 +55,7 @@ class StepCosts:
                 self._rescale(index, surprise ** (weight * _SIZE_RATE))
                 self._pace *= surprise ** (weight * _PACE_RATE)
             self._last_seen[index] = self._steps
-        attention_share = self._pace * rows * context * self._key_seconds / expected
+        attention_share = self._pace * rows * context_length * self._key_seconds / expected
         self._key_seconds *= surprise ** (attention_share * _KEY_RATE)
         return surprise
 

@@ -12,8 +12,8 @@ from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.noise import gumbel_noise_by_row, seed_key
 from tgi_eagle.core.step import Step
 from tgi_eagle.core.tree import ROOT, Tree
-from tgi_eagle.drafts.loader import Guess
-from tgi_eagle.speculate.drafter import Context
+from tgi_eagle.drafts.loader import DraftOutput
+from tgi_eagle.speculate.drafter import SequenceData
 from tgi_eagle.speculate.growing import SHARPNESS
 from tgi_eagle.speculate.tree_search import MOST_CHILDREN, most_expanded
 
@@ -62,23 +62,23 @@ def with_device_trees(
 
 
 def grow_on_device(
-    contexts: Sequence[Context],
+    sequences: Sequence[SequenceData],
     nodes: int,
-    roots: Guess,
+    roots: DraftOutput,
     token_ids: Tensor,
     backend: Backend,
-    describe: Callable[[Tree, int], Step],
-    run: Callable[[Step, Tensor], Guess],
+    build_step: Callable[[Tree, int], Step],
+    run: Callable[[Step, Tensor], DraftOutput],
 ) -> list[DeviceTree]:
     """As `TreeSearch`, but every level expands the same number of nodes.
 
-    `describe` makes the step for a tree's nodes from some node on, under each context. `run` takes
+    `describe` makes the step for a tree's nodes from some node on, under each sequence. `run` takes
     such a step and the states of its rows' parents.
     """
-    batch, children = len(contexts), min(nodes, MOST_CHILDREN, len(token_ids))
+    batch, children = len(sequences), min(nodes, MOST_CHILDREN, len(token_ids))
     width = min(max(nodes // 2, 1), 4, children)
     levels = min(1 + most_expanded(nodes) // width, 2 + nodes // 2, nodes, _MOST_LEVELS)
-    rank = _Ranking(contexts, token_ids, children, backend)
+    rank = _Ranking(sequences, token_ids, children, backend)
     sequence = torch.arange(batch, device=backend.device)[:, None]
 
     # Of the frontier, [batch, frontier, ...]. A path lists candidates by their number.
@@ -101,7 +101,7 @@ def grow_on_device(
         paths, parents, first = paths[sequence, best], best // children, len(shape)
         for lane in range(width):
             shape.add(first - width + lane if depth > 1 else ROOT, 0)
-        step = describe(shape, first)
+        step = build_step(shape, first)
         slots = torch.cat([slots[sequence, parents], step.slots.view(batch, width, 1)], 2)
         step = replace(
             step, tokens=tokens[sequence, best].flatten(), branch_slots=slots.flatten(0, 1)
@@ -123,7 +123,7 @@ def grow_on_device(
     )
     return [
         DeviceTree(c.tokens[-1], *own)
-        for c, *own in zip(contexts, table, scores[kept], strict=True)
+        for c, *own in zip(sequences, table, scores[kept], strict=True)
     ]
 
 
@@ -131,16 +131,16 @@ class _Ranking:
     """The likeliest children of each frontier node, under the noise that the target will use."""
 
     def __init__(
-        self, contexts: Sequence[Context], token_ids: Tensor, children: int, backend: Backend
+        self, sequences: Sequence[SequenceData], token_ids: Tensor, children: int, backend: Backend
     ) -> None:
-        self._token_ids, self._children, self._batch = token_ids, children, len(contexts)
-        self._has_noise = any(context.noise for context in contexts)
+        self._token_ids, self._children, self._batch = token_ids, children, len(sequences)
+        self._has_noise = any(sequence.noise for sequence in sequences)
         if self._has_noise:
             self._keys = backend.indices(
-                [seed_key(c.noise.seed) if c.noise else 0 for c in contexts]
+                [seed_key(c.noise.seed) if c.noise else 0 for c in sequences]
             )
-            self._lengths = backend.indices([len(context.tokens) for context in contexts])
-            heat = [c.noise.temperature if c.noise else 0.0 for c in contexts]
+            self._lengths = backend.indices([len(sequence.tokens) for sequence in sequences])
+            heat = [c.noise.temperature if c.noise else 0.0 for c in sequences]
             self._heat = backend.upload(torch.tensor(heat))[:, None, None]
 
     def __call__(self, logits: Tensor, depth: int) -> tuple[Tensor, Tensor]:

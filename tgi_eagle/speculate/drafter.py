@@ -19,7 +19,7 @@ class Noise(NamedTuple):
 
 
 @dataclass(eq=False)
-class Context:
+class SequenceData:
     """The part of a sequence that a drafter reads."""
 
     prompt: Prompt
@@ -30,15 +30,15 @@ class Context:
 
 
 class Committed(NamedTuple):
-    """Consecutive tokens that the target has run. `context.tokens` holds the one after them."""
+    """Consecutive tokens that the target has run. `sequence.tokens` holds the one after them."""
 
-    context: Context
+    sequence: SequenceData
     start: int  # logical position of the first
-    aux: Tensor  # [tokens, boundaries * hidden_size]
+    aux: Tensor  # [tokens, aux layers * hidden_size]
 
 
 class TreeBudget(NamedTuple):
-    context: Context
+    sequence: SequenceData
     nodes: int  # below the root
     depth: int
     floor: float | None = None  # the least chance at which a node is worth going on from
@@ -46,7 +46,7 @@ class TreeBudget(NamedTuple):
 
 class Drafter(Protocol):
     @property
-    def boundaries(self) -> tuple[int, ...]:
+    def aux_layer_ids(self) -> tuple[int, ...]:
         """The target's aux states that it reads."""
 
     @property
@@ -63,4 +63,4 @@ class Drafter(Protocol):
         """Takes note of tokens. Every committed token passes through here, in order."""
 
     def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
-        """One tree for each context, rooted at its last token."""
+        """One tree for each sequence, rooted at its last token."""

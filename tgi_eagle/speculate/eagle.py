@@ -16,22 +16,22 @@ from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.drafts.config import EagleConfig
 from tgi_eagle.drafts.eagle import EagleNetwork, draft_rotary
-from tgi_eagle.drafts.loader import Guess
+from tgi_eagle.drafts.loader import DraftOutput
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.device_trees import grow_on_device
-from tgi_eagle.speculate.drafter import Committed, Context, TreeBudget
+from tgi_eagle.speculate.drafter import Committed, SequenceData, TreeBudget
 from tgi_eagle.speculate.growing import GrowingDrafter, Growth
 from tgi_eagle.speculate.tree_search import Paths, most_expanded
 
 
 class EagleDrafter(GrowingDrafter):
     def __init__(
-        self, draft: Draft, target: Target, paths: Paths | None = None, is_coarse: bool = False
+        self, draft: Draft, target: Target, paths: Paths | None = None, quantize: bool = False
     ) -> None:
         config = draft.config
         assert isinstance(config, EagleConfig)
         self._passes = config.passes_before_heads if config.parallel_heads else MAX_SPECULATE
-        super().__init__(draft, target, self._passes + config.parallel_heads, paths, is_coarse)
+        super().__init__(draft, target, self._passes + config.parallel_heads, paths, quantize)
         self.slot_bytes = config.cache_shape.slot_elements * target.backend.dtype.itemsize
         self._config = config
         tensors = draft.tensors_with_head(target)
@@ -39,7 +39,7 @@ class EagleDrafter(GrowingDrafter):
         parts = self._network.parts
         self._fused = None if parts is None else self._backend.fuse_draft(parts)
         self._rotary = draft_rotary(config)
-        self._grows_on_device = target.backend.runs_ahead and not (paths or config.parallel_heads)
+        self._grows_on_device = target.backend.is_async and not (paths or config.parallel_heads)
         self._device_token_ids = draft.token_ids.to(target.backend.device)
         self.allocate(0)
 
@@ -53,27 +53,29 @@ class EagleDrafter(GrowingDrafter):
     def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
         if not self._grows_on_device:
             return super().propose(budgets)
-        trees: dict[Context, Tree] = {}
+        trees: dict[SequenceData, Tree] = {}
         for nodes in {budget.nodes for budget in budgets}:
-            contexts = [budget.context for budget in budgets if budget.nodes == nodes]
-            trees |= zip(contexts, self._grow_on_device(contexts, nodes), strict=True)
-        return [trees[budget.context] for budget in budgets]
+            sequences = [budget.sequence for budget in budgets if budget.nodes == nodes]
+            trees |= zip(sequences, self._grow_on_device(sequences, nodes), strict=True)
+        return [trees[budget.sequence] for budget in budgets]
 
-    def _grow_on_device(self, contexts: list[Context], nodes: int) -> Sequence[Tree]:
-        def describe(shape: Tree, first: int) -> Step:
-            return self._describe_nodes((context, shape, first) for context in contexts)
+    def _grow_on_device(self, sequences: list[SequenceData], nodes: int) -> Sequence[Tree]:
+        def build_step(shape: Tree, first: int) -> Step:
+            return self._build_node_step((sequence, shape, first) for sequence in sequences)
 
-        roots = Guess(*map(torch.stack, zip(*(self._roots[c] for c in contexts), strict=True)))
-        given = (self._device_token_ids, self._backend, describe, self._run_nodes)
-        return grow_on_device(contexts, nodes, roots, *given)
+        roots = DraftOutput(
+            *map(torch.stack, zip(*(self._roots[c] for c in sequences), strict=True))
+        )
+        given = (self._device_token_ids, self._backend, build_step, self._run_nodes)
+        return grow_on_device(sequences, nodes, roots, *given)
 
-    def _catch_up(self, committed: Sequence[Committed]) -> Guess:
+    def _draft_extend(self, committed: Sequence[Committed]) -> DraftOutput:
         builder, backend = StepBuilder(prefix_start=1), self._backend
         last_rows = []
-        for context, start, aux in committed:
-            tokens = context.tokens[start + 1 : start + 1 + len(aux)]
-            layout = self._config.rotary_layout(context.prompt)
-            builder.add_chain(context.table, layout, start + 1, tokens)
+        for sequence, start, aux in committed:
+            tokens = sequence.tokens[start + 1 : start + 1 + len(aux)]
+            layout = self._config.rotary_layout(sequence.prompt)
+            builder.add_chain(sequence.table, layout, start + 1, tokens)
             last_rows.append(len(builder) - 1)
         step = builder.build(backend.upload)
 
@@ -81,32 +83,32 @@ class EagleDrafter(GrowingDrafter):
         auxes = [item.aux for item in committed]
         is_changed = self._config.image_rows == "blank"
         states = self._read(torch.cat(auxes) if len(auxes) > 1 or is_changed else auxes[0])
-        for (context, start, aux), last in zip(committed, last_rows, strict=True):
+        for (sequence, start, aux), last in zip(committed, last_rows, strict=True):
             rows = slice(last + 1 - len(aux), last + 1)
             if self._config.image_rows == "vision":
-                context.prompt.overlay_images(embeddings[rows], start + 1)
+                sequence.prompt.overlay_images(embeddings[rows], start + 1)
             elif self._config.image_rows == "blank":
-                context.prompt.blank_images(states[rows], start)
+                sequence.prompt.blank_images(states[rows], start)
         inputs = (embeddings, states, backend.indices(last_rows))
-        return Guess(*backend.run(self._pass, step, self._cache, *inputs))
+        return DraftOutput(*backend.run(self._pass, step, self._cache, *inputs))
 
-    def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> Guess:
+    def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> DraftOutput:
         if depth >= self._passes:
-            return Guess(parents, self._network.guess_ahead(parents, depth - self._passes))
-        frontiers = ((g.context, g.search.expanded, g.search.frontier.start) for g in growths)
-        return self._run_nodes(self._describe_nodes(frontiers), parents)
+            return DraftOutput(parents, self._network.guess_ahead(parents, depth - self._passes))
+        frontiers = ((g.sequence, g.search.expanded, g.search.frontier.start) for g in growths)
+        return self._run_nodes(self._build_node_step(frontiers), parents)
 
-    def _describe_nodes(self, frontiers: Iterable[tuple[Context, Tree, int]]) -> Step:
+    def _build_node_step(self, frontiers: Iterable[tuple[SequenceData, Tree, int]]) -> Step:
         builder = StepBuilder(prefix_start=1)
-        for context, tree, first in frontiers:
-            layout = self._config.rotary_layout(context.prompt)
-            builder.add_nodes(context.table, layout, len(context.tokens) - 1, tree, first)
+        for sequence, tree, first in frontiers:
+            layout = self._config.rotary_layout(sequence.prompt)
+            builder.add_nodes(sequence.table, layout, len(sequence.tokens) - 1, tree, first)
         return builder.build(self._backend.upload)
 
-    def _run_nodes(self, step: Step, parents: Tensor) -> Guess:
-        return Guess(*self._backend.run(self._later_pass, step, self._cache, parents))
+    def _run_nodes(self, step: Step, parents: Tensor) -> DraftOutput:
+        return DraftOutput(*self._backend.run(self._later_pass, step, self._cache, parents))
 
-    def _later_pass(self, step: Step, cache: KVCache, parents: Tensor) -> Guess:
+    def _later_pass(self, step: Step, cache: KVCache, parents: Tensor) -> DraftOutput:
         return self._pass(step, cache, self._network.embed(step.tokens), parents, None)
 
     def _pass(
@@ -116,17 +118,22 @@ class EagleDrafter(GrowingDrafter):
         embeddings: Tensor,
         states: Tensor,
         query_rows: Tensor | None,
-    ) -> Guess:
+    ) -> DraftOutput:
         """With `query_rows`, the states are the target's."""
         backend, network, specs = self._backend, self._network, self._network.attention_specs
-        rotation = self._rotary(step.rotary_positions, backend.is_exact)
+        rotation = self._rotary(step.rotary_positions, backend.batch_invariant)
         are_aux = query_rows is not None
         if self._fused is not None:
             attention = backend.attention(step, cache, query_rows)
-            return Guess(*self._fused(embeddings, states, attention, rotation, are_aux))
+            return DraftOutput(*self._fused(embeddings, states, attention, rotation, are_aux))
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             rows = query_rows if layer == len(specs) - 1 else None
             return backend.attention(step, cache, rows)(qkv, layer, specs[layer], rotation)
 
-        return network(embeddings, network.fuse(states) if are_aux else states, attend, query_rows)
+        return network(
+            embeddings,
+            network.combine_hidden_states(states) if are_aux else states,
+            attend,
+            query_rows,
+        )

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.checkpoint import Draft
-from tgi_eagle.drafts.loader import Guess
+from tgi_eagle.drafts.loader import DraftOutput
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.drafter import Committed, Context, TreeBudget
+from tgi_eagle.speculate.drafter import Committed, SequenceData, TreeBudget
 from tgi_eagle.speculate.tree_search import FixedSearch, Paths, Search, TreeSearch
 
 # A child is accepted when it is the target's argmax, with or without noise. The draft's favourite
@@ -22,26 +22,26 @@ SHARPNESS = 1.8
 
 @dataclass
 class Growth:
-    context: Context
+    sequence: SequenceData
     search: Search
-    guesses: list[Guess]  # one row for each node of `search.expanded` that has run
+    guesses: list[DraftOutput]  # one row for each node of `search.expanded` that has run
 
 
 class GrowingDrafter(ABC):
     slot_bytes = 0
 
     def __init__(
-        self, draft: Draft, target: Target, most_depth: int, paths: Paths | None, is_coarse: bool
+        self, draft: Draft, target: Target, most_depth: int, paths: Paths | None, quantize: bool
     ) -> None:
-        """With `paths`, every tree has that shape. `is_coarse` allows rounded weights."""
-        self.boundaries = draft.config.boundaries
+        """With `paths`, every tree has that shape. `quantize` allows rounded weights."""
+        self.aux_layer_ids = draft.config.aux_layer_ids
         self.most_depth = most_depth
         self._paths = paths
         self._token_ids = draft.token_ids.contiguous()
         self._token_list: list[int] = draft.token_ids.tolist()
-        self._backend = target.backend.for_drafts() if is_coarse else target.backend
+        self._backend = target.backend.for_drafts() if quantize else target.backend
         self._target_norm = target.decoder.final_norm if draft.config.reads_final_state else None
-        self._roots: WeakKeyDictionary[Context, Guess] = WeakKeyDictionary()
+        self._roots: WeakKeyDictionary[SequenceData, DraftOutput] = WeakKeyDictionary()
 
     def allocate(self, slots: int) -> None:  # noqa: B027 - most have no cache
         pass
@@ -50,19 +50,19 @@ class GrowingDrafter(ABC):
         return 0
 
     @abstractmethod
-    def _catch_up(self, committed: Sequence[Committed]) -> Guess:
+    def _draft_extend(self, committed: Sequence[Committed]) -> DraftOutput:
         """One row for each item: the guess at what follows its last token."""
 
     @abstractmethod
-    def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> Guess:
+    def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> DraftOutput:
         """One row for each frontier node, from its parent's state. All are at this depth."""
 
     def extend(self, committed: Sequence[Committed]) -> None:
-        for item, guess in zip(committed, _rows(self._catch_up(committed)), strict=True):
-            self._roots[item.context] = guess
+        for item, guess in zip(committed, _rows(self._draft_extend(committed)), strict=True):
+            self._roots[item.sequence] = guess
 
     def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
-        growths = [Growth(b.context, self._search(b), [self._roots[b.context]]) for b in budgets]
+        growths = [Growth(b.sequence, self._search(b), [self._roots[b.sequence]]) for b in budgets]
         growing, depth = growths, 0
         while growing:
             if depth:
@@ -77,7 +77,7 @@ class GrowingDrafter(ABC):
         return aux if self._target_norm is None else self._backend.rms_norm(aux, self._target_norm)
 
     def _search(self, budget: TreeBudget) -> Search:
-        root, depth = budget.context.tokens[-1], min(budget.depth, self.most_depth)
+        root, depth = budget.sequence.tokens[-1], min(budget.depth, self.most_depth)
         if self._paths is None:
             return TreeSearch(root, budget.nodes, depth, budget.floor)
         return FixedSearch(root, self._paths[: budget.nodes], depth)
@@ -93,13 +93,15 @@ class GrowingDrafter(ABC):
             growth.guesses += [next(guesses) for _ in growth.search.frontier]
 
     def _children(self, growth: Growth, node: int) -> list[tuple[int, float]]:
-        ranker, scores = self._backend.ranker, growth.guesses[node].logits
+        logits_ops, scores = self._backend.logits_ops, growth.guesses[node].logits
         if not scores.is_cpu or scores.dtype is not torch.float32:
             scores = scores.to("cpu", torch.float32)
-        if noise := growth.context.noise:
-            place = len(growth.context.tokens) + growth.search.expanded.depth(node)
-            scores = ranker.perturbed(scores, noise.temperature, noise.seed, place, self._token_ids)
-        if not (children := ranker.likeliest(scores, growth.search.width, 1 / SHARPNESS)):
+        if noise := growth.sequence.noise:
+            place = len(growth.sequence.tokens) + growth.search.expanded.depth(node)
+            scores = logits_ops.add_gumbel_noise(
+                scores, noise.temperature, noise.seed, place, self._token_ids
+            )
+        if not (children := logits_ops.top_k_logprobs(scores, growth.search.width, 1 / SHARPNESS)):
             raise ArithmeticError("the draft's logits are not finite")
         return [(self._token_list[index], logprob) for index, logprob in children]
 
@@ -108,5 +110,7 @@ def frontier_tokens(growths: list[Growth]) -> list[int]:
     return [g.search.expanded.tokens[node] for g in growths for node in g.search.frontier]
 
 
-def _rows(guess: Guess) -> list[Guess]:
-    return [Guess(*row) for row in zip(guess.state.unbind(), guess.logits.unbind(), strict=True)]
+def _rows(guess: DraftOutput) -> list[DraftOutput]:
+    return [
+        DraftOutput(*row) for row in zip(guess.state.unbind(), guess.logits.unbind(), strict=True)
+    ]

@@ -11,7 +11,7 @@ from torch import Tensor
 from tgi_eagle.core.tree import ROOT, Tree
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.device_trees import DeviceTree
-from tgi_eagle.speculate.drafter import Committed, Context, Drafter, TreeBudget
+from tgi_eagle.speculate.drafter import Committed, Drafter, SequenceData, TreeBudget
 from tgi_eagle.speculate.planner import MOST_DRAFTED, TreePlanner
 
 logger = logging.getLogger(__name__)
@@ -38,19 +38,19 @@ class SpeculativeHead:
     def __init__(self, target: Target, drafter: Drafter | None) -> None:
         self.drafter = drafter
         self.planner: TreePlanner | None = None  # without one, every tree is as large as allowed
-        self.rows_per_pass = _LONGEST_REST  # of catching up, unless one context alone has more
+        self.rows_per_pass = _LONGEST_REST  # of catching up, unless one sequence alone has more
         self.failures = 0
         self._failures_in_a_row = 0
         self._decoder = target.decoder
-        self._backlogs: WeakKeyDictionary[Context, _Backlog] = WeakKeyDictionary()
+        self._backlogs: WeakKeyDictionary[SequenceData, _Backlog] = WeakKeyDictionary()
 
     @property
     def is_active(self) -> bool:
         return self.drafter is not None or self.planner is not None
 
     @property
-    def boundaries(self) -> tuple[int, ...]:
-        return () if self.drafter is None else self.drafter.boundaries
+    def aux_layer_ids(self) -> tuple[int, ...]:
+        return () if self.drafter is None else self.drafter.aux_layer_ids
 
     def lookahead(self, nodes: int) -> int:
         """The slots after the root that drafting and verifying a tree of this size may write."""
@@ -68,35 +68,35 @@ class SpeculativeHead:
         """
         if self.drafter is None:
             return
-        prompts: list[Context] = []
-        answers: list[Context] = []
-        for context, start, aux in committed:
-            backlog = self._backlogs.get(context)
+        prompts: list[SequenceData] = []
+        answers: list[SequenceData] = []
+        for sequence, start, aux in committed:
+            backlog = self._backlogs.get(sequence)
             if backlog is None or backlog.end != start:  # or it has lost its pages since
-                backlog = self._backlogs[context] = _Backlog(start, start)
+                backlog = self._backlogs[sequence] = _Backlog(start, start)
             backlog.states.append(aux)
             backlog.end += aux.shape[0]
-            (prompts if start < len(context.prompt.tokens) else answers).append(context)
-        if any(len(self._backlogs[context]) >= _LONGEST_REST for context in answers):
-            self.catch_up(answers)
-        self.catch_up(prompts)
+            (prompts if start < len(sequence.prompt.tokens) else answers).append(sequence)
+        if any(len(self._backlogs[sequence]) >= _LONGEST_REST for sequence in answers):
+            self.draft_extend(answers)
+        self.draft_extend(prompts)
 
-    def uncached(self, context: Context) -> int:
+    def uncached(self, sequence: SequenceData) -> int:
         """How many of its committed tokens still lack their entries in the drafter's cache."""
         has_cache = self.drafter is not None and self.drafter.slot_bytes > 0
-        return len(self._backlogs.get(context, ())) if has_cache else 0
+        return len(self._backlogs.get(sequence, ())) if has_cache else 0
 
     def propose(self, budgets: Sequence[TreeBudget], rows: int) -> list[Tree]:
         """`rows` is the size that the step would have with no tree."""
-        trees: dict[Context, Tree] = {}
+        trees: dict[SequenceData, Tree] = {}
         if wanted := [budget for budget in budgets if budget.nodes]:
             if self.planner is None:
-                trees = dict(zip((b.context for b in wanted), self._draft(wanted), strict=True))
+                trees = dict(zip((b.sequence for b in wanted), self._draft(wanted), strict=True))
             else:
                 trees = self.planner.plan(wanted, rows, self._draft if self.drafter else None)
-        return [trees.get(b.context) or Tree(b.context.tokens[-1]) for b in budgets]
+        return [trees.get(b.sequence) or Tree(b.sequence.tokens[-1]) for b in budgets]
 
-    def review(self, trees: Iterable[Tree], seconds: float | None) -> None:
+    def record_step(self, trees: Iterable[Tree], seconds: float | None) -> None:
         """Call it when a step's tokens are out, with its time if it ran no prompt."""
         if on_device := [tree for tree in trees if isinstance(tree, DeviceTree)]:
             if any(tree.has_failed for tree in on_device):
@@ -106,50 +106,50 @@ class SpeculativeHead:
         if self.planner is not None:
             self.planner.learn(seconds)
 
-    def catch_up(self, contexts: Iterable[Context]) -> None:
+    def draft_extend(self, sequences: Iterable[SequenceData]) -> None:
         """Shows the drafter what it has yet to see of these."""
         committed: list[Committed] = []
         rows = 0
-        for context in contexts:
-            backlog = self._backlogs.pop(context, None)
-            if backlog is None or context.draft_is_stale:
+        for sequence in sequences:
+            backlog = self._backlogs.pop(sequence, None)
+            if backlog is None or sequence.draft_is_stale:
                 continue
             if rows + len(backlog) > self.rows_per_pass:
-                self._show(committed)
+                self._run_extend(committed)
                 committed, rows = [], 0
             states = backlog.states
             aux = states[0] if len(states) == 1 else torch.cat(states)
-            committed.append(Committed(context, backlog.start, aux))
+            committed.append(Committed(sequence, backlog.start, aux))
             rows += len(backlog)
-        self._show(committed)
+        self._run_extend(committed)
 
-    def _show(self, committed: list[Committed]) -> None:
+    def _run_extend(self, committed: list[Committed]) -> None:
         if self.drafter is None or not committed:
             return
         try:
             self.drafter.extend(committed)
         except Exception as error:
             for item in committed:
-                item.context.draft_is_stale = True
+                item.sequence.draft_is_stale = True
             self._note_failure(error)
 
     def _draft(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
-        self.catch_up(budget.context for budget in budgets)
-        trees: dict[Context, Tree] = {}
+        self.draft_extend(budget.sequence for budget in budgets)
+        trees: dict[SequenceData, Tree] = {}
         if self.drafter is not None and (
-            able := [b for b in budgets if not b.context.draft_is_stale]
+            able := [b for b in budgets if not b.sequence.draft_is_stale]
         ):
             try:
                 proposed = zip(able, self.drafter.propose(able), strict=True)
-                trees = {budget.context: self._checked(tree, budget) for budget, tree in proposed}
+                trees = {budget.sequence: self._checked(tree, budget) for budget, tree in proposed}
                 if not any(isinstance(tree, DeviceTree) for tree in trees.values()):
                     self._failures_in_a_row = 0
             except Exception as error:
                 self._note_failure(error)
-        return [trees.get(b.context) or Tree(b.context.tokens[-1]) for b in budgets]
+        return [trees.get(b.sequence) or Tree(b.sequence.tokens[-1]) for b in budgets]
 
     def _checked(self, tree: Tree, budget: TreeBudget) -> Tree:
-        if tree.tokens[ROOT] != budget.context.tokens[-1] or len(tree) > 1 + budget.nodes:
+        if tree.tokens[ROOT] != budget.sequence.tokens[-1] or len(tree) > 1 + budget.nodes:
             raise ValueError("the draft's tree has the wrong root or too many nodes")
         if not 0 <= min(tree.tokens) <= max(tree.tokens) < self._decoder.spec.vocab_size:
             raise ValueError("the draft proposed a token outside the vocabulary")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from tgi_eagle.core.tree import ROOT, Tree
-from tgi_eagle.speculate.drafter import Committed, Context, TreeBudget
+from tgi_eagle.speculate.drafter import Committed, SequenceData, TreeBudget
 
 _LONGEST_MATCH = 12  # a longer one is no surer
 _CANDIDATES = 8  # the latest places that are compared
@@ -33,10 +33,10 @@ class _Odds:
 class _Matcher:
     """Follows the longest earlier match of one sequence's end."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, sequence: SequenceData) -> None:
         self.source = 0  # the position after the match
         self.length = 0
-        self._prompt_length = len(context.prompt.tokens)
+        self._prompt_length = len(sequence.prompt.tokens)
         self._ends: dict[tuple[int, ...], list[int]] = defaultdict(
             list
         )  # of single tokens and pairs
@@ -71,12 +71,12 @@ class _Matcher:
 
 
 class LookupDrafter:
-    boundaries: tuple[int, ...] = ()
+    aux_layer_ids: tuple[int, ...] = ()
     slot_bytes = 0
 
     def __init__(self) -> None:
         self._odds = _Odds()
-        self._matchers: WeakKeyDictionary[Context, _Matcher] = WeakKeyDictionary()
+        self._matchers: WeakKeyDictionary[SequenceData, _Matcher] = WeakKeyDictionary()
 
     def allocate(self, slots: int) -> None:
         pass
@@ -91,9 +91,9 @@ class LookupDrafter:
         return [self._chain(budget) for budget in budgets]
 
     def _chain(self, budget: TreeBudget) -> Tree:
-        context, tokens = budget.context, budget.context.tokens
-        if (matcher := self._matchers.get(context)) is None:
-            matcher = self._matchers[context] = _Matcher(context)
+        sequence, tokens = budget.sequence, budget.sequence.tokens
+        if (matcher := self._matchers.get(sequence)) is None:
+            matcher = self._matchers[sequence] = _Matcher(sequence)
         matcher.read(tokens, self._odds)
         tree, node, chance = Tree(tokens[-1]), ROOT, 1.0
         period = len(tokens) - matcher.source  # a match that runs into its own copy repeats

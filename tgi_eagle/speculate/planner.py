@@ -22,7 +22,7 @@ from tgi_eagle.speculate.calibration import (
 )
 from tgi_eagle.speculate.costs import StepCosts
 from tgi_eagle.speculate.device_trees import DeviceTree
-from tgi_eagle.speculate.drafter import Context, TreeBudget
+from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
 
 MOST_DRAFTED = 15  # nodes from the draft; lookup may add more
@@ -51,13 +51,13 @@ class _DraftTimes:
 class _Plan:
     """What the step under way was given."""
 
-    starts: dict[Context, int]  # each one's length
-    context: float  # the mean of those
+    starts: dict[SequenceData, int]  # each one's length
+    context_length: float  # the mean of those
     plain_seconds: float
     rows: int
     trial: int = 0  # below 0, it has no tree; above, larger ones than seem best
     drafting_seconds: float = 0.0
-    drafted: dict[Context, Tree] = field(default_factory=dict)
+    drafted: dict[SequenceData, Tree] = field(default_factory=dict)
 
 
 class TreePlanner:
@@ -86,12 +86,14 @@ class TreePlanner:
 
     def plan(
         self, budgets: Sequence[TreeBudget], rows: int, draft: Propose | None
-    ) -> dict[Context, Tree]:
+    ) -> dict[SequenceData, Tree]:
         """`rows` is the size that the step would have with no tree."""
         self._steps += 1
-        starts = {budget.context: len(budget.context.tokens) for budget in budgets}
-        context = sum(starts.values()) / len(starts)
-        plan = self._plan = _Plan(starts, context, self._costs.seconds(rows, context), rows)
+        starts = {budget.sequence: len(budget.sequence.tokens) for budget in budgets}
+        context_length = sum(starts.values()) / len(starts)
+        plan = self._plan = _Plan(
+            starts, context_length, self._costs.seconds(rows, context_length), rows
+        )
         if self._steps % _TRIAL_STEPS == 0:
             self._trial = 1 - 2 * (self._steps // _TRIAL_STEPS % 2)
         trial = plan.trial = self._trial
@@ -105,13 +107,13 @@ class TreePlanner:
             # A match that promises twice what the draft does leaves it nothing to add.
             enough = 1 + 2 * sum(self._usual_chances[:4])
             served = {own for own, chain in looked_up.items() if sum(chain.chances) >= enough}
-            needy = [budget for budget in budgets if budget.context not in served]
+            needy = [budget for budget in budgets if budget.sequence not in served]
             self._draft(plan, needy, draft, worth, is_trial=trial > 0)
 
-        trees: dict[Context, Tree] = {}
-        bids: list[tuple[float, Context, Path]] = []
+        trees: dict[SequenceData, Tree] = {}
+        bids: list[tuple[float, SequenceData, Path]] = []
         for budget in budgets:
-            own = budget.context
+            own = budget.sequence
             drafted, chain = plan.drafted.get(own), looked_up.get(own)
             if isinstance(drafted, DeviceTree):
                 trees[own] = drafted
@@ -132,10 +134,10 @@ class TreePlanner:
         plan, self._plan = self._plan, None
         if plan is None:
             return
-        for context, tree in plan.drafted.items():
+        for sequence, tree in plan.drafted.items():
             if len(tree) > 1:
-                emitted = tuple(context.tokens[plan.starts[context] :])
-                calibration, odds = self._calibrations[context.noise is None], odds_of(tree)
+                emitted = tuple(sequence.tokens[plan.starts[sequence] :])
+                calibration, odds = self._calibrations[sequence.noise is None], odds_of(tree)
                 calibration.note(odds, emitted)
                 chances = chances_of(calibration.corrected(odds)).values()
                 for rank, chance in enumerate(sorted(chances, reverse=True)):
@@ -143,18 +145,18 @@ class TreePlanner:
         self._usual_chances = list(accumulate(self._usual_chances, min))
         if seconds is not None:
             verifying = max(seconds - plan.drafting_seconds, 1e-6)
-            if self._costs.note(plan.rows, plan.context, verifying) < _GOOD_NEWS:
+            if self._costs.note(plan.rows, plan.context_length, verifying) < _GOOD_NEWS:
                 self._trial = plan.trial
-            tokens = sum(len(context.tokens) - start for context, start in plan.starts.items())
+            tokens = sum(len(sequence.tokens) - start for sequence, start in plan.starts.items())
             speed_up = tokens / len(plan.starts) * plan.plain_seconds / seconds
             self._speed_up = max(1.0, self._speed_up + _RATE / 2 * (speed_up - self._speed_up))
 
-    def _look_up(self, budgets: Sequence[TreeBudget]) -> dict[Context, Tree]:
+    def _look_up(self, budgets: Sequence[TreeBudget]) -> dict[SequenceData, Tree]:
         chains = self._lookup.propose([b._replace(floor=_LEAST_LOOKUP_CHANCE) for b in budgets])
-        return {b.context: c for b, c in zip(budgets, chains, strict=True) if len(c) > 1}
+        return {b.sequence: c for b, c in zip(budgets, chains, strict=True) if len(c) > 1}
 
-    def _corrected(self, context: Context, tree: Tree | None) -> Odds:
-        return self._calibrations[context.noise is None].corrected(odds_of(tree)) if tree else {}
+    def _corrected(self, sequence: SequenceData, tree: Tree | None) -> Odds:
+        return self._calibrations[sequence.noise is None].corrected(odds_of(tree)) if tree else {}
 
     def _draft(
         self, plan: _Plan, budgets: list[TreeBudget], draft: Propose, worth: float, is_trial: bool
@@ -164,7 +166,9 @@ class TreePlanner:
         guess = _DRAFT_SHARE * plan.plain_seconds
         times = self._draft_times.setdefault(count.bit_length(), _DraftTimes(guess, guess / 2))
         sizes = (plan.rows + count * nodes for nodes in range(1, MOST_DRAFTED + 1))
-        delays = [self._costs.seconds(size, plan.context) - plan.plain_seconds for size in sizes]
+        delays = [
+            self._costs.seconds(size, plan.context_length) - plan.plain_seconds for size in sizes
+        ]
         earnings = [count * chances for chances in accumulate(self._usual_chances)]
         plain_worth = len(plan.starts) / plan.plain_seconds
         pays = (
@@ -185,7 +189,7 @@ class TreePlanner:
         started = self._clock()
         trees = draft(wanted)
         plan.drafting_seconds = self._clock() - started
-        plan.drafted = {budget.context: tree for budget, tree in zip(wanted, trees, strict=True)}
+        plan.drafted = {budget.sequence: tree for budget, tree in zip(wanted, trees, strict=True)}
         levels = max(1, *(len(path) for tree in trees for path in tree.paths))
         self._note_time(times, plan.drafting_seconds, levels, is_trial)
 
@@ -202,21 +206,23 @@ class TreePlanner:
         times.level += rate * (seconds / levels - times.level)
 
     def _auction(
-        self, plan: _Plan, bids: list[tuple[float, Context, Path]], worth: float, extra: int
-    ) -> tuple[dict[Context, Tree], float]:
+        self, plan: _Plan, bids: list[tuple[float, SequenceData, Path]], worth: float, extra: int
+    ) -> tuple[dict[SequenceData, Tree], float]:
         """The winners' trees, and the tokens that the best size should gain over a plain step."""
         if not bids:
             return {}, 0.0
         bids.sort(key=lambda bid: -bid[0])  # stably, so a child never overtakes its parent
         earnings = list(accumulate((chance for chance, _, _ in bids), initial=0.0))
-        seconds = [self._costs.seconds(plan.rows + n, plan.context) for n in range(len(earnings))]
+        seconds = [
+            self._costs.seconds(plan.rows + n, plan.context_length) for n in range(len(earnings))
+        ]
         profits = _profits(earnings, seconds, worth)
         winners = bids[: profits.index(max(profits)) + extra]
         plan.rows += len(winners)
-        paths: dict[Context, list[Path]] = defaultdict(list)
-        for _, context, path in winners:
-            paths[context].append(path)
-        trees = {context: tree_of(context.tokens[-1], own) for context, own in paths.items()}
+        paths: dict[SequenceData, list[Path]] = defaultdict(list)
+        for _, sequence, path in winners:
+            paths[sequence].append(path)
+        trees = {sequence: tree_of(sequence.tokens[-1], own) for sequence, own in paths.items()}
         return trees, max(profits) - profits[0]
 
 

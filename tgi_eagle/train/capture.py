@@ -15,15 +15,15 @@ from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits, default_cache_tokens
-from tgi_eagle.engine.request import Request, SamplingOptions
+from tgi_eagle.engine.request import Request, SamplingParams
 from tgi_eagle.engine.sequence import Sequence
 from tgi_eagle.engine.states import hidden_states
 from tgi_eagle.inputs.chat import Message
 from tgi_eagle.inputs.dataset.image_source import ImageSource
 from tgi_eagle.inputs.dataset.rows import Row, Skips
-from tgi_eagle.inputs.prompt import PromptImage
+from tgi_eagle.inputs.prompt import ImageItem
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.drafter import Committed, Context, Drafter, TreeBudget
+from tgi_eagle.speculate.drafter import Committed, Drafter, SequenceData, TreeBudget
 from tgi_eagle.train.features import Features
 from tgi_eagle.train.settings import CaptureSettings
 
@@ -46,9 +46,9 @@ class StateRecorder:
 
     slot_bytes = 0
 
-    def __init__(self, boundaries: tuple[int, ...]) -> None:
-        self.boundaries = boundaries
-        self._states: WeakKeyDictionary[Context, list[Tensor]] = WeakKeyDictionary()
+    def __init__(self, aux_layer_ids: tuple[int, ...]) -> None:
+        self.aux_layer_ids = aux_layer_ids
+        self._states: WeakKeyDictionary[SequenceData, list[Tensor]] = WeakKeyDictionary()
 
     def allocate(self, slots: int) -> None:
         pass
@@ -63,10 +63,10 @@ class StateRecorder:
             self._states[context].append(aux)
 
     def propose(self, budgets: Items[TreeBudget]) -> list[Tree]:
-        return [Tree(budget.context.tokens[-1]) for budget in budgets]
+        return [Tree(budget.sequence.tokens[-1]) for budget in budgets]
 
-    def states(self, context: Context) -> Tensor:
-        """`[rows, boundaries * hidden_size]`, for all but a finished sequence's last step."""
+    def states(self, context: SequenceData) -> Tensor:
+        """`[rows, aux layers * hidden_size]`, for all but a finished sequence's last step."""
         return torch.cat(self._states[context])
 
 
@@ -84,8 +84,8 @@ class Capturer:
         self._target = target
         self._settings = settings
         self._skips = skips
-        self._boundaries = settings.boundaries(target.spec)
-        self._recorder = StateRecorder((*self._boundaries, len(target.spec.layers)))
+        self._aux_layer_ids = settings.aux_layer_ids(target.spec)
+        self._recorder = StateRecorder((*self._aux_layer_ids, len(target.spec.layers)))
         self._engine = private_engine(target, self._recorder if settings.keep_states else None)
 
     def capture(
@@ -98,7 +98,7 @@ class Capturer:
         while True:
             while len(running) < _BATCH and not is_closed and (task := next(waiting, None)):
                 try:
-                    if self._target.prompter.takes_images and task.row.lacks_its_image:
+                    if self._target.input_processor.takes_images and task.row.lacks_its_image:
                         detail = "it has an <image> mark, but no `image` or `images`"
                         self._skips.note(task.row.location, "with a missing image", detail)
                     elif self._settings.keeps_answer(task.row):
@@ -124,10 +124,10 @@ class Capturer:
             if is_late:
                 return
 
-    def _prepared(self, messages: list[Message[ImageSource]]) -> list[Message[PromptImage]]:
-        def prepare(source: ImageSource) -> PromptImage:
+    def _prepared(self, messages: list[Message[ImageSource]]) -> list[Message[ImageItem]]:
+        def prepare(source: ImageSource) -> ImageItem:
             label = "an image" if isinstance(source.content, bytes) else str(source.content)
-            return self._target.prompter.prepare_image(source.read(), label)
+            return self._target.input_processor.prepare_image(source.read(), label)
 
         return [
             Message(m.role, [p if isinstance(p, str) else prepare(p) for p in m.parts])
@@ -136,8 +136,8 @@ class Capturer:
 
     def _admit(self, task: Task) -> Sequence:
         temperature = _TEMPERATURES[task.turn % len(_TEMPERATURES)]
-        sampling = SamplingOptions(seed=task.number, temperature=temperature or 1.0)
-        prompt = self._target.prompter.encode_chat(self._prepared(task.row.question))
+        sampling = SamplingParams(seed=task.number, temperature=temperature or 1.0)
+        prompt = self._target.input_processor.encode_chat(self._prepared(task.row.question))
         return self._engine.admit(Request(prompt, self._settings.max_new_tokens, sampling))
 
     def _written(self, task: Task, sequence: Sequence) -> Features:
@@ -146,7 +146,7 @@ class Capturer:
         features = Features.without_states(replace(prompt, tokens=tokens), answer, task.subject)
         if not self._settings.keep_states:
             return features
-        self._engine.head.catch_up([sequence.context])
+        self._engine.head.draft_extend([sequence.context])
         states = self._recorder.states(sequence.context)[: len(tokens)]
         width = self._target.spec.hidden_size
         return features.with_states(self._target, states[:, :-width], states[:, -width:])
@@ -154,14 +154,14 @@ class Capturer:
     def _given(self, task: Task) -> Features:
         """An answer lies between what the template makes of the chat without it and with it."""
         target, messages = self._target, self._prepared(task.row.messages)
-        text = target.prompter.encode_chat(messages, open_answer=False)
+        text = target.input_processor.encode_chat(messages, open_answer=False)
         if len(text.tokens) > target.spec.max_positions:
             raise RequestError(
                 f"its {len(text.tokens)} tokens exceed the context of {target.spec.max_positions}"
             )
 
         def tokens_in(count: int, open_answer: bool) -> int:
-            start = target.prompter.encode_chat(messages[:count], open_answer)
+            start = target.input_processor.encode_chat(messages[:count], open_answer)
             pairs = zip(start.tokens, text.tokens, strict=False)
             return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
@@ -176,5 +176,5 @@ class Capturer:
         features = Features.without_states(text, answers, task.subject)
         if not self._settings.keep_states:
             return features
-        ((hidden, aux),) = hidden_states(target, [text], self._boundaries)
+        ((hidden, aux),) = hidden_states(target, [text], self._aux_layer_ids)
         return features.with_states(target, aux, hidden)

@@ -15,7 +15,7 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.engine.states import hidden_states
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.features import Features
-from tgi_eagle.train.foreign_features import READERS, find_boundaries, read_foreign
+from tgi_eagle.train.foreign_features import READERS, find_aux_layer_ids, read_foreign
 from tgi_eagle.train.store import MANIFEST, read_manifest
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class FeatureFiles:
     folder: Path
     names: NDArray[np.bytes_]  # relative to the folder
     read: Callable[[Path], Features]
-    boundaries: tuple[int, ...]
+    aux_layer_ids: tuple[int, ...]
 
     @classmethod
     def find(cls, folder: Path, target: Target) -> "FeatureFiles":
@@ -45,13 +45,13 @@ class FeatureFiles:
                     f"{folder} was captured from {manifest.get('target_model_id')}, "
                     f"whose weights are not those of {target.model_id}"
                 )
-            boundaries = tuple(manifest.get("aux_boundaries") or ())
-            return cls(folder, _names(folder, ["[0-9]*.safetensors"]), Features.load, boundaries)
+            aux_layer_ids = tuple(manifest.get("aux_boundaries") or ())
+            return cls(folder, _names(folder, ["[0-9]*.safetensors"]), Features.load, aux_layer_ids)
         if not len(names := _names(folder, READERS)):
             raise SetupError(f"{folder} has no {MANIFEST}, and no {' or '.join(READERS)} files")
-        boundaries = find_boundaries(folder / names[0].decode(), target)
-        logger.warning("The states in %s are those at boundaries %s", folder, list(boundaries))
-        return cls(folder, names, partial(read_foreign, target=target), boundaries)
+        aux_layer_ids = find_aux_layer_ids(folder / names[0].decode(), target)
+        logger.warning("The states in %s are those at boundaries %s", folder, list(aux_layer_ids))
+        return cls(folder, names, partial(read_foreign, target=target), aux_layer_ids)
 
     def __getitem__(self, index: int) -> Features:
         return self.read(self.folder / self.names[index].decode())
@@ -112,5 +112,5 @@ class Corpus:
         if not samples or len(samples[0].final):
             return samples
         texts = [sample.as_prompt(target) for sample in samples]
-        states = zip(samples, hidden_states(target, texts, self.files.boundaries), strict=True)
+        states = zip(samples, hidden_states(target, texts, self.files.aux_layer_ids), strict=True)
         return [sample.with_states(target, aux, hidden) for sample, (hidden, aux) in states]

@@ -15,9 +15,9 @@ _MOST_PROMPTS = 32
 _ANSWER_TOKENS = 128
 
 
-class Judge:
+class Evaluator:
     def __init__(
-        self, target: Target, corpus: Corpus, boundaries: tuple[int, ...], deadline: Deadline
+        self, target: Target, corpus: Corpus, aux_layer_ids: tuple[int, ...], deadline: Deadline
     ) -> None:
         """The target answers the prompts here, greedily and once."""
         self._target = target
@@ -37,7 +37,7 @@ class Judge:
                 break
             engine.step(sequences.values())
         self.recordings = [
-            Recording.make(target, each.request.prompt, [t.id for t in each.answer], boundaries)
+            Recording.make(target, each.request.prompt, [t.id for t in each.answer], aux_layer_ids)
             for each in sequences.values()
             if len(each.answer) > 1 and not deadline.has_passed
         ]

@@ -12,7 +12,7 @@ from torch import Tensor
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.files import write_atomically
 from tgi_eagle.core.step import RotaryPosition
-from tgi_eagle.inputs.prompt import PlacedImage, Prompt, PromptImage, linear_layout
+from tgi_eagle.inputs.prompt import ImageItem, PlacedImage, Prompt, linear_layout
 from tgi_eagle.loading.target import Target
 
 FORMAT = "tgi-eagle-features"
@@ -29,7 +29,7 @@ class Features:
     image_positions: Tensor  # [image rows]
     image_embeddings: Tensor  # [image rows, hidden_size]
     # Online training stores these two with no rows, and computes them for each batch.
-    aux: Tensor  # [rows, boundaries * hidden_size]
+    aux: Tensor  # [rows, aux layers * hidden_size]
     final: Tensor  # [rows, hidden_size], after the target's final norm
     subject: str  # in hexadecimal; chats about the same pictures share it
 
@@ -72,11 +72,11 @@ class Features:
 
         positions = self.image_positions[self.image_positions < len(tokens)].tolist()
         rows = self.image_embeddings[: len(positions)]
-        image = PromptImage(
+        image = ImageItem(
             "", [rows], lambda _: rows.to(target.backend.device, target.backend.dtype)
         )
         images = [PlacedImage(image, positions)] if positions else []
-        return Prompt(tokens, images, rotary, target.prompter.bidirectional_spans(positions))
+        return Prompt(tokens, images, rotary, target.input_processor.bidirectional_spans(positions))
 
     def save(self, path: Path) -> None:
         tensors = {name: getattr(self, name).contiguous() for name in _TENSORS}

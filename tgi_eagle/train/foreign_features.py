@@ -106,7 +106,7 @@ def _converted(stored: _Stored, target: Target) -> Features:
     return features.with_states(target, aux, last.to(target.backend.device, target.backend.dtype))
 
 
-def find_boundaries(path: Path, target: Target) -> tuple[int, ...]:
+def find_aux_layer_ids(path: Path, target: Target) -> tuple[int, ...]:
     """The files do not say which states they hold, so the target recomputes a few to compare."""
     features, width = read_foreign(path, target), target.spec.hidden_size
     tokens = features.tokens[:_PROBED_TOKENS].tolist()
@@ -114,13 +114,13 @@ def find_boundaries(path: Path, target: Target) -> tuple[int, ...]:
         tokens = tokens[: tokens.index(placeholder, 1)]
     every = range(len(target.spec.layers) + 1)
     ((_, aux),) = hidden_states(target, [features.as_prompt(target, len(tokens))], every)
-    ours = aux.float().cpu().unflatten(1, (-1, width))  # [rows, boundaries, width]
+    ours = aux.float().cpu().unflatten(1, (-1, width))  # [rows, aux layers, width]
 
-    boundaries = []
+    aux_layer_ids = []
     for theirs in features.aux[: len(tokens)].float().split(width, dim=1):
         errors = (ours - theirs[:, None]).norm(dim=2) / theirs.norm(dim=1, keepdim=True)
         error, boundary = errors.median(0).values.min(0)
         if not error < _MOST_ERROR:
             raise SetupError(f"{path}: its aux states are not those of {target.model_id}")
-        boundaries.append(int(boundary))
-    return tuple(boundaries)
+        aux_layer_ids.append(int(boundary))
+    return tuple(aux_layer_ids)

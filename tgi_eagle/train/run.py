@@ -9,13 +9,13 @@ import torch
 
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.group import ALONE, Group
+from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.inputs.dataset.rows import digest
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.checkpoint import CheckpointFile
 from tgi_eagle.train.corpus import Corpus, FeatureFiles
-from tgi_eagle.train.evaluator import Judge
+from tgi_eagle.train.evaluator import Evaluator
 from tgi_eagle.train.loop import Loop
 from tgi_eagle.train.settings import (
     CaptureSettings,
@@ -25,14 +25,14 @@ from tgi_eagle.train.settings import (
     no_progress,
 )
 from tgi_eagle.train.start import blank_draft, draft_config
-from tgi_eagle.train.store import Dataset, capture_into, describe_capture, share_folder
-from tgi_eagle.train.trainer import Learner
+from tgi_eagle.train.store import Dataset, capture_into, capture_manifest, share_folder
+from tgi_eagle.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 # Of the time that is left, under a time limit.
 _CAPTURE_SHARE = 0.4
-_JUDGE_SHARE = 0.25
+_EVALUATION_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,12 @@ class Run:
     work_dir: Path
     deadline: Deadline = NEVER
     progress: Progress = no_progress
-    replicas: Group = ALONE
+    replicas: ProcessGroup = SINGLE_PROCESS
 
     def from_data(self, data: Dataset, capture: CaptureSettings) -> TrainReport:
-        if self._wanted_boundaries:
-            capture = replace(capture, aux_boundaries=self._wanted_boundaries)
-        name = digest(describe_capture(self.target, data, capture))
+        if self._wanted_aux_layer_ids:
+            capture = replace(capture, aux_boundaries=self._wanted_aux_layer_ids)
+        name = digest(capture_manifest(self.target, data, capture))
         folder, checkpoint = self.work_dir / f"features-{name}", self._checkpoint(name)
         if not checkpoint.path.exists():  # otherwise, learning must go on with what it began with
             deadline = self.deadline.share(_CAPTURE_SHARE)
@@ -72,20 +72,20 @@ class Run:
 
     def from_features(self, folder: Path) -> TrainReport:
         files = FeatureFiles.find(folder, self.target)
-        if self._wanted_boundaries not in (None, files.boundaries):
+        if self._wanted_aux_layer_ids not in (None, files.aux_layer_ids):
             raise SetupError(
-                f"{folder} holds the states at boundaries {files.boundaries}, "
-                f"but the draft reads {self._wanted_boundaries}"
+                f"{folder} holds the states at boundaries {files.aux_layer_ids}, "
+                f"but the draft reads {self._wanted_aux_layer_ids}"
             )
         names = hashlib.sha256(files.names.tobytes()).hexdigest()
         return self._learn(files, self._checkpoint([str(folder.resolve()), names]))
 
     @property
-    def _wanted_boundaries(self) -> tuple[int, ...] | None:
+    def _wanted_aux_layer_ids(self) -> tuple[int, ...] | None:
         """Features always hold the final state, and a new draft reads whichever they hold."""
         if isinstance(self.start, DraftShape) or self.start.config.reads_final_state:
             return None
-        return self.start.config.boundaries
+        return self.start.config.aux_layer_ids
 
     def _checkpoint(self, source: object) -> CheckpointFile:
         share_folder(self.work_dir, self.replicas)
@@ -102,25 +102,27 @@ class Run:
         if not len(corpus.training):
             raise SetupError(f"there is nothing to learn from: {files.folder} holds no answer")
         if isinstance(start := self.start, DraftShape):
-            config = draft_config(target, start, files.boundaries, settings.unroll_steps)
+            config = draft_config(target, start, files.aux_layer_ids, settings.unroll_steps)
             token_ids = corpus.likeliest_tokens(config.draft_vocab_size)
             start = blank_draft(config, token_ids, target, settings)
-        learner = Learner(start, target, settings, self.replicas)
-        judge = Judge(target, corpus, start.config.boundaries, self.deadline.share(_JUDGE_SHARE))
-        loop = Loop(
-            learner, corpus, judge, settings, self.replicas, self.out, checkpoint, self.progress
+        trainer = Trainer(start, target, settings, self.replicas)
+        evaluator = Evaluator(
+            target, corpus, start.config.aux_layer_ids, self.deadline.share(_EVALUATION_SHARE)
         )
-        place = loop.run(saved, self.deadline)
+        loop = Loop(
+            trainer, corpus, evaluator, settings, self.replicas, self.out, checkpoint, self.progress
+        )
+        state = loop.run(saved, self.deadline)
         if not self.replicas.rank:
             checkpoint.path.unlink(missing_ok=True)
         return TrainReport(
             answers=len(corpus.training),
             answer_tokens=int(corpus.lengths[corpus.training].sum()),
-            updates=place.updates,
-            loss=place.loss,
-            held_out_prompts=len(judge.recordings),
-            tokens_per_step=place.best,
-            vocabulary_coverage=judge.coverage(start),
+            updates=state.updates,
+            loss=state.loss,
+            held_out_prompts=len(evaluator.recordings),
+            tokens_per_step=state.best,
+            vocabulary_coverage=evaluator.coverage(start),
         )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.options import USUAL_SPECULATE, default_boundaries
+from tgi_eagle.core.options import USUAL_SPECULATE, default_aux_layer_ids
 
 if TYPE_CHECKING:
     from tgi_eagle.inputs.dataset.rows import Row
@@ -36,11 +36,11 @@ class CaptureSettings:
     def keeps_answer(self, row: "Row") -> bool:
         return row.has_answer and not self.regenerate
 
-    def boundaries(self, spec: "DecoderSpec") -> tuple[int, ...]:
+    def aux_layer_ids(self, spec: "DecoderSpec") -> tuple[int, ...]:
         layers = len(spec.layers)
         if self.aux_boundaries and max(self.aux_boundaries) > layers:
             raise SetupError(f"--aux-boundaries must not exceed the target's {layers} layers")
-        return self.aux_boundaries or default_boundaries(layers)
+        return self.aux_boundaries or default_aux_layer_ids(layers)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def check_shape(shape: DraftShape) -> None:
 
 
 def draft_config(
-    target: Target, shape: DraftShape, boundaries: tuple[int, ...], unroll_steps: int
+    target: Target, shape: DraftShape, aux_layer_ids: tuple[int, ...], unroll_steps: int
 ) -> DraftConfig:
     """Its layers have the shape of the target's own."""
     spec, is_eagle3 = target.spec, shape.drafter == "eagle3"
@@ -50,7 +50,7 @@ def draft_config(
         "rms_norm_eps": spec.norm_eps,
         "windows": [None] * shape.layers,
         "lookback": shape.lookback,
-        "aux_boundaries": boundaries if is_eagle3 else (len(spec.layers),),
+        "aux_boundaries": aux_layer_ids if is_eagle3 else (len(spec.layers),),
         "image_rows": shape.image_rows,
         "rope_theta": _ROPE_THETA,
         "mrope_section": spec.layers[0].rotary.sections if shape.mrope else None,

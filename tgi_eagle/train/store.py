@@ -11,7 +11,7 @@ from typing import Any
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import make_writable_folder, write_atomically
-from tgi_eagle.core.group import Group
+from tgi_eagle.core.group import ProcessGroup
 from tgi_eagle.inputs.dataset.rows import Row, Skips, digest, stream_rows
 from tgi_eagle.loading.checkpoint import Checkpoint
 from tgi_eagle.loading.target import Target
@@ -49,18 +49,18 @@ class Dataset:
         return stream_rows(self.path, Skips(quiet=True), self.image_dir)
 
 
-def describe_capture(target: Target, data: Dataset, settings: CaptureSettings) -> dict[str, Any]:
+def capture_manifest(target: Target, data: Dataset, settings: CaptureSettings) -> dict[str, Any]:
     """The manifest. Equal ones give equal files."""
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "target_model_id": target.model_id,
         "target_fingerprint": target.fingerprint,
-        "chat_template": digest(target.prompter.template.source),
+        "chat_template": digest(target.input_processor.template.source),
         "max_image_edge": target.max_image_edge,
         "data": data.content,
         **asdict(settings),
-        "aux_boundaries": list(settings.boundaries(target.spec)),
+        "aux_boundaries": list(settings.aux_layer_ids(target.spec)),
     }
 
 
@@ -76,14 +76,14 @@ def capture_into(
     target: Target,
     data: Dataset,
     settings: CaptureSettings,
-    replicas: Group,
+    replicas: ProcessGroup,
     progress: Progress,
     deadline: Deadline = NEVER,
 ) -> None:
     """Writes the files that the folder lacks. Each copy of the target takes a share."""
-    manifest = describe_capture(target, data, settings)
+    manifest = capture_manifest(target, data, settings)
     share_folder(folder, replicas)
-    if conflict := replicas.agree(not replicas.rank and _claim(folder, manifest)):
+    if conflict := replicas.broadcast_object(not replicas.rank and _claim(folder, manifest)):
         raise SetupError(f"{folder} {conflict}; choose another folder")
     kept = 0 if settings.regenerate else data.answered_rows
     total = kept + (data.rows - kept) * settings.answers_per_prompt
@@ -102,24 +102,24 @@ def capture_into(
                 if int(subject := row.digests()[1], 16) % replicas.size == replicas.rank:
                     yield Task(number, row, subject, turn=index + take)
 
-    replicas.gather(None)  # so that no rank counts another's new files
+    replicas.all_gather_object(None)  # so that no rank counts another's new files
     skips = Skips(data.skips.strict)
     for task, features in Capturer(target, settings, skips).capture(tasks(), deadline):
         features.save(path(task.number))
         done = min(total, done + replicas.size)
         progress("Capturing", done / total, f"{done} of {total} answers")
-    for counts in replicas.gather(skips.counts):
+    for counts in replicas.all_gather_object(skips.counts):
         data.skips.counts.update(counts)
 
 
-def share_folder(folder: Path, replicas: Group) -> None:
+def share_folder(folder: Path, replicas: ProcessGroup) -> None:
     """Makes the folder, and checks that all ranks see the same one."""
-    mark = folder / replicas.agree(f".{secrets.token_hex(8)}")
+    mark = folder / replicas.broadcast_object(f".{secrets.token_hex(8)}")
     if not replicas.rank:
         make_writable_folder(folder)
         mark.touch()
-    replicas.agree(None)
-    is_shared = all(replicas.gather(mark.exists()))
+    replicas.broadcast_object(None)
+    is_shared = all(replicas.all_gather_object(mark.exists()))
     if not replicas.rank:
         mark.unlink()
     if not is_shared:

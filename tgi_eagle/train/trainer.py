@@ -10,11 +10,11 @@ from torch import Tensor
 
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.group import ALONE, Group
+from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.drafts.config import EMBEDDINGS, HEAD, EagleConfig, MedusaConfig, MlpConfig
 from tgi_eagle.drafts.eagle import EagleNetwork, draft_rotary
-from tgi_eagle.drafts.loader import Parts, ResidualHeads
+from tgi_eagle.drafts.loader import DraftLoader, ResidualHeads
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.features import Features
 from tgi_eagle.train.losses import LOSSES
@@ -26,11 +26,15 @@ _WEIGHT_DECAY = 0.1
 _MAX_GRADIENT_NORM = 1.0
 
 
-class Learner:
+class Trainer:
     """Embeddings stay frozen, and so do output heads unless `train_head` is set."""
 
     def __init__(
-        self, start: Draft, target: Target, settings: TrainSettings, world: Group = ALONE
+        self,
+        start: Draft,
+        target: Target,
+        settings: TrainSettings,
+        world: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         if isinstance(start.config, MlpConfig):
             raise SetupError("an MLP speculator can be served, but not trained")
@@ -68,7 +72,7 @@ class Learner:
                 loss = self._loss(samples, update) / batch_tokens
             loss.backward()
         for weight in self._weights.values():
-            weight.grad = self._world.add_up(
+            weight.grad = self._world.all_reduce(
                 torch.zeros_like(weight) if weight.grad is None else weight.grad
             )
         torch.nn.utils.clip_grad_norm_(self._weights.values(), _MAX_GRADIENT_NORM)
@@ -77,7 +81,7 @@ class Learner:
             with autocast:
                 optimiser.step()
             optimiser.zero_grad()
-        return self._world.add_up(loss.detach()).item()
+        return self._world.all_reduce(loss.detach()).item()
 
     def draft(self) -> Draft:
         trained = {name: w.detach().bfloat16().cpu() for name, w in self._weights.items()}
@@ -118,8 +122,8 @@ class Learner:
     ) -> Iterable[Prediction]:
         config, settings = self._start.config, self._settings
         if isinstance(config, MedusaConfig):
-            parts = Parts(self._tensors, self._backend)
-            heads = ResidualHeads(parts, config.heads, config.head_layers)
+            loader = DraftLoader(self._tensors, self._backend)
+            heads = ResidualHeads(loader, config.heads, config.head_layers)
             return (Prediction(head, heads(answers.before, head)) for head in range(config.heads))
         assert isinstance(config, EagleConfig) and self._rotary is not None
 

@@ -54,7 +54,7 @@ class Prediction(NamedTuple):
 class _Rows(NamedTuple):
     """Samples end to end. Row i of a sample pairs its states at i with its token i + 1."""
 
-    states: Tensor  # [rows, boundaries * hidden_size]
+    states: Tensor  # [rows, aux layers * hidden_size]
     embeddings: Tensor  # [rows, hidden_size]
     rotary_positions: Tensor  # [3, rows]
     queries: Tensor  # [queries], the rows whose token is part of an answer
@@ -96,7 +96,7 @@ def unroll(
     """`takes_true_state(step)` marks the queries that get the target's state, not their own."""
     config, rows = network.config, _collate(samples, network, answers.room.device)
     attention = _UnrolledAttention(samples, rows.queries, network.attention_specs)
-    fused = network.fuse(rows.states)
+    fused = network.combine_hidden_states(rows.states)
     attention.rotation = rotary(rows.rotary_positions)
     guess = network(rows.embeddings, fused, attention.first_step, rows.queries)
     for step in range(steps):

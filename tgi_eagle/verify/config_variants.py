@@ -17,46 +17,50 @@ _USUAL_ROPE_THETAS = (1e4, 5e5, 1e6)
 Changes = dict[str, Any]
 
 
-class Reading(NamedTuple):
+class ConfigVariant(NamedTuple):
     changes: Changes  # from the draft as it was loaded
     tokens_per_step: float
 
 
-def boundaries_in_doubt(config: EagleConfig) -> list[int]:
+def candidate_aux_layer_ids(config: EagleConfig) -> list[int]:
     """Those whose states the recordings must hold."""
     near = {boundary + shift for boundary in config.aux_boundaries for shift in (-1, 0, 1)}
     return sorted(near & set(range(config.target_layers + 1)))
 
 
-def rank_readings(
+def rank_variants(
     target: Target, draft: Draft, recordings: Sequence[Recording], nodes: int
-) -> tuple[Reading, list[Reading]]:
+) -> tuple[ConfigVariant, list[ConfigVariant]]:
     """The reading to use, and all that were tried. Each doubt builds on the best so far."""
     config = draft.config
     assert isinstance(config, EagleConfig)
 
-    def measured(changes: Changes) -> Iterator[Reading]:
+    def measured(changes: Changes) -> Iterator[ConfigVariant]:
         try:
             changed = validated(config.model_dump() | changes, "")
         except SetupError:
             return
         drafter = create_drafter(replace(draft, config=changed), target)
-        yield Reading(changes, replay(target, drafter, recordings, nodes).tokens_per_step)
+        yield ConfigVariant(changes, replay(target, drafter, recordings, nodes).tokens_per_step)
 
     # A smaller gain than this, among so few tokens, could be luck.
     noise = 1 / math.sqrt(sum(len(each.tokens) - len(each.prompt.tokens) for each in recordings))
     tried = [best := next(measured({}))]
-    for options in _doubts(config, target, any(each.prompt.images for each in recordings)):
+    for options in _uncertain_settings(
+        config, target, any(each.prompt.images for each in recordings)
+    ):
         novel = [o for o in options if any(getattr(config, k) != v for k, v in o.items())]
-        readings = [reading for option in novel for reading in measured(best.changes | option)]
-        tried += readings
-        rival = max(readings, key=lambda reading: reading.tokens_per_step, default=best)
+        variants = [variant for option in novel for variant in measured(best.changes | option)]
+        tried += variants
+        rival = max(variants, key=lambda variant: variant.tokens_per_step, default=best)
         if rival.tokens_per_step > best.tokens_per_step * (1 + noise):
             best = rival
-    return best, sorted(tried, key=lambda reading: -reading.tokens_per_step)
+    return best, sorted(tried, key=lambda variant: -variant.tokens_per_step)
 
 
-def _doubts(config: EagleConfig, target: Target, has_images: bool) -> Iterator[list[Changes]]:
+def _uncertain_settings(
+    config: EagleConfig, target: Target, has_images: bool
+) -> Iterator[list[Changes]]:
     """The most harmful first."""
     if config.kind == "eagle3":
         taps = config.aux_boundaries

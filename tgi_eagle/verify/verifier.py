@@ -18,11 +18,11 @@ from tgi_eagle.engine.request import Request
 from tgi_eagle.inputs.dataset.rows import Row
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.verify.baseline import Baseline
-from tgi_eagle.verify.config_variants import boundaries_in_doubt, rank_readings
+from tgi_eagle.verify.config_variants import candidate_aux_layer_ids, rank_variants
 
 # How far apart two logits may be for another order of summing to swap them.
 _TIES = {torch.float32: 2e-3, torch.float16: 0.06, torch.bfloat16: 0.5}
-_SHOWN_READINGS = 8
+_SHOWN_VARIANTS = 8
 
 Mark = Literal["identical", "rounding tie", "wrong"]
 _MARKS: tuple[Mark, ...] = ("identical", "rounding tie", "wrong")
@@ -95,20 +95,20 @@ class Verifier:
             for assumption in draft.assumptions:
                 print(f"Assumed: {assumption}")
 
-    def report_readings(self) -> None:
+    def report_variants(self) -> None:
         draft = self._draft
         if draft is None or not isinstance(draft.config, EagleConfig):
             raise SetupError("--readings applies to EAGLE drafts only")
-        boundaries = boundaries_in_doubt(draft.config)
-        recordings = [Recording.make(self.target, *pair, boundaries) for pair in self._answers]
+        aux_layer_ids = candidate_aux_layer_ids(draft.config)
+        recordings = [Recording.make(self.target, *pair, aux_layer_ids) for pair in self._answers]
         nodes = self._options.speculate or USUAL_SPECULATE
         try:
-            best, tried = rank_readings(self.target, draft, recordings, nodes)
+            best, tried = rank_variants(self.target, draft, recordings, nodes)
         except ArithmeticError as error:
             raise SetupError(str(error)) from error
-        print(f"\nReadings of this {draft.dialect} draft, by tokens a step:")
+        print(f"\nReadings of this {draft.layout} draft, by tokens a step:")
         for place, (changes, tokens_per_step) in enumerate(tried):
-            if place < _SHOWN_READINGS or not changes:
+            if place < _SHOWN_VARIANTS or not changes:
                 print(f"  {tokens_per_step:.2f}  {' '.join(_spelt(changes)) or 'as loaded'}")
         if best.changes:
             settings = _spelt(parse_overrides(self._options.draft_override) | best.changes)
@@ -118,7 +118,10 @@ class Verifier:
 
     def _check(self, row: Row) -> dict[str, Verdict]:
         messages = row.read_question()
-        prompt, inputs = self.target.prompter.encode_chat(messages), self._baseline.inputs(messages)
+        prompt, inputs = (
+            self.target.input_processor.encode_chat(messages),
+            self._baseline.inputs(messages),
+        )
         plain = _answer(self._plain, Request(prompt, self._max_new_tokens))
         self._answers.append((prompt, plain))
         verdicts = {"plain": self._judge(inputs, prompt, plain)}

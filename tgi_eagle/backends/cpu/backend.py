@@ -24,34 +24,34 @@ from tgi_eagle.backends.cpu.fused import FusedBlocks, FusedEagle
 from tgi_eagle.backends.cpu.library import address
 from tgi_eagle.backends.cpu.operations import STORAGE, PackedLinear, PagedAttention
 from tgi_eagle.backends.cpu.packing import WeightArena
-from tgi_eagle.backends.cpu.ranking import CpuRanker
+from tgi_eagle.backends.cpu.ranking import CpuLogitsOps
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
 
 class CpuBackend(Backend):
     name = "cpu"
-    is_exact = True
+    batch_invariant = True
 
     def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
         self.threads = threads or torch.get_num_threads()
         self._kernels = library.load_kernels(
             instruction_set or library.instruction_sets()[0], self.threads
         )
-        self.ranker = CpuRanker(self._kernels)
+        self.logits_ops = CpuLogitsOps(self._kernels)
         self._arena = WeightArena()
-        self._is_coarse = False
+        self._quantize = False
 
     def for_drafts(self) -> Backend:
         coarse = copy.copy(self)
-        coarse._is_coarse = True
+        coarse._quantize = True
         return coarse
 
     def linear(self, projection: Projection) -> Linear:
-        return PackedLinear(self._kernels, self._arena, [projection], None, self._is_coarse)
+        return PackedLinear(self._kernels, self._arena, [projection], None, self._quantize)
 
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
-        return PackedLinear(self._kernels, self._arena, [gate, up], activation, self._is_coarse)
+        return PackedLinear(self._kernels, self._arena, [gate, up], activation, self._quantize)
 
     def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         count, width = rows.shape

@@ -43,15 +43,15 @@ class FusedBlocks:
         embeddings: Tensor,
         attention: Attention,
         rotations: Sequence[Rotation],
-        boundaries: Sequence[int],
+        aux_layer_ids: Sequence[int],
     ) -> tuple[Tensor, Tensor]:
         assert isinstance(attention, PagedAttention) and not attention.plan.query_rows
         spec, rows, layers = self._parts[0].attention, attention.plan.rows, len(self._parts)
         attention.check(layers - 1, spec)
-        if len(rotations) != self._rotations or not all(0 <= b <= layers for b in boundaries):
+        if len(rotations) != self._rotations or not all(0 <= b <= layers for b in aux_layer_ids):
             raise ValueError("the rotations or the boundaries are not this network's")
         angles = [address(table, rows, spec.head_dim // 2) for each in rotations for table in each]
-        taps = len(boundaries)
+        taps = len(aux_layer_ids)
         hidden = embeddings.new_empty(rows, self._width)
         aux = embeddings.new_empty(rows, taps * self._width)
         self._kernels.blocks(
@@ -60,7 +60,7 @@ class FusedBlocks:
             self._blocks,
             layers,
             (c_void_p * len(angles))(*angles),
-            (c_int64 * taps)(*boundaries),
+            (c_int64 * taps)(*aux_layer_ids),
             taps,
             address(embeddings, rows, self._width),
             hidden.data_ptr(),

@@ -24,13 +24,13 @@ class PackedLinear:
         arena: WeightArena,
         parts: list[Projection],
         activation: Activation | None,
-        is_coarse: bool,
+        quantize: bool,
     ) -> None:
         self._kernels = kernels
         self._outputs, self._inputs = parts[0].weight.shape
         given = ([part.weight for part in parts], kernels.lanes, arena)
         self._scales: Tensor | None = None
-        if is_coarse:
+        if quantize:
             self._panels, self._scales = pack_in_eight_bits(*given)
         else:
             self._panels = pack_weights(*given)

@@ -7,29 +7,29 @@ from torch import Tensor
 
 from tgi_eagle.backends.cpu.library import Kernels, address
 from tgi_eagle.core.noise import position_key
-from tgi_eagle.core.ranking import Ranker
+from tgi_eagle.core.ranking import LogitsOps
 
 _MOST_RANKED = 512  # the kernel sorts by insertion
 
 
-class CpuRanker(Ranker):
+class CpuLogitsOps(LogitsOps):
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
-    def likeliest(
+    def top_k_logprobs(
         self, logits: Tensor, count: int, temperature: float = 1.0
     ) -> list[tuple[int, float]]:
         size = logits.shape[0]
         if not (count := min(count, size)):
             return []
         if count > _MOST_RANKED:
-            return super().likeliest(logits, count, temperature)
+            return super().top_k_logprobs(logits, count, temperature)
         indices, logprobs = (c_int64 * count)(), (c_float * count)()
         given = (address(logits, size), size, temperature, count)
         found = self._kernels.likeliest(*given, indices, logprobs)
         return list(zip(indices[:found], logprobs[:found], strict=True))
 
-    def perturbed(
+    def add_gumbel_noise(
         self, logits: Tensor, temperature: float, seed: int, position: int, token_ids: Tensor | None
     ) -> Tensor:
         size = logits.shape[0]

@@ -60,7 +60,7 @@ def open_gpu(options: ModelOptions) -> "CudaBackend":
 
 class CudaBackend(Backend):
     name = "cuda"
-    runs_ahead = True
+    is_async = True
     flash_rows = 65  # a shorter chunk goes to our kernel, as the largest tree does
 
     def __init__(

@@ -14,29 +14,29 @@ from tgi_eagle.drafts.layouts import (
     specforge,
     speculators,
 )
-from tgi_eagle.drafts.layouts.source import Dialect, Source
+from tgi_eagle.drafts.layouts.source import DraftLayout, Source
 
-__all__ = ["DIALECTS", "Dialect", "Source", "recognise"]
+__all__ = ["LAYOUTS", "DraftLayout", "Source", "recognise"]
 
 # The first that claims a config reads it.
-DIALECTS = (
-    ours.DIALECT,
-    speculators.DIALECT,
-    medusa.DIALECT,
-    mlp.DIALECT,
-    modelopt.DIALECT,
-    specforge.DIALECT,
-    angelslim.DIALECT,
-    eagle.DIALECT,
+LAYOUTS = (
+    ours.LAYOUT,
+    speculators.LAYOUT,
+    medusa.LAYOUT,
+    mlp.LAYOUT,
+    modelopt.LAYOUT,
+    specforge.LAYOUT,
+    angelslim.LAYOUT,
+    eagle.LAYOUT,
 )
 
 
-def recognise(path: Path, settings: dict[str, Any]) -> Dialect:
+def recognise(path: Path, settings: dict[str, Any]) -> DraftLayout:
     if settings.get("quantization_config") or path.with_name("hf_quant_config.json").exists():
         raise SetupError(f"{path}: quantised drafts are not supported")
-    for dialect in DIALECTS:
-        if dialect.claims(settings):
-            return dialect
+    for layout in LAYOUTS:
+        if layout.claims(settings):
+            return layout
     named = settings.get("speculators_model_type") or settings.get("architectures")
     raise SetupError(
         f"{path}: {named or 'this'} is not a drafter that tgi-eagle implements; "

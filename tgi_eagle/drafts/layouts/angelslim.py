@@ -1,7 +1,7 @@
 """Tencent's AngelSlim."""
 
 from tgi_eagle.drafts.layouts import common
-from tgi_eagle.drafts.layouts.source import Dialect, Fields, Source, has_architecture
+from tgi_eagle.drafts.layouts.source import DraftLayout, Fields, Source, has_architecture
 
 
 def _read(source: Source) -> Fields:
@@ -11,4 +11,4 @@ def _read(source: Source) -> Fields:
     return fields
 
 
-DIALECT = Dialect("AngelSlim", lambda s: has_architecture(s, "Eagle3LlamaForCausalLM"), _read)
+LAYOUT = DraftLayout("AngelSlim", lambda s: has_architecture(s, "Eagle3LlamaForCausalLM"), _read)

@@ -1,7 +1,7 @@
 """The EAGLE authors' drafts, whose config calls them an ordinary model of a layer or two."""
 
 from tgi_eagle.drafts.layouts import common
-from tgi_eagle.drafts.layouts.source import Dialect, Fields, Settings, Source, has_architecture
+from tgi_eagle.drafts.layouts.source import DraftLayout, Fields, Settings, Source, has_architecture
 
 _ARCHITECTURES = (
     *("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "MistralForCausalLM"),
@@ -24,4 +24,4 @@ def _read(source: Source) -> Fields:
     return read(source, source.settings) | common.image_rows(source)
 
 
-DIALECT = Dialect("EAGLE", _claims, _read)
+LAYOUT = DraftLayout("EAGLE", _claims, _read)

@@ -1,6 +1,6 @@
 """Medusa heads: in a file of their own, as TGI reads them, or inside a model, from ModelOpt."""
 
-from tgi_eagle.drafts.layouts.source import Dialect, Fields, Source
+from tgi_eagle.drafts.layouts.source import DraftLayout, Fields, Source
 
 
 def _read(source: Source) -> Fields:
@@ -26,4 +26,4 @@ def _read(source: Source) -> Fields:
     }
 
 
-DIALECT = Dialect("Medusa", lambda s: "medusa_num_heads" in s or "medusa" in s, _read)
+LAYOUT = DraftLayout("Medusa", lambda s: "medusa_num_heads" in s or "medusa" in s, _read)

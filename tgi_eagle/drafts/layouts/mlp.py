@@ -1,6 +1,6 @@
 """The MLP speculator, as TGI reads it."""
 
-from tgi_eagle.drafts.layouts.source import Dialect, Fields, Source
+from tgi_eagle.drafts.layouts.source import DraftLayout, Fields, Source
 
 
 def _read(source: Source) -> Fields:
@@ -17,4 +17,4 @@ def _read(source: Source) -> Fields:
     }
 
 
-DIALECT = Dialect("MLP speculator", lambda s: s.get("model_type") == "mlp_speculator", _read)
+LAYOUT = DraftLayout("MLP speculator", lambda s: s.get("model_type") == "mlp_speculator", _read)

@@ -1,7 +1,7 @@
 """The EAGLE exports of NVIDIA's Model Optimizer, with or without parallel heads."""
 
 from tgi_eagle.drafts.layouts import common, specforge
-from tgi_eagle.drafts.layouts.source import Dialect, Fields, Settings, Source, has_architecture
+from tgi_eagle.drafts.layouts.source import DraftLayout, Fields, Settings, Source, has_architecture
 
 
 def _claims(settings: Settings) -> bool:
@@ -44,4 +44,4 @@ def _read(source: Source) -> Fields:
     )
 
 
-DIALECT = Dialect("ModelOpt", _claims, _read)
+LAYOUT = DraftLayout("ModelOpt", _claims, _read)

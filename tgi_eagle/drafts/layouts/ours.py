@@ -1,7 +1,7 @@
 """What `tgi-eagle train` writes."""
 
 from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION
-from tgi_eagle.drafts.layouts.source import Dialect, Fields, Source
+from tgi_eagle.drafts.layouts.source import DraftLayout, Fields, Source
 
 
 def _read(source: Source) -> Fields:
@@ -10,4 +10,4 @@ def _read(source: Source) -> Fields:
     return {k: v for k, v in source.settings.items() if k not in ("format", "format_version")}
 
 
-DIALECT = Dialect("tgi-eagle", lambda settings: settings.get("format") == FORMAT, _read)
+LAYOUT = DraftLayout("tgi-eagle", lambda settings: settings.get("format") == FORMAT, _read)

@@ -1,4 +1,4 @@
-"""What a dialect reads from, and what it consists of."""
+"""What a layout reads from, and what it consists of."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -49,7 +49,7 @@ class Source:
         }
 
 
-class Dialect(NamedTuple):
+class DraftLayout(NamedTuple):
     name: str
     claims: Callable[[Settings], bool]
     read: Callable[[Source], Fields]  # also gives the source's tensors our names

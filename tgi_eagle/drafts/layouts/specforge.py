@@ -2,7 +2,7 @@
 
 from tgi_eagle.drafts.config import EagleConfig
 from tgi_eagle.drafts.layouts import common
-from tgi_eagle.drafts.layouts.source import Dialect, Fields, Settings, Source, has_architecture
+from tgi_eagle.drafts.layouts.source import DraftLayout, Fields, Settings, Source, has_architecture
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 RENAMES = {r"layers\.0\.": "midlayer."}
@@ -72,4 +72,4 @@ def write(config: EagleConfig, architectures: list[str]) -> Settings:
     return settings
 
 
-DIALECT = Dialect("SpecForge", lambda settings: has_architecture(settings, ARCHITECTURE), _read)
+LAYOUT = DraftLayout("SpecForge", lambda settings: has_architecture(settings, ARCHITECTURE), _read)

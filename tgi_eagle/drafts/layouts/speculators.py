@@ -2,7 +2,7 @@
 
 from tgi_eagle.drafts.config import EagleConfig
 from tgi_eagle.drafts.layouts import common
-from tgi_eagle.drafts.layouts.source import Dialect, Fields, Settings, Source
+from tgi_eagle.drafts.layouts.source import DraftLayout, Fields, Settings, Source
 
 RENAMES: dict[str, str] = {}
 _SPECULATIVE_TOKENS = 3
@@ -76,4 +76,4 @@ def _windows(config: EagleConfig) -> tuple[int | None, ...]:
     return windows if len(set(windows)) == 1 else config.windows
 
 
-DIALECT = Dialect("speculators", lambda s: s.get("speculators_model_type") == "eagle3", _read)
+LAYOUT = DraftLayout("speculators", lambda s: s.get("speculators_model_type") == "eagle3", _read)
