@@ -88,6 +88,7 @@ def write_check(job: Job, shard_revision: int) -> eagle.CheckRequest:
 def read_checked(job: Job, check: eagle.CheckRequest, response: eagle.CheckResponse) -> Checked:
     options = eagle.Options()
     options.CopyFrom(check.options)  # a part of the check would keep its images in memory
+    options.prepared_id = response.prepared_id
     images = sum(len(part) for part in job.parts if isinstance(part, bytes))
     text = job.characters + len(check.tools_json) + len(job.grammar.source if job.grammar else "")
     return Checked(

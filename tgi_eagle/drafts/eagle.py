@@ -6,12 +6,15 @@ token. Attention is the caller's: the server's is paged, and the trainer's is un
 """
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from transformers import LlamaConfig
 
 from tgi_eagle.backends.base import AttentionSpec, Backend, BlockParts, DraftParts, Projection
+from tgi_eagle.core.kv_cache import KVCache
+from tgi_eagle.core.step import Step
 from tgi_eagle.drafts.config import EMBEDDINGS, EagleConfig
 from tgi_eagle.drafts.loader import DraftLoader, DraftOutput, ResidualHeads
 from tgi_eagle.layers.decoder import Decoder
@@ -66,10 +69,15 @@ class _Layer:
 
 class EagleNetwork:
     def __init__(
-        self, config: EagleConfig, tensors: Mapping[str, Tensor], target: Decoder, backend: Backend
+        self,
+        config: EagleConfig,
+        tensors: Mapping[str, Tensor],
+        target: Decoder,
+        backend: Backend,
+        quantize: bool = False,
     ) -> None:
         """`tensors` must include a head. Without embeddings, it borrows the target's."""
-        parts = self._loader = DraftLoader(tensors, backend, config.rms_norm_eps)
+        parts = self._loader = DraftLoader(tensors, backend, config.rms_norm_eps, quantize)
         self.config = config
         self._target = target
         self._embeddings = tensors[EMBEDDINGS].to(backend.device) if EMBEDDINGS in tensors else None
@@ -83,6 +91,7 @@ class EagleNetwork:
         self._final_norm = parts.norm("norm")
         self._head = parts.linear("lm_head")
         self._heads = ResidualHeads(parts, config.parallel_heads, config.parallel_head_layers)
+        self._fused = None if self.parts is None else backend.fuse_draft(self.parts)
 
     @property
     def parts(self) -> DraftParts | None:
@@ -130,6 +139,47 @@ class EagleNetwork:
         return DraftOutput(
             normed if self.config.norm_output else hidden, self._scaled(self._head(normed))
         )
+
+    def extend(
+        self, step: Step, cache: KVCache, embeddings: Tensor, aux: Tensor, query_rows: Tensor
+    ) -> DraftOutput:
+        """Fills the KV cache from the target's aux states. Only `query_rows` have an output."""
+        backend = self._loader.backend
+        return DraftOutput(*backend.run(self._pass, step, cache, embeddings, aux, query_rows))
+
+    def decode(self, step: Step, cache: KVCache, parents: Tensor) -> DraftOutput:
+        """Runs a level of tree nodes, from their parents' states `[rows, hidden_size]`."""
+        return DraftOutput(*self._loader.backend.run(self._later_pass, step, cache, parents))
+
+    @cached_property
+    def _rotary(self) -> Rotary:
+        return draft_rotary(self.config)
+
+    def _later_pass(self, step: Step, cache: KVCache, parents: Tensor) -> DraftOutput:
+        return self._pass(step, cache, self.embed(step.tokens), parents, None)
+
+    def _pass(
+        self,
+        step: Step,
+        cache: KVCache,
+        embeddings: Tensor,
+        states: Tensor,
+        query_rows: Tensor | None,
+    ) -> DraftOutput:
+        """With `query_rows`, the states are the target's."""
+        backend, specs = self._loader.backend, self.attention_specs
+        rotation = self._rotary(step.rotary_positions, backend.batch_invariant)
+        are_aux = query_rows is not None
+        if self._fused is not None:
+            attention = backend.attention(step, cache, query_rows)
+            return DraftOutput(*self._fused(embeddings, states, attention, rotation, are_aux))
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            rows = query_rows if layer == len(specs) - 1 else None
+            return backend.attention(step, cache, rows)(qkv, layer, specs[layer], rotation)
+
+        hidden = self.combine_hidden_states(states) if are_aux else states
+        return self(embeddings, hidden, attend, query_rows)
 
     def guess_ahead(self, state: Tensor, head: int) -> Tensor:
         """The logits of a parallel head, for the token `head + 1` places after a pass's own."""

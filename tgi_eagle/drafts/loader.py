@@ -25,6 +25,11 @@ class DraftLoader:
     tensors: Mapping[str, Tensor]
     backend: Backend
     eps: float = 1e-6
+    quantize: bool = False
+
+    def __post_init__(self) -> None:
+        if self.quantize:
+            object.__setattr__(self, "backend", self.backend.for_drafts())
 
     def norm(self, name: str) -> Norm | None:
         weight = self.tensors.get(f"{name}.weight")

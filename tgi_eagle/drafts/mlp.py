@@ -14,9 +14,15 @@ _EPS = 1e-6
 
 
 class MlpNetwork:
-    def __init__(self, config: MlpConfig, tensors: Mapping[str, Tensor], backend: Backend) -> None:
+    def __init__(
+        self,
+        config: MlpConfig,
+        tensors: Mapping[str, Tensor],
+        backend: Backend,
+        quantize: bool = False,
+    ) -> None:
         loader, names = (
-            DraftLoader(tensors, backend),
+            DraftLoader(tensors, backend, quantize=quantize),
             [name.removesuffix(".weight") for name in tensors],
         )
         self._config = config

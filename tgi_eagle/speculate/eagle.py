@@ -15,7 +15,7 @@ from tgi_eagle.core.step import Step, StepBuilder
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.drafts.config import EagleConfig
-from tgi_eagle.drafts.eagle import EagleNetwork, draft_rotary
+from tgi_eagle.drafts.eagle import EagleNetwork
 from tgi_eagle.drafts.loader import DraftOutput
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.device_trees import grow_on_device
@@ -35,10 +35,7 @@ class EagleDrafter(GrowingDrafter):
         self.slot_bytes = config.cache_shape.slot_elements * target.backend.dtype.itemsize
         self._config = config
         tensors = draft.tensors_with_head(target)
-        self._network = EagleNetwork(config, tensors, target.decoder, self._backend)
-        parts = self._network.parts
-        self._fused = None if parts is None else self._backend.fuse_draft(parts)
-        self._rotary = draft_rotary(config)
+        self._network = EagleNetwork(config, tensors, target.decoder, self._backend, quantize)
         self._grows_on_device = target.backend.is_async and not (paths or config.parallel_heads)
         self._device_token_ids = draft.token_ids.to(target.backend.device)
         self.allocate(0)
@@ -89,8 +86,8 @@ class EagleDrafter(GrowingDrafter):
                 sequence.prompt.overlay_images(embeddings[rows], start + 1)
             elif self._config.image_rows == "blank":
                 sequence.prompt.blank_images(states[rows], start)
-        inputs = (embeddings, states, backend.indices(last_rows))
-        return DraftOutput(*backend.run(self._pass, step, self._cache, *inputs))
+        query_rows = backend.indices(last_rows)
+        return self._network.extend(step, self._cache, embeddings, states, query_rows)
 
     def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> DraftOutput:
         if depth >= self._passes:
@@ -106,34 +103,4 @@ class EagleDrafter(GrowingDrafter):
         return builder.build(self._backend.upload)
 
     def _run_nodes(self, step: Step, parents: Tensor) -> DraftOutput:
-        return DraftOutput(*self._backend.run(self._later_pass, step, self._cache, parents))
-
-    def _later_pass(self, step: Step, cache: KVCache, parents: Tensor) -> DraftOutput:
-        return self._pass(step, cache, self._network.embed(step.tokens), parents, None)
-
-    def _pass(
-        self,
-        step: Step,
-        cache: KVCache,
-        embeddings: Tensor,
-        states: Tensor,
-        query_rows: Tensor | None,
-    ) -> DraftOutput:
-        """With `query_rows`, the states are the target's."""
-        backend, network, specs = self._backend, self._network, self._network.attention_specs
-        rotation = self._rotary(step.rotary_positions, backend.batch_invariant)
-        are_aux = query_rows is not None
-        if self._fused is not None:
-            attention = backend.attention(step, cache, query_rows)
-            return DraftOutput(*self._fused(embeddings, states, attention, rotation, are_aux))
-
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            rows = query_rows if layer == len(specs) - 1 else None
-            return backend.attention(step, cache, rows)(qkv, layer, specs[layer], rotation)
-
-        return network(
-            embeddings,
-            network.combine_hidden_states(states) if are_aux else states,
-            attend,
-            query_rows,
-        )
+        return self._network.decode(step, self._cache, parents)

@@ -39,7 +39,7 @@ class GrowingDrafter(ABC):
         self._paths = paths
         self._token_ids = draft.token_ids.contiguous()
         self._token_list: list[int] = draft.token_ids.tolist()
-        self._backend = target.backend.for_drafts() if quantize else target.backend
+        self._backend = target.backend
         self._target_norm = target.decoder.final_norm if draft.config.reads_final_state else None
         self._roots: WeakKeyDictionary[SequenceData, DraftOutput] = WeakKeyDictionary()
 

@@ -22,7 +22,7 @@ class MedusaDrafter(GrowingDrafter):
         config = draft.config
         assert isinstance(config, MedusaConfig)
         super().__init__(draft, target, config.heads, paths, quantize)
-        loader = DraftLoader(draft.tensors_with_head(target), self._backend)
+        loader = DraftLoader(draft.tensors_with_head(target), self._backend, quantize=quantize)
         self._heads = ResidualHeads(loader, config.heads, config.head_layers)
 
     def _draft_extend(self, committed: Sequence[Committed]) -> DraftOutput:
@@ -39,7 +39,7 @@ class MlpDrafter(GrowingDrafter):
         config = draft.config
         assert isinstance(config, MlpConfig)
         super().__init__(draft, target, config.stages, paths, quantize)
-        self._network = MlpNetwork(config, draft.tensors, self._backend)
+        self._network = MlpNetwork(config, draft.tensors, self._backend, quantize)
 
     def _draft_extend(self, committed: Sequence[Committed]) -> DraftOutput:
         tokens = [sequence.tokens[start + len(aux)] for sequence, start, aux in committed]

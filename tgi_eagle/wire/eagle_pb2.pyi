@@ -81,6 +81,7 @@ class Options(google.protobuf.message.Message):
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     PROMPT_TOP_TOKENS_FIELD_NUMBER: builtins.int
+    PREPARED_ID_FIELD_NUMBER: builtins.int
     speculate: builtins.int
     """Draft nodes a step, up to the shard's own setting."""
     answer_count_penalty: builtins.float
@@ -98,6 +99,10 @@ class Options(google.protobuf.message.Message):
     prompt_top_tokens: builtins.bool
     """With `prefill_logprobs`: the first Generation's `top_tokens` goes on with one entry for each of
     its `prefill_tokens`.
+    """
+    prepared_id: builtins.int
+    """From CheckResponse, so that the prompt is not prepared again. Of the requests in one Prefill
+    that have the same id, only the first needs its input.
     """
     @property
     def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]: ...
@@ -121,9 +126,10 @@ class Options(google.protobuf.message.Message):
         keep_special_tokens: builtins.bool = ...,
         prompt_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         prompt_top_tokens: builtins.bool = ...,
+        prepared_id: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_speculate", b"_speculate", "speculate", b"speculate"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_speculate", b"_speculate", "answer_count_penalty", b"answer_count_penalty", "answer_presence_penalty", b"answer_presence_penalty", "keep_special_tokens", b"keep_special_tokens", "lark_grammar", b"lark_grammar", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "prompt_token_ids", b"prompt_token_ids", "prompt_top_tokens", b"prompt_top_tokens", "speculate", b"speculate", "stop_token_ids", b"stop_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_speculate", b"_speculate", "answer_count_penalty", b"answer_count_penalty", "answer_presence_penalty", b"answer_presence_penalty", "keep_special_tokens", b"keep_special_tokens", "lark_grammar", b"lark_grammar", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "prepared_id", b"prepared_id", "prompt_token_ids", b"prompt_token_ids", "prompt_top_tokens", b"prompt_top_tokens", "speculate", b"speculate", "stop_token_ids", b"stop_token_ids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_speculate", b"_speculate"]) -> typing.Literal["speculate"] | None: ...
 
 global___Options = Options
@@ -240,9 +246,12 @@ class CheckResponse(google.protobuf.message.Message):
     REQUEST_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     PROMPT_TEXT_FIELD_NUMBER: builtins.int
+    PREPARED_ID_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     prompt_text: builtins.str
     """What `prompt_token_ids` decode to."""
+    prepared_id: builtins.int
+    """Names the prepared prompt, which the shard keeps for the next Prefill while it has the room."""
     @property
     def request(self) -> tgi_eagle.wire.generate_pb2.Request:
         """Ready for Prefill."""
@@ -253,9 +262,10 @@ class CheckResponse(google.protobuf.message.Message):
         request: tgi_eagle.wire.generate_pb2.Request | None = ...,
         prompt_tokens: builtins.int = ...,
         prompt_text: builtins.str = ...,
+        prepared_id: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["prompt_text", b"prompt_text", "prompt_tokens", b"prompt_tokens", "request", b"request"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["prepared_id", b"prepared_id", "prompt_text", b"prompt_text", "prompt_tokens", b"prompt_tokens", "request", b"request"]) -> None: ...
 
 global___CheckResponse = CheckResponse
 
