@@ -10,7 +10,7 @@ from tests.support.draft_case import CLOSE
 from tests.support.driving import answer, make_engine, make_request
 from tests.support.layouts import AUX_KEY
 from tgi_eagle.drafts.checkpoint import load_draft
-from tgi_eagle.speculate import create_drafter
+from tgi_eagle.drafts.kinds import create_drafter
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ from tests.support.gpu import cuda_target
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.builder import open_target
-from tgi_eagle.speculate import create_drafter
 
 PATTERNS = {
     "use_rslora": True,

@@ -34,7 +34,7 @@ def test_capture_gives_the_states_logits_and_positions_of_a_batch(zoo, model):
             capture.tokens.tolist() == make_request(zoo.target("qwen2_5_vl"), parts).prompt.tokens
         )
         assert torch.equal(capture.positions, expected.positions)
-        aux = torch.stack([expected.boundaries[3], expected.boundaries[0]], dim=1)
+        aux = torch.stack([expected.residuals[3], expected.residuals[0]], dim=1)
         torch.testing.assert_close(capture.aux, aux, atol=2e-4, rtol=2e-4)
         torch.testing.assert_close(capture.logits, expected.logits, atol=2e-4, rtol=2e-4)
 

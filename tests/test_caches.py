@@ -15,9 +15,9 @@ from tests.support.driving import (
     make_request,
     random_draft,
 )
+from tgi_eagle.drafts.kinds.eagle.drafter import EagleDrafter
 from tgi_eagle.inputs.image_cache import ImageCache
 from tgi_eagle.inputs.prompt import ImageItem
-from tgi_eagle.speculate.eagle import EagleDrafter
 
 
 class WatchedDrafter(EagleDrafter):

@@ -14,12 +14,12 @@ from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.builder import build_engine
 from tgi_eagle.engine.device_sampling import _as_choice, _choose
 from tgi_eagle.engine.request import SamplingParams
 from tgi_eagle.engine.sampling import NO_TOKEN, Sampler
 from tgi_eagle.loading.target import load_target
-from tgi_eagle.speculate import create_drafter
 
 SAMPLINGS = [
     {},

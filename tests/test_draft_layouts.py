@@ -23,9 +23,9 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft, save_draft, validated
 from tgi_eagle.drafts.export import export_draft
+from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.drafts.layouts import Source, recognise
 from tgi_eagle.engine.builder import load_engine
-from tgi_eagle.speculate import create_drafter
 
 SPECFORGE = "LlamaForCausalLMEagle3"
 PUBLISHED = Path(__file__).parents[2] / "shared" / "reference" / "draft-configs"

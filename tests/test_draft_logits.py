@@ -91,7 +91,7 @@ def test_a_planted_off_by_one_node_position_is_caught(zoo, monkeypatch):
         def add_nodes(self, table, rotary, *rest):
             super().add_nodes(table, lambda position: rotary(position + 1), *rest)
 
-    monkeypatch.setattr("tgi_eagle.speculate.eagle.StepBuilder", ShiftedNodes)
+    monkeypatch.setattr("tgi_eagle.drafts.kinds.eagle.drafter.StepBuilder", ShiftedNodes)
     with pytest.raises(AssertionError, match="not close"):
         case.assert_server_agrees_with_trainer()
 

@@ -21,10 +21,10 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.builder import load_engine
 from tgi_eagle.engine.replay import Recording, replay
 from tgi_eagle.inputs.prompt import Prompt
-from tgi_eagle.speculate import create_drafter
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.tree_search import parse_paths

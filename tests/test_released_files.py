@@ -16,9 +16,9 @@ from tgi_eagle.bench.results import Case, Result, Timed
 from tgi_eagle.core.group import SINGLE_PROCESS
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.builder import open_target
 from tgi_eagle.inputs.dataset.rows import Skips
-from tgi_eagle.speculate import create_drafter
 from tgi_eagle.train.corpus import FeatureFiles
 from tgi_eagle.train.run import Run
 from tgi_eagle.train.settings import no_progress

@@ -22,9 +22,9 @@ from tests.support.driving import (
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.noise import gumbel_noise
 from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.drafts.kinds.eagle.drafter import EagleDrafter
 from tgi_eagle.engine.request import SamplingParams, Watermark
 from tgi_eagle.engine.sampling import Sampler
-from tgi_eagle.speculate.eagle import EagleDrafter
 
 PROCESSORS = {  # in vLLM's order
     "logit_bias": lambda biases: transformers.SequenceBiasLogitsProcessor(

@@ -20,9 +20,9 @@ from tests.support.driving import (
 )
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.drafts.kinds.eagle.drafter import EagleDrafter
 from tgi_eagle.engine.request import Request
 from tgi_eagle.inputs.prompt import Prompt
-from tgi_eagle.speculate.eagle import EagleDrafter
 
 SAMPLINGS = {
     "greedy": {},

@@ -81,9 +81,9 @@ def test_captured_features_are_those_of_transformers(zoo, tmp_path, family):
     expected = zoo.oracle(family).run(parts, answer)
     assert torch.equal(features.rotary_positions, expected.positions)
     for ours, theirs in (
-        (features.aux, torch.cat([expected.aux_layer_ids[1], expected.aux_layer_ids[3]], dim=1)),
+        (features.aux, torch.cat([expected.residuals[1], expected.residuals[3]], dim=1)),
         (features.final, expected.final),
-        (features.image_embeddings, expected.aux_layer_ids[0][features.image_positions]),
+        (features.image_embeddings, expected.residuals[0][features.image_positions]),
     ):
         torch.testing.assert_close(ours.float(), theirs, atol=1e-4, rtol=2**-7)  # bfloat16
 

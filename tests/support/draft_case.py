@@ -8,8 +8,8 @@ from tests.support.checkpoints import chat_parts
 from tests.support.draft_oracle import draft_logits
 from tests.support.driving import answer, make_engine, make_request, random_draft, token_ids
 from tgi_eagle.backends.reference import ReferenceBackend
-from tgi_eagle.drafts.eagle import EagleNetwork, draft_rotary
-from tgi_eagle.speculate.eagle import EagleDrafter
+from tgi_eagle.drafts.kinds.eagle.drafter import EagleDrafter
+from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork, draft_rotary
 from tgi_eagle.train.features import Features
 from tgi_eagle.train.unroll import Answers, unroll
 

@@ -4,12 +4,13 @@ import torch
 
 from tgi_eagle.core.options import default_aux_layer_ids
 from tgi_eagle.core.tree import ROOT, Tree
-from tgi_eagle.drafts.checkpoint import Draft, load_draft
+from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.request import Request, SamplingParams
 from tgi_eagle.inputs.chat import Message
-from tgi_eagle.speculate import create_drafter
 from tgi_eagle.train.settings import DraftShape
 from tgi_eagle.train.start import draft_config
 

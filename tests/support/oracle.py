@@ -14,9 +14,7 @@ from tests.support.checkpoints import VISION_FAMILIES, model_class
 @dataclass
 class Pass:
     logits: torch.Tensor  # [rows, vocab]
-    aux_layer_ids: list[
-        torch.Tensor
-    ]  # the input of each layer and of the final norm, [rows, hidden]
+    residuals: list[torch.Tensor]  # the input of each layer and of the final norm, [rows, hidden]
     final: torch.Tensor  # the output of the final norm
     positions: torch.Tensor  # [3, rows]
 
@@ -80,12 +78,12 @@ class Oracle:
         for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
             inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(answer)))
 
-        decoder, aux_layer_ids, seen = self.model.get_decoder(), [], {}
+        decoder, residuals, seen = self.model.get_decoder(), [], {}
         if self.family == "qwen2_5_vl":
             self.model.model.rope_deltas = None  # or it would reuse the last prompt's
         hooks = [
             *(
-                module.register_forward_pre_hook(lambda _, args: aux_layer_ids.append(args[0][0]))
+                module.register_forward_pre_hook(lambda _, args: residuals.append(args[0][0]))
                 for module in [*decoder.layers, decoder.norm]
             ),
             decoder.norm.register_forward_hook(lambda _, args, out: seen.update(final=out[0])),
@@ -98,4 +96,4 @@ class Oracle:
         for hook in hooks:
             hook.remove()
         positions = seen["positions"].reshape(-1, len(logits)).expand(3, -1)
-        return Pass(logits, aux_layer_ids, seen["final"], positions)
+        return Pass(logits, residuals, seen["final"], positions)

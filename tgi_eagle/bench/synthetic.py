@@ -17,6 +17,7 @@ from tgi_eagle.core.group import SINGLE_PROCESS
 from tgi_eagle.core.kv_cache import FP8_DTYPES
 from tgi_eagle.core.options import ModelOptions, default_aux_layer_ids
 from tgi_eagle.core.step import StepBuilder
+from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.states import allocate_page_tables
 from tgi_eagle.inputs.prompt import Prompt, linear_layout
 from tgi_eagle.layers.decoder import Decoder
@@ -24,7 +25,6 @@ from tgi_eagle.layers.decoder_layer import LayerLoader
 from tgi_eagle.layers.stack import EMBEDDINGS, DecoderStack
 from tgi_eagle.layers.weights import StoredTensor, TensorSlice, Weights
 from tgi_eagle.shims.llama import decoder_spec
-from tgi_eagle.speculate import create_drafter
 from tgi_eagle.speculate.drafter import Committed, SequenceData, TreeBudget
 from tgi_eagle.train.settings import DraftShape, TrainSettings
 from tgi_eagle.train.start import blank_draft, draft_config

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.files import make_writable_folder, write_together
-from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION, HEAD, KINDS, DraftConfig, EagleConfig
-from tgi_eagle.drafts.eagle import draft_rotary
+from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION, KINDS, DraftConfig, EagleConfig
+from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds.eagle.network import draft_rotary
 from tgi_eagle.drafts.layouts import Source, recognise
 from tgi_eagle.drafts.overrides import check_overrides
 from tgi_eagle.layers.weights import Weights
@@ -30,25 +30,6 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "medusa_lm_head.pt",
 )
-
-
-@dataclass(frozen=True)
-class Draft:
-    config: DraftConfig
-    tensors: dict[str, Tensor]
-    token_ids: Tensor  # [draft vocab], the target's id for each of the draft's
-    layout: str = "tgi-eagle"
-    assumptions: list[str] = field(default_factory=list)  # what its files left open
-
-    def tensors_with_head(self, target: StoredModel) -> dict[str, Tensor]:
-        """A draft without a head borrows rows of the target's."""
-        if HEAD in self.tensors or HEAD not in self.config.optional_shapes():
-            return self.tensors
-        return {**self.tensors, HEAD: target.read_head()[self.token_ids]}
-
-    def offsets(self) -> Tensor:
-        """`d2t`, as every format stores the token ids."""
-        return self.token_ids - torch.arange(len(self.token_ids))
 
 
 def save_draft(draft: Draft, folder: Path, backup: Path | None = None) -> None:

@@ -2,20 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
 
 from tgi_eagle.backends.base import Backend, Linear, Norm, Projection
 from tgi_eagle.drafts.config import HEAD
-
-
-class DraftOutput(NamedTuple):
-    """A network's output for some rows."""
-
-    state: Tensor  # [rows, width], from which their children's guesses are made
-    logits: Tensor  # [rows, draft vocab]
 
 
 @dataclass(frozen=True)

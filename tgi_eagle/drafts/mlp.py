@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.drafts.config import MlpConfig
-from tgi_eagle.drafts.loader import DraftLoader, DraftOutput
+from tgi_eagle.drafts.loader import DraftLoader
+from tgi_eagle.speculate.drafter import DraftOutput
 
 _EPS = 1e-6
 

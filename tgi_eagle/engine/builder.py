@@ -10,7 +10,9 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.core.options import AUTO_SPECULATE, LOOKUP, NO_DRAFT, ModelOptions
 from tgi_eagle.core.shipped import SHIPPED_PREFIX, shipped_drafts
-from tgi_eagle.drafts.checkpoint import Draft, load_draft, locate_draft
+from tgi_eagle.drafts.checkpoint import load_draft, locate_draft
+from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.drafts.layouts import medusa, mlp
 from tgi_eagle.drafts.overrides import parse_overrides
 from tgi_eagle.engine.engine import Engine
@@ -19,7 +21,6 @@ from tgi_eagle.engine.warm_up import fill_memory, time_steps
 from tgi_eagle.loading.checkpoint import Checkpoint
 from tgi_eagle.loading.stored import StoredModel, open_model
 from tgi_eagle.loading.target import Target, load_target
-from tgi_eagle.speculate import create_drafter
 from tgi_eagle.speculate.drafter import Drafter
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.planner import TreePlanner

@@ -12,10 +12,8 @@ from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.noise import gumbel_noise_by_row, seed_key
 from tgi_eagle.core.step import Step
 from tgi_eagle.core.tree import ROOT, Tree
-from tgi_eagle.drafts.loader import DraftOutput
-from tgi_eagle.speculate.drafter import SequenceData
-from tgi_eagle.speculate.growing import SHARPNESS
-from tgi_eagle.speculate.tree_search import MOST_CHILDREN, most_expanded
+from tgi_eagle.speculate.drafter import DraftOutput, SequenceData
+from tgi_eagle.speculate.tree_search import MOST_CHILDREN, SHARPNESS, most_expanded
 
 _MOST_LEVELS = 8
 _HOPELESS = -1e4

@@ -37,6 +37,13 @@ class Committed(NamedTuple):
     aux: Tensor  # [tokens, aux layers * hidden_size]
 
 
+class DraftOutput(NamedTuple):
+    """A network's output for some rows."""
+
+    state: Tensor  # [rows, width], from which their children's guesses are made
+    logits: Tensor  # [rows, draft vocab]
+
+
 class TreeBudget(NamedTuple):
     sequence: SequenceData
     nodes: int  # below the root

@@ -13,6 +13,9 @@ from tgi_eagle.core.tree import ROOT, Tree
 Children = Sequence[tuple[int, float]]  # tokens with their log-probabilities, the likeliest first
 Paths = Sequence[tuple[int, ...]]  # each node as the ranks that lead to it, shorter ones first
 
+# A child is accepted when it is the target's argmax, with or without noise. The draft's favourite
+# is that more often than its own probability says, so scores are sharpened.
+SHARPNESS = 1.8
 MOST_CHILDREN = 8
 _MOST_EXPANDED = 4  # nodes of one level
 # A level costs a pass of the draft, which the children of unlikely nodes don't repay.

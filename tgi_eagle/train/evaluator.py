@@ -3,11 +3,11 @@
 import torch
 
 from tgi_eagle.core.deadline import Deadline
-from tgi_eagle.drafts.checkpoint import Draft
+from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.replay import Recording, replay
 from tgi_eagle.engine.request import Request
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate import create_drafter
 from tgi_eagle.train.capture import private_engine
 from tgi_eagle.train.corpus import Corpus
 

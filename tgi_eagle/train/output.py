@@ -5,7 +5,8 @@ import logging
 from itertools import count
 from pathlib import Path
 
-from tgi_eagle.drafts.checkpoint import WEIGHTS, Draft, save_draft
+from tgi_eagle.drafts.checkpoint import WEIGHTS, save_draft
+from tgi_eagle.drafts.draft import Draft
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import torch
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
-from tgi_eagle.drafts.checkpoint import Draft
+from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.inputs.dataset.rows import digest
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.checkpoint import CheckpointFile

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.drafts.checkpoint import Draft, validated
+from tgi_eagle.drafts.checkpoint import validated
 from tgi_eagle.drafts.config import DraftConfig
+from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.settings import DraftShape, TrainSettings
 

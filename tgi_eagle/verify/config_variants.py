@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.drafts.checkpoint import Draft, validated
+from tgi_eagle.drafts.checkpoint import validated
 from tgi_eagle.drafts.config import EagleConfig
+from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.replay import Recording, replay
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate import create_drafter
 
 _USUAL_ROPE_THETAS = (1e4, 5e5, 1e6)
 

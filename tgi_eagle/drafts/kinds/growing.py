@@ -9,15 +9,10 @@ import torch
 from torch import Tensor
 
 from tgi_eagle.core.tree import Tree
-from tgi_eagle.drafts.checkpoint import Draft
-from tgi_eagle.drafts.loader import DraftOutput
+from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.drafter import Committed, SequenceData, TreeBudget
-from tgi_eagle.speculate.tree_search import FixedSearch, Paths, Search, TreeSearch
-
-# A child is accepted when it is the target's argmax, with or without noise. The draft's favourite
-# is that more often than its own probability says, so scores are sharpened.
-SHARPNESS = 1.8
+from tgi_eagle.speculate.drafter import Committed, DraftOutput, SequenceData, TreeBudget
+from tgi_eagle.speculate.tree_search import SHARPNESS, FixedSearch, Paths, Search, TreeSearch
 
 
 @dataclass

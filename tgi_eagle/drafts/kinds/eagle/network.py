@@ -16,10 +16,11 @@ from tgi_eagle.backends.base import AttentionSpec, Backend, BlockParts, DraftPar
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 from tgi_eagle.drafts.config import EMBEDDINGS, EagleConfig
-from tgi_eagle.drafts.loader import DraftLoader, DraftOutput, ResidualHeads
+from tgi_eagle.drafts.loader import DraftLoader, ResidualHeads
 from tgi_eagle.layers.decoder import Decoder
 from tgi_eagle.layers.rotary import Rotary
 from tgi_eagle.shims.llama import read_rotary
+from tgi_eagle.speculate.drafter import DraftOutput
 
 # From a layer's number and its queries, keys and values to what its query rows attend to.
 Attend = Callable[[int, Tensor], Tensor]

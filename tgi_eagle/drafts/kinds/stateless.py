@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.drafts.config import MedusaConfig, MlpConfig
-from tgi_eagle.drafts.loader import DraftLoader, DraftOutput, ResidualHeads
+from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds.growing import GrowingDrafter, Growth, frontier_tokens
+from tgi_eagle.drafts.loader import DraftLoader, ResidualHeads
 from tgi_eagle.drafts.mlp import MlpNetwork
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.drafter import Committed
-from tgi_eagle.speculate.growing import GrowingDrafter, Growth, frontier_tokens
+from tgi_eagle.speculate.drafter import Committed, DraftOutput
 from tgi_eagle.speculate.tree_search import Paths
 
 

@@ -13,14 +13,13 @@ from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.options import MAX_SPECULATE
 from tgi_eagle.core.step import Step, StepBuilder
 from tgi_eagle.core.tree import Tree
-from tgi_eagle.drafts.checkpoint import Draft
 from tgi_eagle.drafts.config import EagleConfig
-from tgi_eagle.drafts.eagle import EagleNetwork
-from tgi_eagle.drafts.loader import DraftOutput
+from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
+from tgi_eagle.drafts.kinds.growing import GrowingDrafter, Growth
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.device_trees import grow_on_device
-from tgi_eagle.speculate.drafter import Committed, SequenceData, TreeBudget
-from tgi_eagle.speculate.growing import GrowingDrafter, Growth
+from tgi_eagle.speculate.drafter import Committed, DraftOutput, SequenceData, TreeBudget
 from tgi_eagle.speculate.tree_search import Paths, most_expanded
 
 
