@@ -39,6 +39,7 @@ class Target(StoredModel):
     tokenizer: Any
     eos_token_ids: frozenset[int]
     generation_config: dict[str, Any]  # what generation_config.json holds, if there is one
+    dtype: str | None  # as the user gave it
     max_image_edge: int | None
     adapters: tuple[str, ...]  # their names; the first is number 1
 
@@ -115,6 +116,7 @@ def load_target(
         tokenizer=tokenizer,
         eos_token_ids=read_eos_token_ids(checkpoint, config, tokenizer),
         generation_config=read_generation_config(checkpoint),
+        dtype=options.dtype,
         max_image_edge=edge,
         adapters=adapters,
     )
