@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple, Self
 
 ChatEnding = Literal["new_turn", "open", "closed"]  # what follows the last message
@@ -32,6 +32,31 @@ class Grammar(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """The engine's `SamplingParams`, as they are sent: each to the protocol's field of its name."""
+
+    do_sample: bool = False
+    seed: int | None = None  # None: a random one
+    temperature: float = 1.0
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    tgi_frequency_penalty: float = 0.0  # times a token's share of the prompt and answer
+    frequency_penalty: float = 0.0  # OpenAI's: times its count in the answer
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    watermark: bool = False
+
+    @classmethod
+    def from_body(cls, body: object) -> Self:
+        """Takes the options that a request's body has under the same names."""
+        names = [option.name for option in fields(cls) if hasattr(body, option.name)]
+        return cls(**{name: getattr(body, name) for name in names})
+
+
+@dataclass(frozen=True)
 class Job:
     """Give `prompt` as it should be tokenized, `token_ids`, or `messages` for the chat template."""
 
@@ -50,19 +75,7 @@ class Job:
     min_tokens: int = 0
     skip_special_tokens: bool = True
     truncate: int | None = None
-    do_sample: bool = False
-    seed: int | None = None  # None: a random one
-    temperature: float = 1.0
-    min_p: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    typical_p: float = 1.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0  # TGI's
-    answer_count_penalty: float = 0.0  # OpenAI's frequency penalty
-    answer_presence_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    watermark: bool = False
+    sampling: Sampling = field(default_factory=Sampling)
     grammar: Grammar | None = None
     top_n_tokens: int = 0
     prompt_logprobs: bool = False

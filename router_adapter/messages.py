@@ -6,11 +6,12 @@ import math
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 from router_adapter.errors import InvalidRequestError
-from router_adapter.jobs import FinishReason, Job, Part, Token
+from router_adapter.jobs import FinishReason, Job, Part, Sampling, Token
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 
@@ -27,6 +28,12 @@ _CHAT_ENDINGS = {
 }
 _LAST_FIELD_OF_REVISION_0 = 4  # in CheckRequest and in Options
 _SMALLEST_FLOAT32 = 1.2e-38
+_LARGEST_FLOAT32 = 3.4e38
+_PROTOCOL_NAMES = {  # of the sampling options that the protocol calls otherwise
+    "tgi_frequency_penalty": "frequency_penalty",
+    "frequency_penalty": "answer_count_penalty",
+    "presence_penalty": "answer_presence_penalty",
+}
 
 
 @contextmanager
@@ -63,16 +70,17 @@ class Checked(NamedTuple):
 
 
 def write_check(job: Job, shard_revision: int) -> eagle.CheckRequest:
+    _check_float32_range(job.sampling)
+    variables = job.template_variables
     with _unwritable_is_invalid():
         check = eagle.CheckRequest(
             request=_request(job),
             tools_json=to_json(job.tools or None),
             chat_ending=_CHAT_ENDINGS[job.chat_ending],
-            template_variables_json=to_json(job.template_variables)
-            if job.template_variables
-            else "",
+            template_variables_json=to_json(variables) if variables else "",
             options=_options(job),
         )
+        _add_sampling(check, job.sampling)
         # In place, since each constructor would copy the images once more.
         _add_parts(check.request.input_chunks, job.prompt)
         for message in job.messages:
@@ -111,11 +119,7 @@ def choice_seed(seed: int, choice: int) -> int:
 def _options(job: Job) -> eagle.Options:
     return eagle.Options(
         speculate=job.speculate,
-        answer_count_penalty=job.answer_count_penalty,
-        answer_presence_penalty=job.answer_presence_penalty,
         lark_grammar=job.grammar is not None and job.grammar.notation == "lark",
-        min_p=job.min_p,
-        logit_bias=job.logit_bias,
         min_tokens=job.min_tokens,
         stop_token_ids=job.stop_token_ids,
         keep_special_tokens=not job.skip_special_tokens,
@@ -125,9 +129,6 @@ def _options(job: Job) -> eagle.Options:
 
 
 def _request(job: Job) -> v3.Request:
-    for name in ("temperature", "top_p", "typical_p", "repetition_penalty"):
-        if not getattr(job, name) >= _SMALLEST_FLOAT32:  # on the wire, zero means "not set"
-            raise InvalidRequestError(f"`{name}` must be above 0, not {getattr(job, name)}")
     if job.max_new_tokens == 0 and job.min_tokens:
         raise InvalidRequestError(f"`min_tokens` is {job.min_tokens}, and the answer may have 0")
     notation, grammar = job.grammar or ("", "")
@@ -138,15 +139,6 @@ def _request(job: Job) -> v3.Request:
         prefill_logprobs=job.prompt_logprobs,
         adapter_id=job.adapter,
         parameters=v3.NextTokenChooserParameters(
-            do_sample=job.do_sample,
-            seed=secrets.randbits(64) if job.seed is None else job.seed,
-            temperature=job.temperature,
-            top_k=job.top_k,
-            top_p=job.top_p,
-            typical_p=job.typical_p,
-            repetition_penalty=job.repetition_penalty,
-            frequency_penalty=job.frequency_penalty,
-            watermark=job.watermark,
             grammar=grammar,
             grammar_type=_GRAMMAR_TYPES.get(notation, v3.GRAMMAR_TYPE_NONE),
         ),
@@ -156,6 +148,28 @@ def _request(job: Job) -> v3.Request:
             ignore_eos_token=job.ignore_eos,
         ),
     )
+
+
+def _check_float32_range(sampling: Sampling) -> None:
+    """On the wire a smaller value would be zero, which means "not set", and a larger infinite."""
+    for name in ("temperature", "top_p", "typical_p", "repetition_penalty"):
+        value = getattr(sampling, name)
+        if not value >= _SMALLEST_FLOAT32:
+            raise InvalidRequestError(f"`{name}` must be at least {_SMALLEST_FLOAT32}, not {value}")
+        if value > _LARGEST_FLOAT32:
+            raise InvalidRequestError(f"`{name}` must be at most {_LARGEST_FLOAT32}, not {value}")
+
+
+def _add_sampling(check: eagle.CheckRequest, sampling: Sampling) -> None:
+    """Each option goes to TGI's message if that has a field for it, and otherwise to ours."""
+    if sampling.seed is None:
+        sampling = replace(sampling, seed=secrets.randbits(64))
+    for option, value in vars(sampling).items():
+        name = _PROTOCOL_NAMES.get(option, option)
+        if name in v3.NextTokenChooserParameters.DESCRIPTOR.fields_by_name:
+            check.request.parameters.MergeFrom(v3.NextTokenChooserParameters(**{name: value}))
+        else:
+            check.options.MergeFrom(eagle.Options(**{name: value}))
 
 
 def _add_parts(content: v3.Input, parts: Sequence[Part]) -> None:

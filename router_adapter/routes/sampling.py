@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, PositiveFloat
 
 from router_adapter.errors import InvalidRequestError
-from router_adapter.jobs import Job
+from router_adapter.jobs import Job, Sampling
 from router_adapter.routes import bodies
 from router_adapter.routes.bodies import Json
 from router_adapter.routes.unsupported import ANSWER_CHANGING_FIELDS
@@ -62,12 +62,8 @@ class SamplingBody(bodies.Body):
 
     def sampling_job(self) -> Job:
         """A job that still lacks its prompt and length."""
-        job = Job(
-            seed=None if self.seed is None else self.seed % 2**64,
-            repetition_penalty=self.repetition_penalty,
-            answer_count_penalty=self.frequency_penalty,
-            answer_presence_penalty=self.presence_penalty,
-            logit_bias=self.logit_bias,
+        return Job(
+            sampling=self._sampling(),
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
@@ -75,16 +71,14 @@ class SamplingBody(bodies.Body):
             skip_special_tokens=self.skip_special_tokens,
             speculate=self.speculate,
         )
-        if self.temperature == 0 or self.top_p == 0:  # the likeliest token is in every nucleus
-            return job
-        return replace(
-            job,
-            do_sample=True,
-            temperature=self.temperature,
-            min_p=self.min_p,
-            top_k=max(self.top_k, 0),
-            top_p=self.top_p,
-        )
+
+    def _sampling(self) -> Sampling:
+        sampling = Sampling.from_body(self)
+        if self.seed is not None:
+            sampling = replace(sampling, seed=self.seed % 2**64)
+        if self.temperature == 0 or self.top_p == 0:  # greedy: the top token is in every nucleus
+            return replace(sampling, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0)
+        return replace(sampling, do_sample=True, top_k=max(self.top_k, 0))
 
 
 def checkpoint_defaults(generation_config_json: str) -> Json:

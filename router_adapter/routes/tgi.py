@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import count
 from typing import Annotated, Self
 
@@ -11,7 +11,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field, PositiveFloat, model_validator
 
 from router_adapter.errors import InvalidRequestError, RouterError
-from router_adapter.jobs import Answer, Ending, ImageUrl, Job, Token, Update
+from router_adapter.jobs import Answer, Ending, ImageUrl, Job, Sampling, Token, Update
 from router_adapter.routes import bodies
 from router_adapter.routes.bodies import Json
 from router_adapter.routes.endpoints import json_response, post
@@ -60,6 +60,13 @@ class Parameters(bodies.Body):
         if self.best_of > 1 and not self.do_sample and shaping == (1, 0, 1, 1):
             raise ValueError("`best_of` above 1 needs sampling")
         return self
+
+    def sampling(self) -> Sampling:
+        return replace(
+            Sampling.from_body(self),
+            frequency_penalty=0.0,
+            tgi_frequency_penalty=self.frequency_penalty,
+        )
 
 
 class GenerateBody(bodies.Body):
@@ -182,15 +189,7 @@ def _job(service: Service, body: GenerateBody) -> Job:
         stop=given.stop,
         ignore_eos=given.ignore_eos_token,
         truncate=given.truncate,
-        do_sample=given.do_sample,
-        seed=given.seed,
-        temperature=given.temperature,
-        top_k=given.top_k,
-        top_p=given.top_p,
-        typical_p=given.typical_p,
-        repetition_penalty=given.repetition_penalty,
-        frequency_penalty=given.frequency_penalty,
-        watermark=given.watermark,
+        sampling=given.sampling(),
         grammar=given.grammar.grammar(may_relax=False) if given.grammar else None,
         top_n_tokens=given.top_n_tokens,
         prompt_logprobs=given.decoder_input_details,

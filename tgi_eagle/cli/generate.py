@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.style import Style
 from typer import Argument, Option
 
-from router_adapter.jobs import ChatMessage, Job, Update
+from router_adapter.jobs import ChatMessage, Job, Sampling, Update
 from router_adapter.launcher import launch
 from tgi_eagle.bench.timing import TimedAnswer, timed_answer
 from tgi_eagle.cli import flags
@@ -44,9 +44,11 @@ def generate(
     job = Job(
         messages=[ChatMessage("user", [*map(read_file, image or []), prompt])],
         max_new_tokens=max_new_tokens,
-        do_sample=temperature != 0,
-        temperature=temperature or 1.0,
-        seed=secrets.randbits(64) if seed is None else seed,
+        sampling=Sampling(
+            do_sample=temperature != 0,
+            temperature=temperature or 1.0,
+            seed=secrets.randbits(64) if seed is None else seed,
+        ),
     )
     asyncio.run(_generate(options, job, compare))
 
