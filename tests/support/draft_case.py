@@ -30,7 +30,7 @@ class GuidedDrafter(EagleDrafter):
         self.logits = {}  # by the root's position, then by depth
 
     def _children(self, growth, node):
-        root, tree = len(growth.context.tokens) - 1, growth.search.expanded
+        root, tree = len(growth.sequence.tokens) - 1, growth.search.expanded
         position = root + tree.depth(node)
         if tree.tokens[node] != self._truth[position]:
             return []

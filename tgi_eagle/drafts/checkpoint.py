@@ -12,8 +12,9 @@ from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.files import make_writable_folder, write_together
-from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION, KINDS, DraftConfig, EagleConfig
+from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION, DraftConfig, MedusaConfig, MlpConfig
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.kinds.eagle.network import draft_rotary
 from tgi_eagle.drafts.layouts import Source, recognise
 from tgi_eagle.drafts.overrides import check_overrides
@@ -21,6 +22,12 @@ from tgi_eagle.layers.weights import Weights
 from tgi_eagle.loading.checkpoint import Checkpoint
 from tgi_eagle.loading.stored import StoredModel
 
+KINDS: dict[str, type[DraftConfig]] = {
+    "eagle3": EagleConfig,
+    "eagle1": EagleConfig,
+    "medusa": MedusaConfig,
+    "mlp": MlpConfig,
+}
 _CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 # In order of preference. Each may also be sharded.

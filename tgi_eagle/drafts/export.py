@@ -6,8 +6,9 @@ import torch
 
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.drafts.checkpoint import write_files
-from tgi_eagle.drafts.config import EMBEDDINGS, EagleConfig
+from tgi_eagle.drafts.config import EMBEDDINGS
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.layouts import common, specforge, speculators
 from tgi_eagle.loading.checkpoint import renamed
 from tgi_eagle.loading.stored import StoredModel

@@ -11,8 +11,9 @@ from torch import Tensor
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
-from tgi_eagle.drafts.config import EMBEDDINGS, HEAD, EagleConfig, MedusaConfig, MlpConfig
+from tgi_eagle.drafts.config import EMBEDDINGS, HEAD, MedusaConfig, MlpConfig
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork, draft_rotary
 from tgi_eagle.drafts.loader import DraftLoader, ResidualHeads
 from tgi_eagle.loading.target import Target

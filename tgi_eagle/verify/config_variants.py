@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.drafts.checkpoint import validated
-from tgi_eagle.drafts.config import EagleConfig
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds import create_drafter
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.engine.replay import Recording, replay
 from tgi_eagle.loading.target import Target
 

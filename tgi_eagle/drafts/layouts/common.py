@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.nn import functional
 
-from tgi_eagle.drafts.config import EMBEDDINGS, HEAD, EagleConfig
+from tgi_eagle.drafts.config import EMBEDDINGS, HEAD
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.layouts.source import Fields, Settings, Source
 from tgi_eagle.drafts.overrides import READINGS
 from tgi_eagle.layers.weights import StoredTensor

@@ -1,6 +1,6 @@
 """SpecForge, whose drafts SGLang serves."""
 
-from tgi_eagle.drafts.config import EagleConfig
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.layouts import common
 from tgi_eagle.drafts.layouts.source import DraftLayout, Fields, Settings, Source, has_architecture
 

@@ -1,6 +1,6 @@
 """The speculators package, whose drafts vLLM serves."""
 
-from tgi_eagle.drafts.config import EagleConfig
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.layouts import common
 from tgi_eagle.drafts.layouts.source import DraftLayout, Fields, Settings, Source
 

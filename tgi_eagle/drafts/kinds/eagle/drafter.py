@@ -13,8 +13,8 @@ from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.options import MAX_SPECULATE
 from tgi_eagle.core.step import Step, StepBuilder
 from tgi_eagle.core.tree import Tree
-from tgi_eagle.drafts.config import EagleConfig
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
 from tgi_eagle.drafts.kinds.growing import GrowingDrafter, Growth
 from tgi_eagle.loading.target import Target
