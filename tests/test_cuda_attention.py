@@ -58,7 +58,7 @@ def test_the_kernel_on_random_trees_windows_spans_and_pages(place, seed, monkeyp
     backend = cuda_backend(place, sixteen if seed % 4 == 0 else None)
     if seed % 5 < 2:  # as for a long context
         monkeypatch.setattr("tgi_eagle.backends.cuda.kernel.count_splits", lambda *given: 3)
-        monkeypatch.setattr("tgi_eagle.backends.cuda.kernel._NARROW_KEYS", 16)
+        monkeypatch.setattr("tgi_eagle.backends.cuda.kernel._BLOCK_N", 16)
     assert_as_the_reference(backend, seed)
 
 

@@ -1,4 +1,4 @@
-"""Every ranker, compiled or not, against PyTorch's own softmax and the noise as it is stated."""
+"""Top-k and Gumbel noise, compiled or not, against PyTorch's softmax and the noise as stated."""
 
 import math
 
@@ -20,7 +20,7 @@ def logits_ops(request):
 
 @pytest.mark.parametrize("size", [1, 7, 256, 1001, 49280])
 @pytest.mark.parametrize(("count", "temperature"), [(1, 1.0), (8, 0.55), (300, 3.0), (600, 1.0)])
-def test_the_likeliest_and_their_logprobs(logits_ops, size, count, temperature):
+def test_the_top_k_and_their_logprobs(logits_ops, size, count, temperature):
     logits = torch.randn(size) * 5
     indices, logprobs = zip(*logits_ops.top_k_logprobs(logits, count, temperature), strict=True)
     expected = (logits.double() / temperature).log_softmax(0).topk(min(count, size))

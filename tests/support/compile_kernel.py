@@ -19,7 +19,7 @@ for heads, kv_heads, head_dim, rows, stored in (
 ):
     constants = kernel.constants(AttentionSpec(heads, kv_heads, head_dim, 1.0), 16, stored)
     types = dict.fromkeys(kernel.attend.arg_names, "i32") | dict.fromkeys(constants, "constexpr")
-    types |= dict.fromkeys([*kernel.Queries._fields, "page_table"], "*i64")
+    types |= dict.fromkeys([*kernel.QueryMetadata._fields, "page_table"], "*i64")
     types |= dict.fromkeys(["keys", "values"], "*u8" if stored.itemsize == 1 else f"*{rows}")
     types |= {"queries": f"*{rows}", "out": "*fp32", "log_sums": "*fp32"}
     types |= {"key_scale": "fp32", "value_scale": "fp32"}

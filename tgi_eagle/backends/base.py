@@ -55,7 +55,7 @@ class AttentionSpec:
     kv_heads: int
     head_dim: int
     scale: float
-    window: int | None = None  # keys in sight, the row's own included
+    window: int | None = None  # sliding window: the visible keys, the row's own included
     query_norm: Norm | None = None
     key_norm: Norm | None = None
 
@@ -119,7 +119,7 @@ class Backend(ABC):
     device = torch.device("cpu")
     dtype = torch.float32  # of the rows
     batch_invariant = False  # whether a row's bits are the same whatever rows are beside it
-    is_async = False  # whether calls return before their work is done, so reading back is dear
+    is_async = False  # whether calls return before their work is done, so reading back is slow
     logits_ops = LogitsOps()
 
     @abstractmethod
@@ -136,7 +136,7 @@ class Backend(ABC):
 
     @abstractmethod
     def attention(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attention:
-        """Prepares one step's attention for all layers. By default every row is a query."""
+        """Prepares one step's paged attention, for all layers. By default all rows are queries."""
 
     def fuse(self, blocks: Sequence[BlockParts]) -> Fused | None:
         """A faster way to the same bits as running the layers' parts one by one, if it has one."""
@@ -172,7 +172,7 @@ class Backend(ABC):
         """Returns when all that it was asked to do is done."""
 
     def free_memory(self) -> int:
-        """The bytes that a cache may take."""
+        """The bytes that a KV cache may take."""
         available: int = psutil.virtual_memory().available
         return available // 2
 

@@ -88,8 +88,8 @@ def _attend(
         rows = query_rows[owners == owner]
         seen = [visible_slots(step, row, spec.window) for row in rows.tolist()]
         mask = torch.zeros(len(rows), 1 + max(int(slots.max()) for slots in seen), dtype=torch.bool)
-        for line, slots in zip(mask, seen, strict=True):
-            line[slots] = True
+        for row_mask, slots in zip(mask, seen, strict=True):
+            row_mask[slots] = True
         # Slots that no row sees may hold anything, and a masked NaN would still spread.
         used = mask.any(dim=0).nonzero().flatten()
         attended[owners == owner] = functional.scaled_dot_product_attention(

@@ -28,8 +28,8 @@ class ProcessGroup:
     rank: int = 0
     size: int = 1
     tensors: Any = None  # torch's process group for tensors on the device
-    values: Any = None  # for Python's, on which a member may wait for as long as it likes
-    commands: Any = None  # the same, but the first member waits no longer than for a tensor
+    values: Any = None  # the one for Python objects, without a timeout
+    commands: Any = None  # the same, but with the tensors' timeout on the first member
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replaces each member's tensor with the sum of them all."""
@@ -55,7 +55,7 @@ class ProcessGroup:
         return tensor
 
     def broadcast_object(self, value: Value, is_command: bool = False) -> Value:
-        """The first member's value. The others must be waiting for a command."""
+        """The first member's value. A command times out if the others are not waiting for it."""
         values = [value]
         if self.size > 1:
             with _as_rank_lost():

@@ -1,4 +1,4 @@
-"""The keys and values that page tables index."""
+"""The paged KV cache: the keys and values that page tables index."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class KVCache:
         self.dtype = dtype
         self.scales = scales or [(1.0, 1.0)] * shape.layers
         self.spare_slot = slots  # for the rows that only pad a step
-        self.graphs: dict[Hashable, Any] = {}  # recorded passes, which hold its address
+        self.graphs: dict[Hashable, Any] = {}  # CUDA graphs, which hold its address
         self.graph_bytes = 0
         # [layers, key or value, kv_heads, slots, head_dim]. PyTorch can do little with fp8 itself.
         self.entries = torch.empty(
@@ -51,8 +51,8 @@ class KVCache:
             self.entries[layer], (keys, values), self.scales[layer], strict=True
         ):
             if self.dtype.itemsize == 1:
-                most = torch.finfo(self.dtype).max
-                rows = (rows.float() / scale).clamp_(-most, most).to(self.dtype).view(torch.uint8)
+                limit = torch.finfo(self.dtype).max
+                rows = (rows.float() / scale).clamp_(-limit, limit).to(self.dtype).view(torch.uint8)
             entries.index_copy_(1, slots, rows.transpose(0, 1))
 
     def read(self, layer: int, slots: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

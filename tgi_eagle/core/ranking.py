@@ -1,4 +1,4 @@
-"""Ranks one row of logits on the host. A backend may bring a faster way."""
+"""Top-k log-probabilities and Gumbel noise for one row of logits, on the host."""
 
 import math
 
@@ -9,6 +9,8 @@ from tgi_eagle.core.noise import gumbel_noise
 
 
 class LogitsOps:
+    """In PyTorch. A backend may bring faster ones."""
+
     def top_k_logprobs(
         self, logits: Tensor, count: int, temperature: float = 1.0
     ) -> list[tuple[int, float]]:
@@ -25,6 +27,6 @@ class LogitsOps:
     def add_gumbel_noise(
         self, logits: Tensor, temperature: float, seed: int, position: int, token_ids: Tensor | None
     ) -> Tensor:
-        """Scores whose likeliest is a sample. Without `token_ids`, the indices are the ids."""
+        """Scores whose argmax is a sample. Without `token_ids`, the indices are the ids."""
         token_ids = torch.arange(len(logits)) if token_ids is None else token_ids
         return (logits - logits.max()) / temperature + gumbel_noise(seed, position, token_ids)

@@ -1,4 +1,4 @@
-"""Joins the processes that a launcher or torchrun has started, by their environment variables."""
+"""Tensor parallel and data parallel groups, of the processes that a launcher has started."""
 
 import os
 from collections.abc import Iterator
@@ -18,10 +18,8 @@ _RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 
 @dataclass(frozen=True)
 class Ranks:
-    shards: ProcessGroup = (
-        SINGLE_PROCESS  # those that hold one copy of the target; the first leads the others
-    )
-    replicas: ProcessGroup = SINGLE_PROCESS  # the leaders of all copies
+    shards: ProcessGroup = SINGLE_PROCESS  # tensor parallel: those with one copy of the target
+    replicas: ProcessGroup = SINGLE_PROCESS  # data parallel: the first rank of each copy
 
 
 def _number(variable: str, default: int) -> int:
@@ -45,7 +43,7 @@ def local_device(kind: str) -> torch.device:
 
 @contextmanager
 def join_ranks(num_shard: int, device_kind: str, step_seconds: float) -> Iterator[Ranks]:
-    """Consecutive ranks share a copy of the target. A sum that outlasts `step_seconds` fails."""
+    """Consecutive ranks share a copy of the target. A collective may take `step_seconds`."""
     if (size := world_size()) % num_shard:
         raise SetupError(
             f"--num-shard {num_shard} needs a multiple of {num_shard} processes, and there are "
@@ -62,7 +60,11 @@ def join_ranks(num_shard: int, device_kind: str, step_seconds: float) -> Iterato
     rank, kind = _number("RANK", 0), "nccl" if device_kind == "cuda" else "gloo"
     try:
         distributed.init_process_group(
-            "gloo", os.getenv("TGI_EAGLE_RENDEZVOUS"), _RENDEZVOUS_TIMEOUT, size, rank
+            backend="gloo",
+            init_method=os.getenv("TGI_EAGLE_RENDEZVOUS"),
+            timeout=_RENDEZVOUS_TIMEOUT,
+            world_size=size,
+            rank=rank,
         )
         tp_groups = [list(range(first, first + num_shard)) for first in range(0, size, num_shard)]
         shards = [

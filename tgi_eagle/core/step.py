@@ -27,7 +27,7 @@ class Chain(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """Tokens, positions, cache slots, and what each row may see. All tensors are int64.
+    """Tokens, positions, KV cache slots, and what each row may see. All tensors are int64.
 
     A row sees its sequence's entries at the logical positions from `prefix_start` up to its
     `prefix_end`, through the page table. If its own position lies beyond, the positions from there
@@ -39,14 +39,14 @@ class Step:
     rotary_positions: Tensor  # [3, rows]
     logical_positions: Tensor  # [rows]
     slots: Tensor  # [rows], where the row's key and value are written
-    owners: Tensor  # [rows], the row's line of `page_table`
+    owners: Tensor  # [rows], the row's sequence in `page_table`
     prefix_ends: Tensor  # [rows]
     branch_slots: Tensor  # [rows, deepest branch], padded
     page_table: Tensor  # [sequences, most pages], padded
     adapters: Tensor  # [sequences], 0 for none
     page_size: int
     prefix_start: int
-    chains: tuple[Chain, ...]  # what the tensors say too, for those who cannot wait to read them
+    chains: tuple[Chain, ...]  # repeats the tensors on the host, so that a GPU need not be read
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -136,8 +136,8 @@ def _columns(rows: Iterable[tuple[int, ...]]) -> Tensor:
     return torch.from_numpy(np.array(list(zip(*rows, strict=True)), np.int64))
 
 
-def _padded(lines: list[list[int]]) -> Tensor:
-    width = max(map(len, lines))
+def _padded(lists: list[list[int]]) -> Tensor:
+    width = max(map(len, lists))
     return torch.from_numpy(
-        np.array([line + [0] * (width - len(line)) for line in lines], np.int64)
+        np.array([numbers + [0] * (width - len(numbers)) for numbers in lists], np.int64)
     )

@@ -1,4 +1,4 @@
-"""Which part of the decoder each rank holds. Earlier ranks get the larger parts."""
+"""Tensor parallel partitioning: each rank's part of the decoder. Earlier ranks get more."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class TpPartition:
         if ranks <= spec.kv_heads:
             kv_heads = _share(range(spec.kv_heads), rank, ranks)
             heads = range(kv_heads.start * group, kv_heads.stop * group)
-        else:  # several ranks keep the same key/value head, and divide its query heads
+        else:  # several ranks keep the same KV head, and divide its query heads
             teams = [_share(range(ranks), head, spec.kv_heads) for head in range(spec.kv_heads)]
             head, team = next((head, team) for head, team in enumerate(teams) if rank in team)
             kv_heads = range(head, head + 1)

@@ -1,4 +1,4 @@
-"""Rotary positions, with one axis or with M-RoPE's three."""
+"""RoPE: rotary position embeddings, with one axis or with M-RoPE's three."""
 
 from collections.abc import Sequence
 
@@ -41,7 +41,7 @@ class Rotary:
         self._table: NDArray[np.float32] = np.empty((2, 0, len(frequencies)), np.float32)
 
     def __call__(self, positions: Tensor, batch_invariant: bool = False) -> Rotation:
-        """The angles for `positions` `[3, rows]`. Exact ones come from a table, on the CPU."""
+        """The angles for `positions` `[3, rows]`. Batch-invariant ones come from a table."""
         if not batch_invariant:
             if self._frequencies.device != positions.device:
                 self._frequencies = self._frequencies.to(positions.device)

@@ -14,8 +14,14 @@ _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _UNSUPPORTED = (
-    *("use_dora", "modules_to_save", "lora_bias", "layer_replication", "target_parameters"),
-    *("trainable_token_indices", "alora_invocation_tokens", "use_qalora"),
+    "use_dora",
+    "modules_to_save",
+    "lora_bias",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "use_qalora",
 )
 
 

@@ -96,20 +96,20 @@ def unroll(
     """`takes_true_state(step)` marks the queries that get the target's state, not their own."""
     config, rows = network.config, _collate(samples, network, answers.room.device)
     attention = _UnrolledAttention(samples, rows.queries, network.attention_specs)
-    fused = network.combine_hidden_states(rows.states)
+    combined = network.combine_hidden_states(rows.states)
     attention.rotation = rotary(rows.rotary_positions)
-    guess = network(rows.embeddings, fused, attention.first_step, rows.queries)
+    output = network(rows.embeddings, combined, attention.first_step, rows.queries)
     for step in range(steps):
         if step:
-            now, state = rows.queries[answers.ahead(step)], guess.state
+            now, state = rows.queries[answers.ahead(step)], output.state
             if takes_true_state is not None:
-                state = torch.where(takes_true_state(step)[:, None], fused[now], state)
+                state = torch.where(takes_true_state(step)[:, None], combined[now], state)
             attention.rotation = rotary(rows.rotary_positions[:, now])
-            guess = network(rows.embeddings[now], state, attention.later_step)
-        yield Prediction(step, guess.logits)
+            output = network(rows.embeddings[now], state, attention.later_step)
+        yield Prediction(step, output.logits)
         if step + 1 == min(config.passes_before_heads, steps):
             for head in range(config.parallel_heads):
-                yield Prediction(step + 1 + head, network.guess_ahead(guess.state, head))
+                yield Prediction(step + 1 + head, network.guess_ahead(output.state, head))
 
 
 class _UnrolledAttention:
@@ -149,7 +149,11 @@ class _UnrolledAttention:
             self._shared[layer].split(self._row_counts),
             strict=True,
         )
-        return torch.cat([_attend_sample(*sample, spec.window) for sample in by_sample])
+        attended = [
+            _attend_sample(sample_queries, sample_origins, sample_own, shared, spec.window)
+            for sample_queries, sample_origins, sample_own, shared in by_sample
+        ]
+        return torch.cat(attended)
 
 
 def _attend_sample(
@@ -160,13 +164,13 @@ def _attend_sample(
     window: int | None,
 ) -> Tensor:
     behind = origins[:, None] - torch.arange(len(shared), device=origins.device)
-    hidden = behind < 0
+    masked = behind < 0
     if window is not None:
-        hidden |= behind + own.shape[1] >= window
+        masked |= behind + own.shape[1] >= window
         own = own[:, -window:]
     (keys, values), (own_keys, own_values) = shared.unbind(1), own.unbind(2)
     grouped = queries.unflatten(1, (keys.shape[1], -1))  # [queries, kv_heads, group, head_dim]
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys).masked_fill(hidden, -torch.inf)
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys).masked_fill(masked, -torch.inf)
     own_scores = (grouped[:, None] * own_keys[:, :, :, None]).sum(-1).permute(2, 3, 0, 1)
     weights = torch.cat([scores, own_scores], dim=-1).softmax(-1)
     weights, own_weights = weights.split([len(shared), own.shape[1]], dim=-1)

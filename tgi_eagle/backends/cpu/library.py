@@ -80,15 +80,15 @@ class Kernels:
         self.blocks.argtypes = [pointer] * 3 + [size, pointer, pointer, size] + [pointer] * 3
         self.draft = library.eagle_draft
         self.draft.argtypes = [pointer] * 7 + [size] + [pointer] * 2
-        self.perturb = library.eagle_perturb
-        self.perturb.argtypes = [pointer, size, c_float, size, pointer, pointer]
-        for name in ("rms_norm", "linear", "attention", "blocks", "draft", "perturb"):
+        self.add_gumbel_noise = library.eagle_perturb
+        self.add_gumbel_noise.argtypes = [pointer, size, c_float, size, pointer, pointer]
+        for name in ("rms_norm", "linear", "attention", "blocks", "draft", "add_gumbel_noise"):
             getattr(self, name).restype = None
         self.take = library.eagle_take
         self.take.argtypes = [pointer, size, size, size, pointer, size, pointer]
-        self.likeliest = library.eagle_likeliest
-        self.likeliest.argtypes = [pointer, size, c_float, size, pointer, pointer]
-        self.take.restype = self.likeliest.restype = size
+        self.top_k_logprobs = library.eagle_likeliest
+        self.top_k_logprobs.argtypes = [pointer, size, c_float, size, pointer, pointer]
+        self.take.restype = self.top_k_logprobs.restype = size
 
 
 def address(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:

@@ -1,4 +1,4 @@
-"""Ranks a row of logits in one call, where PyTorch takes several."""
+"""Top-k log-probabilities and Gumbel noise in one call each, where PyTorch takes several."""
 
 from ctypes import c_float, c_int64
 
@@ -9,7 +9,7 @@ from tgi_eagle.backends.cpu.library import Kernels, address
 from tgi_eagle.core.noise import position_key
 from tgi_eagle.core.ranking import LogitsOps
 
-_MOST_RANKED = 512  # the kernel sorts by insertion
+_MAX_K = 512  # the kernel sorts by insertion
 
 
 class CpuLogitsOps(LogitsOps):
@@ -22,11 +22,12 @@ class CpuLogitsOps(LogitsOps):
         size = logits.shape[0]
         if not (count := min(count, size)):
             return []
-        if count > _MOST_RANKED:
+        if count > _MAX_K:
             return super().top_k_logprobs(logits, count, temperature)
         indices, logprobs = (c_int64 * count)(), (c_float * count)()
-        given = (address(logits, size), size, temperature, count)
-        found = self._kernels.likeliest(*given, indices, logprobs)
+        found = self._kernels.top_k_logprobs(
+            address(logits, size), size, temperature, count, indices, logprobs
+        )
         return list(zip(indices[:found], logprobs[:found], strict=True))
 
     def add_gumbel_noise(
@@ -36,5 +37,7 @@ class CpuLogitsOps(LogitsOps):
         out = logits.new_empty(size)
         ids = None if token_ids is None else address(token_ids, size, dtype=torch.int64)
         key = position_key(seed, position)
-        self._kernels.perturb(address(logits, size), size, temperature, key, ids, out.data_ptr())
+        self._kernels.add_gumbel_noise(
+            address(logits, size), size, temperature, key, ids, out.data_ptr()
+        )
         return out

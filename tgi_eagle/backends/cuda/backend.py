@@ -149,20 +149,26 @@ class _Attention:
         self, step: Step, cache: KVCache, query_rows: Tensor | None, prefill: Prefill | None
     ) -> None:
         self._step, self._cache, self._query_rows, self._prefill = step, cache, query_rows, prefill
-        self._lines = kernel.Queries.of(step, query_rows)
-        self._other_lines = kernel.Queries.of(step, prefill.other_rows) if prefill else None
+        self._metadata = kernel.QueryMetadata.of(step, query_rows)
+        self._other_metadata = (
+            kernel.QueryMetadata.of(step, prefill.other_rows) if prefill else None
+        )
 
     def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec, rotation: Rotation) -> Tensor:
         step, cache, prefill = self._step, self._cache, self._prefill
         queries, keys, values = (part.to(qkv.dtype) for part in split_heads(qkv, spec, rotation))
         cache.write(layer, step.slots, keys, values)
-        if prefill is None or self._other_lines is None or not prefill.serves(spec):
+        if prefill is None or self._other_metadata is None or not prefill.serves(spec):
             queries = queries if self._query_rows is None else queries[self._query_rows]
-            return kernel.paged_attention(queries, self._lines, step, cache, layer, spec).flatten(1)
+            return kernel.paged_attention(
+                queries, self._metadata, step, cache, layer, spec
+            ).flatten(1)
 
         attended = torch.empty_like(queries)
         attended[prefill.rows] = prefill(queries[prefill.rows], cache, layer, spec)
         if len(rows := prefill.other_rows):
-            lines = self._other_lines
-            attended[rows] = kernel.paged_attention(queries[rows], lines, step, cache, layer, spec)
+            metadata = self._other_metadata
+            attended[rows] = kernel.paged_attention(
+                queries[rows], metadata, step, cache, layer, spec
+            )
         return attended.flatten(1)

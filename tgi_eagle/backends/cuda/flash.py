@@ -1,4 +1,4 @@
-"""Causal attention for chunks of prompts, on flash-attn or else on PyTorch's own flash kernel."""
+"""Flash attention for chunked prefill, on flash-attn or else on PyTorch's own kernel."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -26,7 +26,7 @@ def find_flash_attn() -> Varlen | None:
 
 
 class Prefill:
-    """Gathers each chunk's keys out of their pages, since flash-attn's own pages hold 256."""
+    """Gathers each chunk's keys from the KV cache, as flash-attn needs pages of 256 tokens."""
 
     def __init__(
         self,
@@ -46,7 +46,8 @@ class Prefill:
             pages = step.page_table[chain.owner, seen // step.page_size]
             slots.append(pages * step.page_size + seen % step.page_size)
         self._slots = torch.cat(slots)
-        self._bounds = [indices([0, *accumulate(n)]).int() for n in (self._queries, self._keys)]
+        self._cu_seqlens_q = indices([0, *accumulate(self._queries)]).int()
+        self._cu_seqlens_k = indices([0, *accumulate(self._keys)]).int()
         own = [
             row for chain in chains for row in range(chain.first_row, chain.first_row + chain.rows)
         ]
@@ -63,8 +64,13 @@ class Prefill:
         keys, values = cache.read(layer, self._slots, queries.dtype)
         if self._varlen is not None:
             return self._varlen(
-                *(queries, keys.transpose(0, 1), values.transpose(0, 1), *self._bounds),
-                *(max(self._queries), max(self._keys)),
+                queries,
+                keys.transpose(0, 1),
+                values.transpose(0, 1),
+                cu_seqlens_q=self._cu_seqlens_q,
+                cu_seqlens_k=self._cu_seqlens_k,
+                max_seqlen_q=max(self._queries),
+                max_seqlen_k=max(self._keys),
                 softmax_scale=spec.scale,
                 causal=True,
                 window_size=(-1, -1) if spec.window is None else (spec.window - 1, 0),

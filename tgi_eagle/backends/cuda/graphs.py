@@ -1,4 +1,4 @@
-"""Pads steps to a few shapes, and replays each shape's pass as a CUDA graph."""
+"""CUDA graphs: steps are padded to a few shapes, and each shape's pass is captured once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,10 +12,10 @@ from tgi_eagle.backends.base import Pass
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
-_ROWS_A_SEQUENCE = (1, 2, 4, 8, 16, 32, 64)
+_ROWS_PER_SEQUENCE = (1, 2, 4, 8, 16, 32, 64)
 _PAGES = (64, 256, 1024, 4096, 16384, 65536)
 _BRANCHES = (8, 64)
-_MOST_BYTES = 256 << 20  # of the inputs and outputs that one cache's graphs hold
+_MAX_BYTES = 256 << 20  # of the inputs and outputs that one KV cache's graphs hold
 
 Outputs = tuple[Tensor, ...]
 # Takes a function, and returns one that repeats its work in the same memory.
@@ -53,34 +53,34 @@ class Graphs:
         self._record = record
 
     def run(self, work: Pass, step: Step, cache: KVCache, inputs: Sequence[Tensor]) -> Outputs:
-        """An input has a line a row or a line a sequence. Outputs have as many as the last."""
+        """Each input is `[rows, ...]` or `[sequences, ...]`. Outputs are as long as the last."""
         rows, (sequences, pages) = len(step.tokens), step.page_table.shape
         batch = _bucket(sequences, self._batch_sizes)
-        each = batch and _bucket(-(-rows // batch), _ROWS_A_SEQUENCE)
+        per_sequence = batch and _bucket(-(-rows // batch), _ROWS_PER_SEQUENCE)
         width, branch = _bucket(pages, _PAGES), _bucket(step.branch_slots.shape[1], _BRANCHES)
-        if not (each and width and branch):
+        if not (per_sequence and width and branch):
             return work(step, cache, *inputs)
 
-        padded = _padded(step, batch, batch * each, width, branch, cache.spare_slot)
+        padded = _pad_step(step, batch, batch * per_sequence, width, branch, cache.spare_slot)
         given = [
             *padded.tensors.values(),
-            *(_grown(t, batch * each if len(t) == rows else batch) for t in inputs),
+            *(_pad(t, batch * per_sequence if len(t) == rows else batch) for t in inputs),
         ]
         key = (work, *(tensor.shape for tensor in given))
         if cache.graphs.get(key) is None:
             # Only a shape that comes again is recorded, and only while there is room.
-            if key not in cache.graphs or cache.graph_bytes > _MOST_BYTES:
+            if key not in cache.graphs or cache.graph_bytes > _MAX_BYTES:
                 cache.graphs[key] = None
                 return work(step, cache, *inputs)
-            fixed = [tensor.clone() for tensor in given]
-            named: dict[str, Any] = dict(zip(padded.tensors, fixed, strict=False))
-            fixed_step = replace(padded, **named)
-            own = fixed[len(padded.tensors) :]
-            replay = self._record(lambda: work(fixed_step, cache, *own))
-            cache.graphs[key] = (fixed, replay)
-            cache.graph_bytes += sum(tensor.nbytes for tensor in (*fixed, *replay()))
-        fixed, replay = cache.graphs[key]
-        for destination, source in zip(fixed, given, strict=True):
+            static = [tensor.clone() for tensor in given]
+            named: dict[str, Any] = dict(zip(padded.tensors, static, strict=False))
+            static_step = replace(padded, **named)
+            static_inputs = static[len(padded.tensors) :]
+            replay = self._record(lambda: work(static_step, cache, *static_inputs))
+            cache.graphs[key] = (static, replay)
+            cache.graph_bytes += sum(tensor.nbytes for tensor in (*static, *replay()))
+        static, replay = cache.graphs[key]
+        for destination, source in zip(static, given, strict=True):
             destination.copy_(source)
         return tuple(output[: len(inputs[-1])].clone() for output in replay())
 
@@ -90,23 +90,23 @@ def _bucket(size: int, buckets: Sequence[int]) -> int:
     return next((bucket for bucket in buckets if bucket >= size), 0)
 
 
-def _grown(tensor: Tensor, lines: int, width: int | None = None, value: int = 0) -> Tensor:
+def _pad(tensor: Tensor, length: int, width: int | None = None, value: int = 0) -> Tensor:
     across = [0, 0] * (tensor.ndim - 1) if width is None else [0, width - tensor.shape[1]]
-    return functional.pad(tensor, [*across, 0, lines - len(tensor)], value=value)
+    return functional.pad(tensor, [*across, 0, length - len(tensor)], value=value)
 
 
-def _padded(step: Step, batch: int, rows: int, pages: int, branch: int, spare_slot: int) -> Step:
+def _pad_step(step: Step, batch: int, rows: int, pages: int, branch: int, spare_slot: int) -> Step:
     """The added rows see no key, belong to a sequence of their own, and write to the spare slot."""
     return replace(
         step,
-        tokens=_grown(step.tokens, rows),
-        rotary_positions=_grown(step.rotary_positions, 3, rows),
-        logical_positions=_grown(step.logical_positions, rows, value=-1),
-        slots=_grown(step.slots, rows, value=spare_slot),
-        owners=_grown(step.owners, rows, value=batch),
-        prefix_ends=_grown(step.prefix_ends, rows),
-        branch_slots=_grown(step.branch_slots, rows, branch),
-        page_table=_grown(step.page_table, batch + 1, pages),
-        adapters=_grown(step.adapters, batch + 1),
+        tokens=_pad(step.tokens, rows),
+        rotary_positions=_pad(step.rotary_positions, 3, rows),
+        logical_positions=_pad(step.logical_positions, rows, value=-1),
+        slots=_pad(step.slots, rows, value=spare_slot),
+        owners=_pad(step.owners, rows, value=batch),
+        prefix_ends=_pad(step.prefix_ends, rows),
+        branch_slots=_pad(step.branch_slots, rows, branch),
+        page_table=_pad(step.page_table, batch + 1, pages),
+        adapters=_pad(step.adapters, batch + 1),
         chains=(),
     )

@@ -1,7 +1,8 @@
 """Paged attention under the visibility rule of core/step.py, in Triton.
 
 One program serves a few neighbouring rows of one sequence, with all the query heads of one
-key/value head, so they share each load of the prefix. A long prefix is split among several.
+KV head, so they share each load of the prefix. The softmax is online, as in flash attention, and a
+long prefix is split among several programs, as in flash decoding.
 """
 
 import math
@@ -17,10 +18,10 @@ from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
 _LOG2_E = math.log2(math.e)
-_LINES = 32  # pairs of a row and a head, in one program
-_NARROW_KEYS = 64  # a load, for heads of up to 128 channels
-_KEYS_A_SPLIT = 512  # at least
-_MOST_SPLITS = 32
+_BLOCK_M = 32  # query heads in one program, over all its rows
+_BLOCK_N = 64  # keys in one load, for heads of up to 128 channels
+_MIN_SPLIT_KEYS = 512
+_MAX_SPLITS = 32
 _ENOUGH_PROGRAMS = 1024
 _STORAGE = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
@@ -63,19 +64,19 @@ def attend(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE: tl.constexpr,
-    LINES: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     STORAGE: tl.constexpr,
 ):
     first, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    if tl.load(places + first) % (LINES // GROUP) == 0:
-        line, channel = tl.arange(0, LINES), tl.arange(0, CHANNELS)
-        row, owner = first + line // GROUP, tl.load(owners + first)
-        live = (line < LINES // GROUP * GROUP) & (row < count)
+    if tl.load(places + first) % (BLOCK_M // GROUP) == 0:
+        lane, channel = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
+        row, owner = first + lane // GROUP, tl.load(owners + first)
+        live = (lane < BLOCK_M // GROUP * GROUP) & (row < count)
         live = live & (tl.load(owners + row, mask=live, other=-1) == owner)
         is_channel = channel[None, :] < HEAD_DIM
-        at = (row * HEADS + kv_head * GROUP + line % GROUP).to(tl.int64)
+        at = (row * HEADS + kv_head * GROUP + lane % GROUP).to(tl.int64)
         query_at = at[:, None] * HEAD_DIM + channel[None, :]
         query = tl.load(queries + query_at, mask=live[:, None] & is_channel, other=0.0)
         position = tl.load(positions + row, mask=live, other=-1).to(tl.int32)
@@ -85,14 +86,14 @@ def attend(
 
         high = tl.max(prefix_end)
         low = tl.min(tl.where(live, earliest, high))
-        share = tl.cdiv(tl.cdiv(tl.maximum(high - low, 0), KEYS), splits) * KEYS
+        share = tl.cdiv(tl.cdiv(tl.maximum(high - low, 0), BLOCK_N), splits) * BLOCK_N
         start = low + split * share
         stop = tl.minimum(start + share, high)
-        peak = tl.full([LINES], -1e30, tl.float32)
-        total = tl.zeros([LINES], tl.float32)
-        mixed = tl.zeros([LINES, CHANNELS], tl.float32)
+        m_i = tl.full([BLOCK_M], -1e30, tl.float32)  # the largest score so far
+        l_i = tl.zeros([BLOCK_M], tl.float32)  # the sum of the weights so far
+        acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
         while start < stop:
-            index = start + tl.arange(0, KEYS)
+            index = start + tl.arange(0, BLOCK_N)
             page = tl.load(
                 page_table + owner * table_width + index // PAGE, mask=index < stop, other=0
             )
@@ -100,17 +101,18 @@ def attend(
             wanted = (index < stop)[:, None] & is_channel
             key = _widen(tl.load(keys + entry, mask=wanted, other=0), STORAGE).to(query.dtype)
             value = _widen(tl.load(values + entry, mask=wanted, other=0), STORAGE).to(query.dtype)
-            seen = (index[None, :] >= earliest[:, None]) & (index[None, :] < prefix_end[:, None])
+            visible = (index[None, :] >= earliest[:, None]) & (index[None, :] < prefix_end[:, None])
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * key_scale
-            scores = tl.where(seen, scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-            total = total * fade + tl.sum(weights, 1)
-            mixed = mixed * fade[:, None] + tl.dot(
+            scores = tl.where(visible, scores, float("-inf"))
+            m_ij = tl.maximum(m_i, tl.max(scores, 1))
+            weights = tl.exp2(scores - m_ij[:, None])
+            alpha = tl.exp2(m_i - m_ij)
+            l_i = l_i * alpha + tl.sum(weights, 1)
+            acc = acc * alpha[:, None] + tl.dot(
                 weights.to(query.dtype), value, input_precision="ieee"
             )
-            peak = new_peak
-            start += KEYS
+            m_i = m_ij
+            start += BLOCK_N
 
         # Below the root, every row has keys of its own. The first split takes them.
         deepest = tl.where(split == 0, tl.max(position + 1 - prefix_end), 0)
@@ -124,24 +126,24 @@ def attend(
             own_value = _widen(tl.load(values + own, mask=is_own, other=0), STORAGE).to(tl.float32)
             score = tl.sum(query.to(tl.float32) * own_key, 1) * key_scale
             score = tl.where(on_branch, score, float("-inf"))
-            own_peak = tl.maximum(peak, score)
-            weight, own_fade = tl.exp2(score - own_peak), tl.exp2(peak - own_peak)
-            total = total * own_fade + weight
-            mixed = mixed * own_fade[:, None] + weight[:, None] * own_value
-            peak = own_peak
+            own_m = tl.maximum(m_i, score)
+            weight = tl.exp2(score - own_m)
+            own_alpha = tl.exp2(m_i - own_m)
+            l_i = l_i * own_alpha + weight
+            acc = acc * own_alpha[:, None] + weight[:, None] * own_value
+            m_i = own_m
             level += 1
 
-        total = tl.where(
-            total == 0, 1.0, total
-        )  # it saw no key, and its peak makes it count as none
+        # A split that saw no key must not divide by zero. Its low m_i gives it no weight.
+        l_i = tl.where(l_i == 0, 1.0, l_i)
         before = split.to(tl.int64) * count * HEADS
-        mixed = mixed * (value_scale / total)[:, None]
-        tl.store(out + before * HEAD_DIM + query_at, mixed, mask=live[:, None] & is_channel)
-        tl.store(log_sums + before + at, peak + tl.log2(total), mask=live)
+        acc = acc * (value_scale / l_i)[:, None]
+        tl.store(out + before * HEAD_DIM + query_at, acc, mask=live[:, None] & is_channel)
+        tl.store(log_sums + before + at, m_i + tl.log2(l_i), mask=live)
 
 
-class Queries(NamedTuple):
-    """The lines of a step that the kernel reads, for the rows that it serves."""
+class QueryMetadata(NamedTuple):
+    """The fields of a step that the kernel reads, for the rows that it serves."""
 
     places: Tensor
     owners: Tensor
@@ -150,12 +152,21 @@ class Queries(NamedTuple):
     branch_slots: Tensor
 
     @classmethod
-    def of(cls, step: Step, rows: Tensor | None) -> "Queries":
-        lines = [step.owners, step.logical_positions, step.prefix_ends, step.branch_slots]
-        owners, *rest = (line.contiguous() if rows is None else line[rows] for line in lines)
+    def of(cls, step: Step, rows: Tensor | None) -> "QueryMetadata":
+        def select(field: Tensor) -> Tensor:
+            return field.contiguous() if rows is None else field[rows]
+
+        owners = select(step.owners)
         numbers = torch.arange(len(owners), device=owners.device)
-        opens = owners != owners.roll(1)
-        return cls(numbers - (numbers * opens).cummax(0).values, owners, *rest)
+        is_first = owners != owners.roll(1)
+        first_rows = torch.where(is_first, numbers, 0).cummax(0).values
+        return cls(
+            places=numbers - first_rows,
+            owners=owners,
+            positions=select(step.logical_positions),
+            prefix_ends=select(step.prefix_ends),
+            branch_slots=select(step.branch_slots),
+        )
 
 
 def constants(spec: AttentionSpec, page_size: int, stored: torch.dtype) -> dict[str, Any]:
@@ -165,9 +176,9 @@ def constants(spec: AttentionSpec, page_size: int, stored: torch.dtype) -> dict[
         "GROUP": group,
         "HEAD_DIM": spec.head_dim,
         "PAGE": page_size,
-        "LINES": max(_LINES, triton.next_power_of_2(group)),
-        "CHANNELS": channels,
-        "KEYS": _NARROW_KEYS if channels <= 128 else max(16, _NARROW_KEYS // 2),
+        "BLOCK_M": max(_BLOCK_M, triton.next_power_of_2(group)),
+        "BLOCK_D": channels,
+        "BLOCK_N": _BLOCK_N if channels <= 128 else max(16, _BLOCK_N // 2),
         "STORAGE": _STORAGE.get(stored, "plain"),
     }
 
@@ -176,13 +187,18 @@ def count_splits(step: Step, spec: AttentionSpec, rows: int) -> int:
     """From shapes alone, so that it is the same in every replay of a graph."""
     keys = min(step.page_table.shape[1] * step.page_size, spec.window or 2**30)
     programs = spec.kv_heads * max(
-        len(step.page_table), rows * spec.heads // spec.kv_heads // _LINES
+        len(step.page_table), rows * spec.heads // spec.kv_heads // _BLOCK_M
     )
-    return max(1, min(keys // _KEYS_A_SPLIT, _ENOUGH_PROGRAMS // programs, _MOST_SPLITS))
+    return max(1, min(keys // _MIN_SPLIT_KEYS, _ENOUGH_PROGRAMS // programs, _MAX_SPLITS))
 
 
 def paged_attention(
-    queries: Tensor, lines: Queries, step: Step, cache: KVCache, layer: int, spec: AttentionSpec
+    queries: Tensor,
+    metadata: QueryMetadata,
+    step: Step,
+    cache: KVCache,
+    layer: int,
+    spec: AttentionSpec,
 ) -> Tensor:
     """`[rows, heads, head_dim]` to the same."""
     count, splits = len(queries), count_splits(step, spec, len(queries))
@@ -190,10 +206,26 @@ def paged_attention(
     log_sums = out.new_empty(splits, count, spec.heads)
     (keys, values), (key_scale, value_scale) = cache.entries[layer], cache.scales[layer]
     attend[count, spec.kv_heads, splits](
-        *(queries.contiguous(), keys, values, out, log_sums, *lines, step.page_table),
-        *(count, step.page_table.shape[1], lines.branch_slots.shape[1], keys.shape[1]),
-        *(step.prefix_start, spec.window or 2**30, splits),
-        *(spec.scale * key_scale * _LOG2_E, value_scale),
+        queries=queries.contiguous(),
+        keys=keys,
+        values=values,
+        out=out,
+        log_sums=log_sums,
+        places=metadata.places,
+        owners=metadata.owners,
+        positions=metadata.positions,
+        prefix_ends=metadata.prefix_ends,
+        branch_slots=metadata.branch_slots,
+        page_table=step.page_table,
+        count=count,
+        table_width=step.page_table.shape[1],
+        branch_width=metadata.branch_slots.shape[1],
+        cache_slots=keys.shape[1],
+        prefix_start=step.prefix_start,
+        window=spec.window or 2**30,
+        splits=splits,
+        key_scale=spec.scale * key_scale * _LOG2_E,
+        value_scale=value_scale,
         **constants(spec, step.page_size, cache.dtype),
     )
     if splits > 1:

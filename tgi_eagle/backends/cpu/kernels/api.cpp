@@ -77,10 +77,10 @@ EXPORT int64_t eagle_take(const void* table, Storage storage, int64_t length, in
 
 EXPORT int64_t eagle_likeliest(const float* logits, int64_t count, float temperature,
                                int64_t wanted, int64_t* indices, float* logprobs) {
-  return likeliest(logits, count, temperature, wanted, indices, logprobs);
+  return top_k_logprobs(logits, count, temperature, wanted, indices, logprobs);
 }
 
 EXPORT void eagle_perturb(const float* logits, int64_t count, float temperature, int64_t key,
                           const int64_t* token_ids, float* out) {
-  perturb(logits, count, temperature, key, token_ids, out);
+  add_gumbel_noise(logits, count, temperature, key, token_ids, out);
 }

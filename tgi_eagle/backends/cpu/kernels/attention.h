@@ -1,8 +1,8 @@
 // Paged attention under the visibility rule of core/step.py.
 //
-// Each lane of a vector serves one line: a row and a head. Lines of one sequence share a pass over
-// the keys, so a small tree costs little more than its root. A line meets its keys in logical order,
-// and the others add exact zeros, so its sums are the same whatever page, chunk or tree holds them.
+// Each lane of a vector holds one query head of one row. A block of them from one sequence shares a
+// pass over the KV cache, so a small tree costs little more than its root. A lane adds its visible
+// keys in logical order and masked ones as exact zeros, so paging and batching change no bit.
 #pragma once
 
 #include <algorithm>
@@ -48,7 +48,7 @@ class Attention {
       for (int64_t row = task * kStoreRows; row < end; row++)
         rotate_and_store(row, cos + row * dim_ / 2, sin + row * dim_ / 2);
     });
-    const std::vector<Lines> blocks = divide();
+    const std::vector<QueryBlock> blocks = query_blocks();
     pool.run(layer_.kv_heads * blocks.size(), [&](int64_t task) {
       attend(blocks[task % blocks.size()], task / blocks.size(), out);
     });
@@ -56,32 +56,32 @@ class Attention {
 
  private:
   static constexpr int kKeysAtOnce = 8;
-  // Lines and channels whose sums stay in registers while the values pass by.
-  static constexpr int kMixedLines = kRegisters == 16 ? 3 : 6, kValueVectors = 4;
+  // Query heads and channels whose sums stay in registers while the values pass by.
+  static constexpr int kPvHeads = kRegisters == 16 ? 3 : 6, kValueVectors = 4;
 
-  // Line i is query i / group, with head i % group of those that share a key/value head.
-  struct Lines {
+  // Query heads that share a KV head. Number i is head i % group of query row i / group.
+  struct QueryBlock {
     int64_t first, count;
   };
 
-  // What some lines see. The first `shared` keys are a stretch of the prefix; the rest are nodes.
-  struct Sight {
+  // The keys that a block sees: first `prefix` of the committed ones, then tree nodes.
+  struct VisibleKeys {
     std::vector<int64_t> offsets;  // of each key within a head of the cache
-    std::vector<Ints> seen;        // for each key, a mask of lanes
-    int64_t shared;
+    std::vector<Ints> masks;       // for each key, a mask of lanes
+    int64_t prefix;
   };
 
   int64_t row_of(int64_t query) const { return plan_.query_rows ? plan_.query_rows[query] : query; }
 
-  std::vector<Lines> divide() const {
-    std::vector<Lines> blocks;
+  std::vector<QueryBlock> query_blocks() const {
+    std::vector<QueryBlock> blocks;
     for (int64_t first = 0, end; first < plan_.queries; first = end) {
       const int64_t owner = plan_.owners[row_of(first)];
       for (end = first + 1; end < plan_.queries && plan_.owners[row_of(end)] == owner;) end++;
-      const int64_t lines = (end - first) * group_, parts = (lines + kLanes - 1) / kLanes;
+      const int64_t heads = (end - first) * group_, parts = (heads + kLanes - 1) / kLanes;
       for (int64_t part = 0; part < parts; part++) {
-        const int64_t start = lines * part / parts;
-        blocks.push_back({first * group_ + start, lines * (part + 1) / parts - start});
+        const int64_t start = heads * part / parts;
+        blocks.push_back({first * group_ + start, heads * (part + 1) / parts - start});
       }
     }
     return blocks;
@@ -110,11 +110,11 @@ class Attention {
     }
   }
 
-  void list_visible(const Lines& lines, Sight& sight) const {
+  void list_visible(const QueryBlock& block, VisibleKeys& visible) const {
     Ints earliest{}, ends{};
     int64_t low = INT64_MAX, high = 0, deepest = 0;
-    for (int lane = 0; lane < lines.count; lane++) {
-      const int64_t row = row_of((lines.first + lane) / group_), own = plan_.logical_positions[row];
+    for (int lane = 0; lane < block.count; lane++) {
+      const int64_t row = row_of((block.first + lane) / group_), own = plan_.logical_positions[row];
       earliest[lane] = std::max(plan_.prefix_start, layer_.window ? own + 1 - layer_.window : 0);
       ends[lane] = plan_.prefix_ends[row];
       low = std::min<int64_t>(low, earliest[lane]);
@@ -122,80 +122,85 @@ class Attention {
       deepest = std::max(deepest, own + 1 - ends[lane]);
     }
 
-    sight.shared = std::max<int64_t>(high - low, 0);
-    sight.offsets.resize(sight.shared);
-    sight.seen.resize(sight.shared);
-    const int64_t owner = plan_.owners[row_of(lines.first / group_)];
+    visible.prefix = std::max<int64_t>(high - low, 0);
+    visible.offsets.resize(visible.prefix);
+    visible.masks.resize(visible.prefix);
+    const int64_t owner = plan_.owners[row_of(block.first / group_)];
     const int64_t* pages = plan_.page_table + owner * plan_.table_width;
     for (int64_t position = low; position < high;) {
       const int64_t page = position / plan_.page_size;
       const int64_t shift = (pages[page] - page) * plan_.page_size;
-      for (const int64_t end = std::min(high, (page + 1) * plan_.page_size); position < end; position++) {
-        sight.offsets[position - low] = (position + shift) * dim_;
-        sight.seen[position - low] = (earliest <= int32_t(position)) & (ends > int32_t(position));
+      const int64_t end = std::min(high, (page + 1) * plan_.page_size);
+      for (; position < end; position++) {
+        visible.offsets[position - low] = (position + shift) * dim_;
+        visible.masks[position - low] =
+            (earliest <= int32_t(position)) & (ends > int32_t(position));
       }
     }
 
     for (int64_t level = 0; level < deepest; level++) {
-      const size_t level_start = sight.offsets.size();
-      for (int lane = 0; lane < lines.count; lane++) {
-        const int64_t row = row_of((lines.first + lane) / group_), position = ends[lane] + level;
+      const size_t level_start = visible.offsets.size();
+      for (int lane = 0; lane < block.count; lane++) {
+        const int64_t row = row_of((block.first + lane) / group_), position = ends[lane] + level;
         if (position > plan_.logical_positions[row] || position < earliest[lane]) continue;
         const int64_t offset = plan_.branch_slots[row * plan_.branch_width + level] * dim_;
         size_t key = level_start;
-        while (key < sight.offsets.size() && sight.offsets[key] != offset) key++;
-        if (key == sight.offsets.size()) {
-          sight.offsets.push_back(offset);
-          sight.seen.push_back(Ints{});
+        while (key < visible.offsets.size() && visible.offsets[key] != offset) key++;
+        if (key == visible.offsets.size()) {
+          visible.offsets.push_back(offset);
+          visible.masks.push_back(Ints{});
         }
-        sight.seen[key][lane] = -1;
+        visible.masks[key][lane] = -1;
       }
     }
   }
 
-  struct Pass {
-    const Sight& sight;
+  struct Task {
+    const VisibleKeys& visible;
     const float *keys, *values;
     Floats* weights;  // one for each key
     Floats totals;
     float* out[kLanes];
   };
 
-  void attend(const Lines& lines, int64_t kv_head, float* out) const {
-    static thread_local Sight sight;
+  void attend(const QueryBlock& block, int64_t kv_head, float* out) const {
+    static thread_local VisibleKeys visible;
     static thread_local std::vector<Floats> queries, weights;
-    list_visible(lines, sight);
+    list_visible(block, visible);
     queries.assign(dim_, Floats{});
-    weights.resize(sight.offsets.size() + kKeysAtOnce);
+    weights.resize(visible.offsets.size() + kKeysAtOnce);
     const int64_t start = kv_head * head_stride_;
-    Pass pass{sight, keys_ + start, values_ + start, weights.data(), {}, {}};
-    for (int lane = 0; lane < lines.count; lane++) {
-      const int64_t line = lines.first + lane, head = kv_head * group_ + line % group_;
-      const float* query = head_of(row_of(line / group_), head);
+    Task task{visible, keys_ + start, values_ + start, weights.data(), {}, {}};
+    for (int lane = 0; lane < block.count; lane++) {
+      const int64_t number = block.first + lane, head = kv_head * group_ + number % group_;
+      const float* query = head_of(row_of(number / group_), head);
       float* column = reinterpret_cast<float*>(queries.data()) + lane;
-      for (int64_t channel = 0; channel < dim_; channel++) column[channel * kLanes] = query[channel];
-      pass.out[lane] = out + (line / group_ * layer_.heads + head) * dim_;
+      for (int64_t channel = 0; channel < dim_; channel++)
+        column[channel * kLanes] = query[channel];
+      task.out[lane] = out + (number / group_ * layer_.heads + head) * dim_;
     }
-    weigh(pass, queries.data());
-    const int64_t parts = (lines.count + kMixedLines - 1) / kMixedLines;
+    qk_softmax(task, queries.data());
+    const int64_t parts = (block.count + kPvHeads - 1) / kPvHeads;
     for (int64_t part = 0; part < parts; part++) {
-      const int64_t lane = lines.count * part / parts;
-      mix_lines(pass, lane, lines.count * (part + 1) / parts - lane);
+      const int64_t lane = block.count * part / parts;
+      pv(task, lane, block.count * (part + 1) / parts - lane);
     }
   }
 
-  // Fills in the unnormalised softmax weights, and their sums.
-  void weigh(Pass& pass, const Floats* queries) const {
-    const int64_t count = pass.sight.offsets.size(), dim = dim_;
-    const int64_t* offsets = pass.sight.offsets.data();
-    const Ints* seen = pass.sight.seen.data();
-    Floats peak = splat(-INFINITY);
+  // QK and softmax: fills in the unnormalised weights, and their sums.
+  void qk_softmax(Task& task, const Floats* queries) const {
+    const int64_t count = task.visible.offsets.size(), dim = dim_;
+    const int64_t* offsets = task.visible.offsets.data();
+    const Ints* masks = task.visible.masks.data();
+    Floats max_score = splat(-INFINITY);
     for (int64_t first = 0; first < count; first += kKeysAtOnce) {
       const float* keys[kKeysAtOnce];
-      UNROLL for (int i = 0; i < kKeysAtOnce; i++) keys[i] = pass.keys + offsets[std::min(first + i, count - 1)];
+      UNROLL for (int i = 0; i < kKeysAtOnce; i++) {
+        keys[i] = task.keys + offsets[std::min(first + i, count - 1)];
+      }
       // Slots are mostly consecutive, so each channel fetches a part of what comes next.
-      const float* later_keys = pass.keys + offsets[std::min(first + 2 * kKeysAtOnce, count - 1)];
-      const float* values = pass.values + offsets[first];
+      const float* later_keys = task.keys + offsets[std::min(first + 2 * kKeysAtOnce, count - 1)];
+      const float* values = task.values + offsets[first];
       Floats sums[kKeysAtOnce] = {};
       for (int64_t channel = 0; channel < dim; channel++) {
         __builtin_prefetch(later_keys + channel * kKeysAtOnce);
@@ -204,46 +209,56 @@ class Attention {
             multiply_add(splat(keys[i][channel]), queries[channel], sums[i]);
       }
       UNROLL for (int i = 0; i < kKeysAtOnce; i++) {
-        const Ints mask = first + i < count ? seen[first + i] : Ints{};
+        const Ints mask = first + i < count ? masks[first + i] : Ints{};
         const Floats score = select(mask, sums[i] * layer_.scale, splat(-INFINITY));
-        pass.weights[first + i] = score;
-        peak = select(score > peak, score, peak);
+        task.weights[first + i] = score;
+        max_score = select(score > max_score, score, max_score);
       }
     }
     Floats totals{};
-    for (int64_t i = 0; i < count; i++) totals += pass.weights[i] = exponential(pass.weights[i] - peak);
-    pass.totals = totals;
+    for (int64_t i = 0; i < count; i++) {
+      task.weights[i] = exponential(task.weights[i] - max_score);
+      totals += task.weights[i];
+    }
+    task.totals = totals;
   }
 
-  template <int Count = kMixedLines>
-  void mix_lines(const Pass& pass, int64_t lane, int64_t count) const {
+  // PV: the weighted sum of the values, for `count` lanes from `lane` on.
+  template <int Count = kPvHeads>
+  void pv(const Task& task, int64_t lane, int64_t count) const {
     if constexpr (Count > 1)
-      if (count < Count) return mix_lines<Count - 1>(pass, lane, count);
+      if (count < Count) return pv<Count - 1>(task, lane, count);
     int64_t channel = 0;
     for (; channel + kValueVectors * kLanes <= dim_; channel += kValueVectors * kLanes)
-      mix<Count, kValueVectors>(pass, lane, channel, kLanes);
-    for (; channel < dim_; channel += kLanes) mix<Count, 1>(pass, lane, channel, dim_ - channel);
+      pv_tile<Count, kValueVectors>(task, lane, channel, kLanes);
+    for (; channel < dim_; channel += kLanes)
+      pv_tile<Count, 1>(task, lane, channel, dim_ - channel);
   }
 
   template <int Count, int Vectors>
-  ALWAYS_INLINE void mix(const Pass& pass, int64_t lane, int64_t channel, int64_t width) const {
-    const Sight& sight = pass.sight;
-    const float* weights = reinterpret_cast<const float*>(pass.weights) + lane;
+  ALWAYS_INLINE void pv_tile(const Task& task, int64_t lane, int64_t channel, int64_t width) const {
+    const VisibleKeys& visible = task.visible;
+    const float* weights = reinterpret_cast<const float*>(task.weights) + lane;
     Floats sums[Count][Vectors] = {};
-    const auto add = [&](int64_t key, int line) __attribute__((always_inline)) {
-      const float* value = pass.values + sight.offsets[key] + channel;
-      const Floats weight = splat(weights[key * kLanes + line]);
-      UNROLL for (int v = 0; v < Vectors; v++) sums[line][v] =
-          multiply_add(weight, load_some(value + v * kLanes, width), sums[line][v]);
+    const auto add = [&](int64_t key, int head) __attribute__((always_inline)) {
+      const float* value = task.values + visible.offsets[key] + channel;
+      const Floats weight = splat(weights[key * kLanes + head]);
+      UNROLL for (int v = 0; v < Vectors; v++) sums[head][v] =
+          multiply_add(weight, load_some(value + v * kLanes, width), sums[head][v]);
     };
-    for (int64_t key = 0; key < sight.shared; key++)
-      UNROLL for (int line = 0; line < Count; line++) add(key, line);
+    for (int64_t key = 0; key < visible.prefix; key++)
+      UNROLL for (int head = 0; head < Count; head++) add(key, head);
     // A weight of zero would not stop a NaN in a node that the target goes on to reject.
-    for (size_t key = sight.shared; key < sight.offsets.size(); key++)
-      UNROLL for (int line = 0; line < Count; line++) if (sight.seen[key][lane + line]) add(key, line);
-    UNROLL for (int line = 0; line < Count; line++) {
-      UNROLL for (int v = 0; v < Vectors; v++) store_some(
-          pass.out[lane + line] + channel + v * kLanes, sums[line][v] / pass.totals[lane + line], width);
+    for (size_t key = visible.prefix; key < visible.offsets.size(); key++) {
+      UNROLL for (int head = 0; head < Count; head++) {
+        if (visible.masks[key][lane + head]) add(key, head);
+      }
+    }
+    UNROLL for (int head = 0; head < Count; head++) {
+      float* out = task.out[lane + head] + channel;
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        store_some(out + v * kLanes, sums[head][v] / task.totals[lane + head], width);
+      }
     }
   }
 

@@ -1,4 +1,4 @@
-// The likeliest tokens of one row of logits, and the noise that turns the likeliest into a sample.
+// Top-k log-probabilities of a row of logits, and the Gumbel noise that makes its argmax a sample.
 #pragma once
 
 #include <algorithm>
@@ -25,42 +25,44 @@ ALWAYS_INLINE float largest_lane(Floats vector) {
 }
 
 inline float largest(const float* logits, int64_t count) {
-  Floats peaks = splat(-INFINITY);
-  for (int64_t i = 0; i < count; i += kLanes) peaks = larger(load_logits(logits + i, count - i), peaks);
-  return largest_lane(peaks);
+  Floats maxima = splat(-INFINITY);
+  for (int64_t i = 0; i < count; i += kLanes)
+    maxima = larger(load_logits(logits + i, count - i), maxima);
+  return largest_lane(maxima);
 }
 
-// Writes up to `wanted` tokens, the earlier of two equals first. Returns how many have a chance,
+// Writes up to `k` tokens, the earlier of two equals first. Returns how many have a chance,
 // which is none if the logits are not finite.
-inline int64_t likeliest(const float* logits, int64_t count, float temperature, int64_t wanted,
-                         int64_t* indices, float* logprobs) {
-  constexpr int64_t kStretch = 16 * kLanes;  // most hold no contender, and are passed over whole
-  const float peak = largest(logits, count);
-  float bar = -INFINITY;
+inline int64_t top_k_logprobs(const float* logits, int64_t count, float temperature, int64_t k,
+                              int64_t* indices, float* logprobs) {
+  constexpr int64_t kStretch = 16 * kLanes;  // most hold none of the top k, and are skipped
+  const float max_logit = largest(logits, count);
+  float threshold = -INFINITY;
   int64_t found = 0;
   double total = 0;
   for (int64_t start = 0; start < count; start += kStretch) {
     const int64_t end = std::min(count, start + kStretch);
-    Floats sums{}, peaks = splat(-INFINITY);
+    Floats sums{}, maxima = splat(-INFINITY);
     for (int64_t i = start; i < end; i += kLanes) {
       const Floats some = load_logits(logits + i, end - i);
-      sums += exponential((some - peak) / temperature);
-      peaks = larger(some, peaks);
+      sums += exponential((some - max_logit) / temperature);
+      maxima = larger(some, maxima);
     }
     total += sum_lanes(sums);
-    if (largest_lane(peaks) <= bar) continue;
+    if (largest_lane(maxima) <= threshold) continue;
     for (int64_t i = start; i < end; i++) {
-      if (!(logits[i] > bar)) continue;
-      found = std::min(found + 1, wanted);
+      if (!(logits[i] > threshold)) continue;
+      found = std::min(found + 1, k);
       int64_t place = found - 1;
-      for (; place && logits[indices[place - 1]] < logits[i]; place--) indices[place] = indices[place - 1];
+      for (; place && logits[indices[place - 1]] < logits[i]; place--)
+        indices[place] = indices[place - 1];
       indices[place] = i;
-      if (found == wanted) bar = logits[indices[found - 1]];
+      if (found == k) threshold = logits[indices[found - 1]];
     }
   }
   if (std::isnan(total)) return 0;
   for (int64_t place = 0; place < found; place++) {
-    logprobs[place] = (logits[indices[place]] - peak) / temperature - std::log(total);
+    logprobs[place] = (logits[indices[place]] - max_logit) / temperature - std::log(total);
     if (logprobs[place] == -INFINITY) return place;
   }
   return found;
@@ -91,16 +93,17 @@ inline float uniform_noise(uint64_t key, uint64_t token) {
 }
 
 // `token_ids` may be null, for the whole vocabulary.
-inline void perturb(const float* logits, int64_t count, float temperature, uint64_t key,
-                    const int64_t* token_ids, float* out) {
-  const float peak = largest(logits, count);
+inline void add_gumbel_noise(const float* logits, int64_t count, float temperature, uint64_t key,
+                             const int64_t* token_ids, float* out) {
+  const float max_logit = largest(logits, count);
   for (int64_t i = 0; i < count; i++) out[i] = uniform_noise(key, token_ids ? token_ids[i] : i);
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats u = load_some(out + i, count - i);
     // -ln(1 - u), without rounding a small u away.
-    const Floats wait = select(u < splat(0.25f), log_of_ratio(u / (2.f - u)), -logarithm(1.f - u));
-    const Floats scores = (load_some(logits + i, count - i) - peak) / temperature;
-    store_some(out + i, scores - logarithm(wait), count - i);
+    const Floats exponential_noise =
+        select(u < splat(0.25f), log_of_ratio(u / (2.f - u)), -logarithm(1.f - u));
+    const Floats scores = (load_some(logits + i, count - i) - max_logit) / temperature;
+    store_some(out + i, scores - logarithm(exponential_noise), count - i);
   }
 }
 
