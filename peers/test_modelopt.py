@@ -63,7 +63,8 @@ def test_their_medusa_gives_the_same_logits_here(zoo, model, tmp_path):
     model.save_pretrained(tmp_path)
 
     target, served = zoo.target("llama"), []
-    drafter = create_drafter(load_draft(tmp_path, target), target, [(0,), (0, 0), (0, 0, 0)])
+    chain = [(0,), (0, 0), (0, 0, 0)]
+    drafter = create_drafter(load_draft(tmp_path, target), target, chain, quantize=False)
     children = drafter._children
     drafter._children = lambda g, node: served.append(g.guesses[node].logits) or children(g, node)
     request = make_request(target, chat_parts(0), 8)

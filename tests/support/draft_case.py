@@ -9,7 +9,7 @@ from tests.support.draft_oracle import draft_logits
 from tests.support.driving import answer, make_engine, make_request, random_draft, token_ids
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.drafts.kinds.eagle.drafter import EagleDrafter
-from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork, draft_rotary
+from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
 from tgi_eagle.train.features import Features
 from tgi_eagle.train.unroll import Answers, unroll
 
@@ -91,9 +91,7 @@ class Case:
         ]
         tensors = self.draft.tensors_with_head(self.target)
         network = EagleNetwork(config, tensors, self.target.decoder, ReferenceBackend())
-        steps = unroll(
-            network, draft_rotary(config), samples, Answers.of(samples, "cpu"), DEPTH + 1
-        )
+        steps = unroll(network, config.rotary(), samples, Answers.of(samples, "cpu"), DEPTH + 1)
         logits = {}
         for depth, rows in steps:
             logits.setdefault(depth, rows)  # parallel heads come before the passes of their depth

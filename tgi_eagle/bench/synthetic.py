@@ -55,14 +55,11 @@ def time_passes(shape: str, nodes: int, options: ModelOptions) -> str:
     draft.tensors.update({name: tensor.bfloat16() for name, tensor in draft.tensors.items()})
     drafter = create_drafter(draft, target)
 
-    (table,), slots = allocate_page_tables(
-        [_CONTEXT + 2 + nodes + drafter.lookahead(nodes)], backend.page_size
-    )
+    length = _CONTEXT + 2 + nodes + drafter.lookahead(nodes)
+    (table,), slots = allocate_page_tables([length], backend.page_size)
     tokens = torch.randint(spec.vocab_size, (_CONTEXT + 1,)).tolist()
-    context, cache = (
-        SequenceData(Prompt(tokens), tokens, table, None),
-        decoder.create_kv_cache(slots),
-    )
+    sequence = SequenceData(Prompt(tokens), tokens, table, noise=None)
+    cache = decoder.create_kv_cache(slots)
     drafter.allocate(slots)
 
     def target_pass(start: int, rows: int) -> Tensor:
@@ -75,12 +72,13 @@ def time_passes(shape: str, nodes: int, options: ModelOptions) -> str:
         return states
 
     def draft_step() -> None:
-        drafter.extend([Committed(context, _CONTEXT - 2, aux[-2:])])
-        drafter.propose([TreeBudget(context, nodes, nodes, floor=1e-30)])
+        drafter.extend([Committed(sequence, _CONTEXT - 2, aux[-2:])])
+        drafter.propose([TreeBudget(sequence, nodes, nodes, floor=1e-30)])
 
     bandwidth = _bandwidth(backend)
     with backend.stepping():
-        drafter.extend([Committed(context, 0, aux := target_pass(0, _CONTEXT))])
+        aux = target_pass(0, _CONTEXT)
+        drafter.extend([Committed(sequence, 0, aux)])
         plain = _seconds(lambda: target_pass(_CONTEXT, 1), backend)
         verify = _seconds(lambda: target_pass(_CONTEXT, 1 + nodes), backend)
         drafting = _seconds(draft_step, backend)
@@ -111,10 +109,8 @@ def _random_target(shape: str, backend: Backend, options: ModelOptions) -> Any:
 
         return StoredTensor(tuple(size), read)
 
-    spec, weights = (
-        decoder_spec(config),
-        Weights(shape, {n: random(s) for n, s in shapes.items()}),
-    )
+    spec = decoder_spec(config)
+    weights = Weights(shape, {name: random(size) for name, size in shapes.items()})
     stack = DecoderStack(
         LayerLoader(spec, weights, backend, SINGLE_PROCESS),
         FP8_DTYPES.get(options.kv_cache_dtype or ""),
@@ -122,6 +118,7 @@ def _random_target(shape: str, backend: Backend, options: ModelOptions) -> Any:
     return SimpleNamespace(
         model_id=shape,
         fingerprint=None,
+        dtype=options.dtype,
         spec=spec,
         weights=weights,
         backend=backend,

@@ -12,22 +12,15 @@ from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.files import make_writable_folder, write_together
-from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION, DraftConfig, MedusaConfig, MlpConfig
+from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION, DraftConfig
 from tgi_eagle.drafts.draft import Draft
-from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
-from tgi_eagle.drafts.kinds.eagle.network import draft_rotary
-from tgi_eagle.drafts.layouts import Source, recognise
+from tgi_eagle.drafts.kinds import KINDS
+from tgi_eagle.drafts.layouts import Source, ours, recognise
 from tgi_eagle.drafts.overrides import check_overrides
 from tgi_eagle.layers.weights import Weights
 from tgi_eagle.loading.checkpoint import Checkpoint
 from tgi_eagle.loading.stored import StoredModel
 
-KINDS: dict[str, type[DraftConfig]] = {
-    "eagle3": EagleConfig,
-    "eagle1": EagleConfig,
-    "medusa": MedusaConfig,
-    "mlp": MlpConfig,
-}
 _CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 # In order of preference. Each may also be sharded.
@@ -79,7 +72,11 @@ def load_draft(
     checkpoint = Checkpoint(folder)
     path, settings = checkpoint.require(_CONFIG), checkpoint.read_json(_CONFIG)
     layout = recognise(path, settings)
-    weights = checkpoint.weights(file_name=_weight_file(checkpoint) or WEIGHTS)
+    file_name = _weight_file(checkpoint)
+    if file_name is None and layout is ours.LAYOUT:  # its kind may have no tensors
+        weights = Weights(str(folder / WEIGHTS), {})
+    else:
+        weights = checkpoint.weights(file_name=file_name or WEIGHTS)
     source = Source(settings, dict(weights.stored), target.spec)
     try:
         fields = layout.read(source)
@@ -103,18 +100,12 @@ def validated(fields: Mapping[str, Any], where: str) -> DraftConfig:
     if (kind := fields.get("kind")) not in list(KINDS):
         raise SetupError(f"{where}: kind must be one of {', '.join(KINDS)}, not {kind!r}")
     try:
-        config = KINDS[kind].model_validate(fields)
+        return KINDS[kind].config.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         name = "".join(f"{part}: " for part in problem["loc"][:1])
         message = problem["msg"].removeprefix("Value error, ")
         raise SetupError(f"{where}: {name}{message}") from error
-    if isinstance(config, EagleConfig):
-        try:
-            draft_rotary(config)
-        except Exception as error:  # transformers' validators have no common base class
-            raise SetupError(f"{where}: rope_scaling: {one_line(error)}") from error
-    return config
 
 
 def named_target(folder: Path) -> str | None:
@@ -151,6 +142,8 @@ def _read_tensors(config: DraftConfig, weights: Weights) -> tuple[dict[str, Tens
         raise SetupError(
             f"{weights.source}: the tensor {unknown[0]} is not part of this draft{missing}"
         )
+    if shapes and not weights.stored:
+        raise SetupError(f"{weights.source}: the file is missing, or holds no tensors")
     tensors = {name: weights.get(name, *shape) for name, shape in shapes.items()}
     if odd := [n for n, t in tensors.items() if not t.is_floating_point() or t.element_size() < 2]:
         raise SetupError(f"{weights.source}: the tensor {odd[0]} is quantised")

@@ -1,6 +1,6 @@
-"""The settings of each kind of draft, as our config.json stores them."""
+"""The base class of a draft's settings, as our config.json stores them."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import (
     BaseModel,
@@ -22,6 +22,8 @@ Few = Annotated[int, Field(ge=1, le=64)]
 
 
 class DraftConfig(BaseModel):
+    """The order of the fields is part of the hash that names a warm start's checkpoint."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     target_model_id: str  # empty if the files do not say
@@ -60,49 +62,21 @@ class DraftConfig(BaseModel):
                 return f"{name} is {getattr(self, name)}, but the target has {theirs}"
         return None
 
-    def _linear(self, name: str, outputs: int, inputs: int, bias: bool) -> Shapes:
-        return {f"{name}.weight": (outputs, inputs)} | (
-            {f"{name}.bias": (outputs,)} if bias else {}
-        )
 
-    def _residual_heads(self, heads: int, layers: int, width: int, bias: bool) -> Shapes:
-        names = (f"heads.{head}.{layer}" for head in range(heads) for layer in range(layers))
-        return {k: v for name in names for k, v in self._linear(name, width, width, bias).items()}
+def linear_shapes(name: str, outputs: int, inputs: int, bias: bool) -> Shapes:
+    shapes: Shapes = {f"{name}.weight": (outputs, inputs)}
+    if bias:
+        shapes[f"{name}.bias"] = (outputs,)
+    return shapes
 
 
-class MedusaConfig(DraftConfig):
-    kind: Literal["medusa"]
-    heads: Few
-    head_layers: Few
-
-    def tensor_shapes(self) -> Shapes:
-        return self._residual_heads(self.heads, self.head_layers, self.target_hidden_size, True)
-
-    def optional_shapes(self) -> Shapes:
-        names = [HEAD, *(f"heads.{head}.{HEAD}" for head in range(self.heads))]
-        return dict.fromkeys(names, (self.draft_vocab_size, self.target_hidden_size))
-
-
-class MlpConfig(DraftConfig):
-    kind: Literal["mlp"]
-    stages: Few
-    inner_size: PositiveInt
-    tied: bool  # the stages share their weights, but for the first one's projection
-    scale_input: bool
-
-    def tensor_shapes(self) -> Shapes:
-        inner = self.inner_size
-        shapes: Shapes = {"proj.0.weight": (inner, self.target_hidden_size)}
-        for stage in range(1, min(2, self.stages) if self.tied else self.stages):
-            shapes[f"proj.{stage}.weight"] = (inner, inner)
-        for stage in range(1 if self.tied else self.stages):
-            shapes[f"emb.{stage}.weight"] = (self.vocab_size, inner)
-            shapes[f"head.{stage}.weight"] = (self.draft_vocab_size, inner)
-            shapes[f"ln.{stage}.weight"] = shapes[f"ln.{stage}.bias"] = (inner,)
-        return shapes
-
-    def optional_shapes(self) -> Shapes:
-        return {}
+def residual_head_shapes(heads: int, layers: int, width: int, bias: bool) -> Shapes:
+    """Of Medusa's heads, which EAGLE's parallel heads share."""
+    shapes: Shapes = {}
+    for head in range(heads):
+        for layer in range(layers):
+            shapes |= linear_shapes(f"heads.{head}.{layer}", width, width, bias)
+    return shapes
 
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """Writes an EAGLE-3 draft in another project's layout."""
 
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -18,10 +19,10 @@ EXPORT_LAYOUTS = {"speculators": speculators, "specforge": specforge}
 
 def export_draft(draft: Draft, target: StoredModel, layout_name: str, folder: Path) -> list[str]:
     """Returns notes on where that project's server cannot use it, or will feed it differently."""
-    config, layout = draft.config, EXPORT_LAYOUTS[layout_name]
-    if not isinstance(config, EagleConfig) or config.kind != "eagle3":
-        raise SetupError(f"only EAGLE-3 drafts can be exported, and this one is {config.kind}")
-    config = config.model_copy(update={"target_model_id": target.model_id})
+    kind, layout = draft.config.kind, EXPORT_LAYOUTS[layout_name]
+    if kind != "eagle3":
+        raise SetupError(f"only EAGLE-3 drafts can be exported, and this one is {kind}")
+    config = cast(EagleConfig, draft.config).model_copy(update={"target_model_id": target.model_id})
     obstacles = layout.obstacles(config) | {
         "parallel heads": config.parallel_heads,
         "extra_input_norm": config.extra_input_norm,

@@ -1,11 +1,13 @@
 """The interface between the engine and anything that proposes tokens."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from tgi_eagle.core.options import MAX_SPECULATE
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.inputs.prompt import Prompt
@@ -52,22 +54,28 @@ class TreeBudget(NamedTuple):
 
 
 class Drafter(Protocol):
-    @property
-    def aux_layer_ids(self) -> tuple[int, ...]:
-        """The target's aux states that it reads."""
+    """A subclass that reads only the tokens needs nothing but `propose`."""
+
+    aux_layer_ids: tuple[int, ...] = ()  # the target's aux states that it reads
+    slot_bytes: int = 0  # the memory that it needs for each slot of the KV cache
+    max_depth: int = MAX_SPECULATE  # how many tokens it can see ahead
 
     @property
-    def slot_bytes(self) -> int:
-        """The memory that it needs for each slot of the cache."""
+    def most_depth(self) -> int:
+        return self.max_depth
 
     def allocate(self, slots: int) -> None:
-        """Makes its own cache, which the target's page tables index."""
+        """Makes its own KV cache, which the target's page tables index."""
+        return
 
     def lookahead(self, nodes: int) -> int:
         """The slots after the root that it may write while it builds a tree of this size."""
+        return 0
 
     def extend(self, committed: Sequence[Committed]) -> None:
         """Takes note of tokens. Every committed token passes through here, in order."""
+        return
 
+    @abstractmethod
     def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
         """One tree for each sequence, rooted at its last token."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from tgi_eagle.core.tree import ROOT, Tree
-from tgi_eagle.speculate.drafter import Committed, SequenceData, TreeBudget
+from tgi_eagle.speculate.drafter import Drafter, SequenceData, TreeBudget
 
 _LONGEST_MATCH = 12  # a longer one is no surer
 _CANDIDATES = 8  # the latest places that are compared
@@ -70,22 +70,10 @@ class _Matcher:
                 self.source, self.length = source, length
 
 
-class LookupDrafter:
-    aux_layer_ids: tuple[int, ...] = ()
-    slot_bytes = 0
-
+class LookupDrafter(Drafter):
     def __init__(self) -> None:
         self._odds = _Odds()
         self._matchers: WeakKeyDictionary[SequenceData, _Matcher] = WeakKeyDictionary()
-
-    def allocate(self, slots: int) -> None:
-        pass
-
-    def lookahead(self, nodes: int) -> int:
-        return 0
-
-    def extend(self, committed: Sequence[Committed]) -> None:
-        pass
 
     def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
         return [self._chain(budget) for budget in budgets]

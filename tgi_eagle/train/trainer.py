@@ -1,7 +1,8 @@
 """A draft's trainable weights, its loss and its optimisers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,17 @@ from torch import Tensor
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
-from tgi_eagle.drafts.config import EMBEDDINGS, HEAD, MedusaConfig, MlpConfig
+from tgi_eagle.drafts.config import EMBEDDINGS, HEAD
 from tgi_eagle.drafts.draft import Draft
-from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
-from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork, draft_rotary
-from tgi_eagle.drafts.loader import DraftLoader, ResidualHeads
+from tgi_eagle.drafts.kinds import KINDS
+from tgi_eagle.drafts.kinds.base import Predictions, TrainingBatch
+from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.features import Features
 from tgi_eagle.train.losses import LOSSES
 from tgi_eagle.train.muon import Muon
 from tgi_eagle.train.settings import TrainSettings
-from tgi_eagle.train.unroll import Answers, Prediction, unroll
+from tgi_eagle.train.unroll import Answers, unroll
 
 _WEIGHT_DECAY = 0.1
 _MAX_GRADIENT_NORM = 1.0
@@ -37,13 +38,15 @@ class Trainer:
         settings: TrainSettings,
         world: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        if isinstance(start.config, MlpConfig):
-            raise SetupError("an MLP speculator can be served, but not trained")
-        if settings.mix_hidden_states and not isinstance(start.config, EagleConfig):
+        kind = KINDS[start.config.kind]
+        if kind.predict is None:
+            raise SetupError(f"a draft of kind {start.config.kind} can be served, but not trained")
+        if settings.mix_hidden_states and not kind.unrolls:
             raise SetupError("--mix-hidden-states applies to EAGLE drafts only")
+        self._predict = kind.predict
         self._start, self._target, self._settings, self._world = start, target, settings, world
-        self._backend = ReferenceBackend(device := target.backend.device)
-        self._rotary = draft_rotary(start.config) if isinstance(start.config, EagleConfig) else None
+        device = target.backend.device
+        self._backend = ReferenceBackend(device)
         self._teacher_head = target.read_head()[start.token_ids].to(device).float()
         self._tensors = {
             name: tensor.to(device, torch.float32, copy=True)
@@ -105,28 +108,27 @@ class Trainer:
 
     def _loss(self, samples: Sequence[Features], update: int) -> Tensor:
         """Summed over the rows, and averaged over the depths by their decaying weights."""
-        answers, measure = Answers.of(samples, self._backend.device), LOSSES[self._settings.loss]
-        teacher = self._target.decoder.capped(
-            (answers.after @ self._teacher_head.T).float()
-        ).softmax(1)
+        answers = Answers.of(samples, self._backend.device)
+        measure, decay = LOSSES[self._settings.loss], self._settings.loss_decay
+        teacher_logits = (answers.after @ self._teacher_head.T).float()
+        teacher = self._target.decoder.capped(teacher_logits).softmax(1)
+        draft = replace(self._start, tensors=self._tensors)
+        batch = TrainingBatch(
+            backend=self._backend,
+            final_states=answers.before,
+            unroll=partial(self._unroll, samples, answers, update),
+        )
         terms, weights = [], 0.0
-        for depth, logits in self._predict(samples, answers, update):
+        for depth, logits in self._predict(draft, self._target, batch):
             losses = measure(logits.float(), teacher[answers.ahead(depth)] if depth else teacher)
-            terms.append(
-                self._settings.loss_decay**depth * (losses * (answers.room >= depth)).sum()
-            )
-            weights += self._settings.loss_decay**depth
+            terms.append(decay**depth * (losses * (answers.room >= depth)).sum())
+            weights += decay**depth
         return torch.stack(terms).sum() / weights
 
-    def _predict(
-        self, samples: Sequence[Features], answers: Answers, update: int
-    ) -> Iterable[Prediction]:
-        config, settings = self._start.config, self._settings
-        if isinstance(config, MedusaConfig):
-            loader = DraftLoader(self._tensors, self._backend)
-            heads = ResidualHeads(loader, config.heads, config.head_layers)
-            return (Prediction(head, heads(answers.before, head)) for head in range(config.heads))
-        assert isinstance(config, EagleConfig) and self._rotary is not None
+    def _unroll(
+        self, samples: Sequence[Features], answers: Answers, update: int, network: EagleNetwork
+    ) -> Predictions:
+        settings = self._settings
 
         def takes_true_state(step: int) -> Tensor:
             # Drawn by the sample, so that it does not matter which rank has it.
@@ -138,6 +140,6 @@ class Trainer:
             chosen = np.concatenate(draws) < settings.mix_hidden_states
             return torch.from_numpy(chosen).to(self._backend.device)
 
-        network = EagleNetwork(config, self._tensors, self._target.decoder, self._backend)
         mixing = takes_true_state if settings.mix_hidden_states else None
-        return unroll(network, self._rotary, samples, answers, settings.unroll_steps, mixing)
+        rotary = network.config.rotary()
+        return unroll(network, rotary, samples, answers, settings.unroll_steps, mixing)

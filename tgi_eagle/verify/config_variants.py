@@ -1,9 +1,9 @@
-"""Finds how a foreign draft was meant to be read, by trying each doubtful reading in turn."""
+"""Finds how a foreign EAGLE draft was meant to be read, by trying variants of its config."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.drafts.checkpoint import validated
@@ -32,9 +32,8 @@ def candidate_aux_layer_ids(config: EagleConfig) -> list[int]:
 def rank_variants(
     target: Target, draft: Draft, recordings: Sequence[Recording], nodes: int
 ) -> tuple[ConfigVariant, list[ConfigVariant]]:
-    """The reading to use, and all that were tried. Each doubt builds on the best so far."""
-    config = draft.config
-    assert isinstance(config, EagleConfig)
+    """The variant to use, and all that were tried. Each setting builds on the best so far."""
+    config = cast(EagleConfig, draft.config)
 
     def measured(changes: Changes) -> Iterator[ConfigVariant]:
         try:
@@ -46,10 +45,10 @@ def rank_variants(
 
     # A smaller gain than this, among so few tokens, could be luck.
     noise = 1 / math.sqrt(sum(len(each.tokens) - len(each.prompt.tokens) for each in recordings))
-    tried = [best := next(measured({}))]
-    for options in _uncertain_settings(
-        config, target, any(each.prompt.images for each in recordings)
-    ):
+    best = next(measured({}))
+    tried = [best]
+    has_images = any(each.prompt.images for each in recordings)
+    for options in _uncertain_settings(config, target, has_images):
         novel = [o for o in options if any(getattr(config, k) != v for k, v in o.items())]
         variants = [variant for option in novel for variant in measured(best.changes | option)]
         tried += variants
@@ -64,11 +63,11 @@ def _uncertain_settings(
 ) -> Iterator[list[Changes]]:
     """The most harmful first."""
     if config.kind == "eagle3":
-        taps = config.aux_boundaries
+        layers = config.aux_boundaries
         # All of them, or only one: trainers have been off by one in both ways.
-        moved = [range(len(taps)), *([tap] for tap in range(len(taps)))]
+        moved = [range(len(layers)), *([index] for index in range(len(layers)))]
         yield [
-            {"aux_boundaries": tuple(b + shift * (i in which) for i, b in enumerate(taps))}
+            {"aux_boundaries": tuple(b + shift if i in which else b for i, b in enumerate(layers))}
             for which in moved
             for shift in (-1, 1)
         ]

@@ -1,24 +1,25 @@
-"""The kinds of draft that can be served."""
-
-from collections.abc import Callable
+"""The kinds of draft. Each is one module or package, and one entry of `KINDS`."""
 
 from tgi_eagle.drafts.draft import Draft
-from tgi_eagle.drafts.kinds.eagle.drafter import EagleDrafter
-from tgi_eagle.drafts.kinds.growing import GrowingDrafter
-from tgi_eagle.drafts.kinds.stateless import MedusaDrafter, MlpDrafter
+from tgi_eagle.drafts.kinds import eagle, medusa, mlp
+from tgi_eagle.drafts.kinds.base import DraftKind
 from tgi_eagle.loading.target import Target
+from tgi_eagle.speculate.drafter import Drafter
 from tgi_eagle.speculate.tree_search import Paths
 
-# By the `kind` of a draft's config.
-DRAFTERS: dict[str, Callable[[Draft, Target, Paths | None, bool], GrowingDrafter]] = {
-    "eagle3": EagleDrafter,
-    "eagle1": EagleDrafter,
-    "medusa": MedusaDrafter,
-    "mlp": MlpDrafter,
+# By the `kind` in a draft's config.json.
+KINDS: dict[str, DraftKind] = {
+    "eagle3": eagle.KIND,
+    "eagle1": eagle.KIND,
+    "medusa": medusa.KIND,
+    "mlp": mlp.KIND,
 }
 
 
 def create_drafter(
-    draft: Draft, target: Target, paths: Paths | None = None, quantize: bool = False
-) -> GrowingDrafter:
-    return DRAFTERS[draft.config.kind](draft, target, paths, quantize)
+    draft: Draft, target: Target, paths: Paths | None = None, quantize: bool | None = None
+) -> Drafter:
+    """As it is served, by default: a backend may quantize it unless --dtype is float32."""
+    if quantize is None:
+        quantize = target.dtype != "float32"
+    return KINDS[draft.config.kind].drafter(draft, target, paths, quantize)

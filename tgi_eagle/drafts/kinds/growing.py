@@ -1,6 +1,6 @@
 """What the drafters with a network share: growing trees from its guesses, a level at a time."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -11,7 +11,7 @@ from torch import Tensor
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.drafter import Committed, DraftOutput, SequenceData, TreeBudget
+from tgi_eagle.speculate.drafter import Committed, Drafter, DraftOutput, SequenceData, TreeBudget
 from tgi_eagle.speculate.tree_search import SHARPNESS, FixedSearch, Paths, Search, TreeSearch
 
 
@@ -22,27 +22,17 @@ class Growth:
     guesses: list[DraftOutput]  # one row for each node of `search.expanded` that has run
 
 
-class GrowingDrafter(ABC):
-    slot_bytes = 0
-
-    def __init__(
-        self, draft: Draft, target: Target, most_depth: int, paths: Paths | None, quantize: bool
-    ) -> None:
-        """With `paths`, every tree has that shape. `quantize` allows rounded weights."""
+class GrowingDrafter(Drafter):
+    def __init__(self, draft: Draft, target: Target, max_depth: int, paths: Paths | None) -> None:
+        """With `paths`, every tree has that shape."""
         self.aux_layer_ids = draft.config.aux_layer_ids
-        self.most_depth = most_depth
+        self.max_depth = max_depth
         self._paths = paths
         self._token_ids = draft.token_ids.contiguous()
         self._token_list: list[int] = draft.token_ids.tolist()
         self._backend = target.backend
         self._target_norm = target.decoder.final_norm if draft.config.reads_final_state else None
         self._roots: WeakKeyDictionary[SequenceData, DraftOutput] = WeakKeyDictionary()
-
-    def allocate(self, slots: int) -> None:  # noqa: B027 - most have no cache
-        pass
-
-    def lookahead(self, nodes: int) -> int:
-        return 0
 
     @abstractmethod
     def _draft_extend(self, committed: Sequence[Committed]) -> DraftOutput:
@@ -67,12 +57,16 @@ class GrowingDrafter(ABC):
             growing, depth = [growth for growth in growing if growth.search.frontier], depth + 1
         return [growth.search.result() for growth in growths]
 
-    def _read(self, aux: Tensor) -> Tensor:
+    def _normed(self, aux: Tensor) -> Tensor:
         """The target's states as the network expects them."""
         return aux if self._target_norm is None else self._backend.rms_norm(aux, self._target_norm)
 
+    def _newest_states(self, committed: Sequence[Committed]) -> Tensor:
+        """`[items, width]`, for a network that reads no others."""
+        return self._normed(torch.stack([item.aux[-1] for item in committed]))
+
     def _search(self, budget: TreeBudget) -> Search:
-        root, depth = budget.sequence.tokens[-1], min(budget.depth, self.most_depth)
+        root, depth = budget.sequence.tokens[-1], min(budget.depth, self.max_depth)
         if self._paths is None:
             return TreeSearch(root, budget.nodes, depth, budget.floor)
         return FixedSearch(root, self._paths[: budget.nodes], depth)

@@ -3,11 +3,23 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from transformers import LlamaConfig
 
+from tgi_eagle.core.errors import one_line
 from tgi_eagle.core.kv_cache import KVCacheShape
 from tgi_eagle.core.step import RotaryLayout
-from tgi_eagle.drafts.config import EMBEDDINGS, HEAD, DraftConfig, Few, Shapes
+from tgi_eagle.drafts.config import (
+    EMBEDDINGS,
+    HEAD,
+    DraftConfig,
+    Few,
+    Shapes,
+    linear_shapes,
+    residual_head_shapes,
+)
 from tgi_eagle.inputs.prompt import Prompt, linear_layout
+from tgi_eagle.layers.rotary import Rotary
+from tgi_eagle.shims.llama import read_rotary
 
 Window = Annotated[int, Field(ge=1, le=2**30, strict=True)]  # tokens
 
@@ -63,6 +75,10 @@ class EagleConfig(DraftConfig):
             self.image_rows == "vision" or self.reads_final_state
         ):
             raise ValueError("EAGLE-1 and vision image_rows need the target's hidden_size")
+        try:
+            self.rotary()
+        except Exception as error:  # transformers' validators have no common base class
+            raise ValueError(f"rope_scaling: {one_line(error)}") from error
         return self
 
     @property
@@ -77,6 +93,11 @@ class EagleConfig(DraftConfig):
     def cache_shape(self) -> KVCacheShape:
         return KVCacheShape(len(self.windows), self.num_key_value_heads, self.head_dim)
 
+    def rotary(self) -> Rotary:
+        rope = {"rope_type": "default", **(self.rope_scaling or {}), "rope_theta": self.rope_theta}
+        head = LlamaConfig(hidden_size=self.head_dim, num_attention_heads=1, rope_parameters=rope)
+        return read_rotary(head, None, self.mrope_section, self.mrope_interleaved)
+
     def rotary_layout(self, prompt: Prompt) -> RotaryLayout:
         """By the logical position of a row's token. Without M-RoPE, there is no rope delta."""
         if self.mrope_section and self.mrope_shifted:
@@ -87,17 +108,18 @@ class EagleConfig(DraftConfig):
     def tensor_shapes(self) -> Shapes:
         """The tensors that it must have."""
         hidden, state = self.hidden_size, self.target_hidden_size
-        taps = len(self.aux_boundaries)
-        norms = {f"fc_norm.{tap}": state for tap in range(taps if self.fc_norm else 0)}
-        norms |= {"input_norm": taps * state} if self.norm_before_fc else {}
+        aux_layers = len(self.aux_boundaries)
+        norms = {f"fc_norm.{i}": state for i in range(aux_layers if self.fc_norm else 0)}
+        norms |= {"input_norm": aux_layers * state} if self.norm_before_fc else {}
         norms |= {"norm": hidden} if self.final_norm else {}
-        fused = 2 * hidden if self.kind == "eagle1" else taps * state
-        shapes = self._linear("fc", hidden, fused, "fc" in self.biases)
+        fc_inputs = 2 * hidden if self.kind == "eagle1" else aux_layers * state
+        shapes = linear_shapes("fc", hidden, fc_inputs, "fc" in self.biases)
         shapes |= {f"{name}.weight": (width,) for name, width in norms.items()}
         for layer in range(len(self.windows)):
             shapes |= {f"layers.{layer}.{k}": v for k, v in self._layer_shapes(layer).items()}
-        heads = (self.parallel_heads, self.parallel_head_layers, hidden, self.parallel_head_bias)
-        shapes |= self._residual_heads(*heads)
+        shapes |= residual_head_shapes(
+            self.parallel_heads, self.parallel_head_layers, hidden, self.parallel_head_bias
+        )
         return shapes if hidden == state else shapes | self._borrowable_shapes()
 
     def optional_shapes(self) -> Shapes:
@@ -121,8 +143,8 @@ class EagleConfig(DraftConfig):
         shapes: Shapes = {f"{name}.weight": (width,) for name, width in norms.items()}
         inputs = 2 * hidden if reads_both else hidden
         for name, outputs in (("q", queries), ("k", keys), ("v", keys)):
-            shapes |= self._linear(f"self_attn.{name}_proj", outputs, inputs, "qkv" in biases)
-        shapes |= self._linear("self_attn.o_proj", hidden, queries, "output" in biases)
+            shapes |= linear_shapes(f"self_attn.{name}_proj", outputs, inputs, "qkv" in biases)
+        shapes |= linear_shapes("self_attn.o_proj", hidden, queries, "output" in biases)
         for name in ("gate", "up"):
-            shapes |= self._linear(f"mlp.{name}_proj", inner, hidden, "mlp" in biases)
-        return shapes | self._linear("mlp.down_proj", hidden, inner, "mlp" in biases)
+            shapes |= linear_shapes(f"mlp.{name}_proj", inner, hidden, "mlp" in biases)
+        return shapes | linear_shapes("mlp.down_proj", hidden, inner, "mlp" in biases)

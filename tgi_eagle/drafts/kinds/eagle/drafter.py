@@ -5,6 +5,7 @@ on no later token, and a tree's nodes sit where the target's do. Position 0 stay
 """
 
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -27,10 +28,9 @@ class EagleDrafter(GrowingDrafter):
     def __init__(
         self, draft: Draft, target: Target, paths: Paths | None = None, quantize: bool = False
     ) -> None:
-        config = draft.config
-        assert isinstance(config, EagleConfig)
+        config = cast(EagleConfig, draft.config)
         self._passes = config.passes_before_heads if config.parallel_heads else MAX_SPECULATE
-        super().__init__(draft, target, self._passes + config.parallel_heads, paths, quantize)
+        super().__init__(draft, target, self._passes + config.parallel_heads, paths)
         self.slot_bytes = config.cache_shape.slot_elements * target.backend.dtype.itemsize
         self._config = config
         tensors = draft.tensors_with_head(target)
@@ -78,7 +78,7 @@ class EagleDrafter(GrowingDrafter):
         embeddings = self._network.embed(step.tokens)
         auxes = [item.aux for item in committed]
         is_changed = self._config.image_rows == "blank"
-        states = self._read(torch.cat(auxes) if len(auxes) > 1 or is_changed else auxes[0])
+        states = self._normed(torch.cat(auxes) if len(auxes) > 1 or is_changed else auxes[0])
         for (sequence, start, aux), last in zip(committed, last_rows, strict=True):
             rows = slice(last + 1 - len(aux), last + 1)
             if self._config.image_rows == "vision":

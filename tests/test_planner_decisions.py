@@ -1,0 +1,159 @@
+"""`--speculate auto`, in a world whose clock and whose draft's luck the test dictates."""
+
+import random
+from statistics import mean
+from unittest import mock
+
+import pytest
+
+from tgi_eagle.core.pages import PageTable
+from tgi_eagle.core.tree import Tree
+from tgi_eagle.inputs.prompt import Prompt
+from tgi_eagle.speculate.acceptance import accept
+from tgi_eagle.speculate.costs import StepCosts
+from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
+from tgi_eagle.speculate.lookup import LookupDrafter
+from tgi_eagle.speculate.planner import TreePlanner
+
+
+def roofline(rows):
+    """Memory-bound up to eight rows, and arithmetic-bound from there."""
+    return 1e-3 * max(8.0 + 0.1 * rows, 1.1 * rows)
+
+
+def memory_bound(rows):
+    return 8e-3 + 1e-4 * rows
+
+
+class World:
+    def __init__(self, start_up=roofline, has_draft=True):
+        self._propose = self._draft if has_draft else None
+        self.now, self.cost, self.luck, self.drafts = 0.0, roofline, 0.8, 0
+        self.draft_seconds, self.catch_up_seconds, self._seen = 5e-4, 0.0, {}
+        self._rng = random.Random(0)
+        self._planner = TreePlanner(
+            StepCosts({n: start_up(n) for n in (1, 2, 4, 8, 16, 32)}), clock=lambda: self.now
+        )
+
+    def _draft(self, budgets):
+        """A chain that claims 0.8 for each token, whatever its real luck."""
+        self.now += self.draft_seconds + 5e-5 * len(budgets)
+        for budget in budgets:
+            self._draft_extend(budget.sequence)
+        self.drafts += 1
+        trees = [Tree(budget.sequence.tokens[-1]) for budget in budgets]
+        for budget, tree in zip(budgets, trees, strict=True):
+            for depth, token in enumerate(
+                self._texts[budget.sequence][len(budget.sequence.tokens) :][: budget.nodes]
+            ):
+                tree.add(depth, token if self._rng.random() < self.luck else -1, 0.8 ** (depth + 1))
+        return trees
+
+    def _draft_extend(self, context):
+        unseen = (len(context.tokens) - self._seen.get(context, 0)) % 64
+        self.now += self.catch_up_seconds * unseen
+        self._seen[context] = len(context.tokens)
+
+    def run(self, streams, steps, period=None):
+        """The mean nodes a stream in the later half of the steps, and the speed against plain."""
+        contexts = [SequenceData(Prompt([0]), [0], PageTable(16), None) for _ in range(streams)]
+        self._texts = {
+            c: [i % period if period else i for i in range(40 * steps)] for c in contexts
+        }
+        nodes, tokens, seconds, self.drafts = [], [], [], 0
+        for _ in range(steps):
+            started, before = self.now, sum(len(c.tokens) for c in contexts)
+            trees = self._planner.plan(
+                [TreeBudget(c, 31, 99) for c in contexts], streams, self._propose
+            )
+            nodes.append(sum(len(tree) - 1 for tree in trees.values()))
+            for context in contexts:
+                self._run_worker(context, trees.get(context) or Tree(0))
+            self.now += self.cost(streams + nodes[-1]) * self._rng.uniform(0.9, 1.1)
+            self._planner.learn(self.now - started)
+            tokens.append(sum(len(c.tokens) for c in contexts) - before)
+            seconds.append(self.now - started)
+        late = slice(steps // 2, None)
+        plain = streams / self.cost(streams)
+        return mean(nodes[late]) / streams, sum(tokens[late]) / sum(seconds[late]) / plain
+
+    def _run_worker(self, context, tree):
+        def emit(node):
+            context.tokens.append(self._texts[context][len(context.tokens)])
+            return context.tokens[-1]
+
+        accept(tree, emit)
+
+
+def test_lookup_alone_recovers_from_a_stall_in_the_start_up_timing():
+    world = World(lambda rows: roofline(rows) * (10 if rows > 1 else 1), has_draft=False)
+    assert world.run(1, 600, period=20)[1] > 5
+
+
+def test_under_load_the_tree_shrinks_to_the_root_and_then_grows_back():
+    world = World()
+    for streams, least, most, speed in (
+        (1, 5, 9, 3.0),
+        (4, 0.7, 2, 1.4),
+        (32, 0, 0.05, 0.98),
+        (1, 5, 9, 3.0),
+    ):
+        nodes, speed_up = world.run(streams, 200)
+        assert least <= nodes <= most and speed_up > speed
+
+
+def test_it_goes_by_measured_time_though_acceptance_stays_high():
+    world = World()
+    assert world.run(1, 100)[0] > 5
+    world.cost = lambda rows: 8e-3 * rows**1.2
+    nodes, speed_up = world.run(1, 400)
+    assert nodes < 0.2 and speed_up > 0.9
+    world.cost = roofline
+    assert world.run(1, 1200)[0] > 4
+
+
+@pytest.mark.parametrize("streams", [1, 4, 32])
+def test_a_confident_but_useless_draft_is_rested_until_it_is_of_use(streams):
+    world = World()
+    world.luck = 0
+    assert world.run(streams, 400)[1] > 0.97
+    assert world.drafts < 80
+    world.luck = 0.8
+    assert streams == 32 or world.run(streams, 400)[1] > 1.3
+
+
+def test_catching_up_after_a_long_rest_does_not_make_a_draft_look_slow():
+    world = World()
+    world.luck, world.catch_up_seconds = 0, 1e-4
+    world.run(4, 2000)
+    world.luck = 0.8
+    assert world.run(4, 400)[1] > 1.3
+
+
+def test_a_draft_that_was_rested_for_being_slow_is_timed_again():
+    world = World()
+    world.draft_seconds = 0.05
+    world.run(1, 200)
+    world.run(1, 400)
+    assert world.drafts < 40
+    world.draft_seconds = 5e-4
+    assert world.run(1, 400)[1] > 3
+
+
+def test_text_that_repeats_takes_long_strides_without_the_draft():
+    world = World()
+    world.cost = memory_bound
+    nodes, speed_up = world.run(1, 600, period=50)
+    assert nodes > 20 and speed_up > 12 and world.drafts < 40
+
+
+@pytest.mark.parametrize(("streams", "least", "most"), [(1, 390, 400), (16, 20, 40)])
+def test_under_load_a_fruitless_lookup_rests_until_it_is_of_use(streams, least, most):
+    world = World(memory_bound, has_draft=False)
+    world.cost = memory_bound
+    with mock.patch.object(
+        LookupDrafter, "propose", autospec=True, side_effect=LookupDrafter.propose
+    ) as propose:
+        world.run(streams, 400)
+    assert least <= propose.call_count <= most
+    assert world.run(streams, 200, period=20)[1] > 3
