@@ -4,14 +4,14 @@ from itertools import product
 
 import pytest
 
-from tgi_eagle.speculate.tree_search import TreeSearch, most_expanded
+from tgi_eagle.speculate.tree_search import TreeSearch, max_expanded
 
 
 def grow(children_of, nodes, depth=99):
     search = TreeSearch(99, nodes, depth)
     while search.frontier:
         search.offer([children_of(path) for path in paths(search.expanded, search.frontier)])
-    assert len(search.expanded) - 1 <= most_expanded(nodes)
+    assert len(search.expanded) - 1 <= max_expanded(nodes)
     tree = search.result()
     return set(paths(tree, range(1, len(tree))))
 

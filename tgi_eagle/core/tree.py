@@ -8,7 +8,7 @@ class Tree:
 
     def __init__(self, root_token: int) -> None:
         self.tokens = [root_token]
-        self.chances = [1.0]  # a drafter's belief that the target will reach each node
+        self.path_probs = [1.0]  # a drafter's belief that the target will reach each node
         # For each node, the nodes below the root that lead to it, itself last.
         self.paths: list[tuple[int, ...]] = [()]
         self._children: dict[tuple[int, int], int] = {}
@@ -16,11 +16,11 @@ class Tree:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(self, parent: int, token: int, chance: float = 1.0) -> int:
+    def add(self, parent: int, token: int, path_prob: float = 1.0) -> int:
         """Adds a child and returns its node."""
         node = len(self.tokens)
         self.tokens.append(token)
-        self.chances.append(chance)
+        self.path_probs.append(path_prob)
         self.paths.append((*self.paths[parent], node))
         self._children.setdefault((parent, token), node)
         return node

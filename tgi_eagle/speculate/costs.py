@@ -8,7 +8,7 @@ import numpy as np
 SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 65536)
 
 _STALE_STEPS = 40
-_SETTLED_VISITS = 6  # until then, a size that was stale takes all the blame for a surprise
+_SETTLED_VISITS = 6  # until then, a size that was stale takes all the blame for a ratio
 # How much of a surprise is put down to the whole machine, to this size, and to attention.
 _PACE_RATE, _SIZE_RATE, _KEY_RATE = 0.1, 0.05, 0.05
 
@@ -40,7 +40,7 @@ class StepCosts:
     def note(self, rows: int, context_length: float, seconds: float) -> float:
         """Returns how long the step took, against what was expected."""
         expected = self.seconds(rows, context_length)
-        surprise = min(max(seconds / expected, 0.5), 1.5)  # one stall must not count for much
+        ratio = min(max(seconds / expected, 0.5), 1.5)  # one stall must not count for much
         low, toward_high = _between_sizes(rows)
         self._steps += 1
         for index, weight in ((low, 1 - toward_high), (low + 1, toward_high)):
@@ -50,14 +50,14 @@ class StepCosts:
                 self._visits[index] = 0
             self._visits[index] += 1
             if self._visits[index] < _SETTLED_VISITS:
-                self._rescale(index, surprise ** (weight / (1 + self._visits[index])))
+                self._rescale(index, ratio ** (weight / (1 + self._visits[index])))
             else:
-                self._rescale(index, surprise ** (weight * _SIZE_RATE))
-                self._pace *= surprise ** (weight * _PACE_RATE)
+                self._rescale(index, ratio ** (weight * _SIZE_RATE))
+                self._pace *= ratio ** (weight * _PACE_RATE)
             self._last_seen[index] = self._steps
         attention_share = self._pace * rows * context_length * self._key_seconds / expected
-        self._key_seconds *= surprise ** (attention_share * _KEY_RATE)
-        return surprise
+        self._key_seconds *= ratio ** (attention_share * _KEY_RATE)
+        return ratio
 
     def _rescale(self, index: int, factor: float) -> None:
         """Larger sizes that have not come up lately go along, and more rows never take less."""

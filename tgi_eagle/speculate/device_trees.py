@@ -13,9 +13,9 @@ from tgi_eagle.core.noise import gumbel_noise_by_row, seed_key
 from tgi_eagle.core.step import Step
 from tgi_eagle.core.tree import ROOT, Tree
 from tgi_eagle.speculate.drafter import DraftOutput, SequenceData
-from tgi_eagle.speculate.tree_search import MOST_CHILDREN, SHARPNESS, most_expanded
+from tgi_eagle.speculate.tree_search import MAX_CHILDREN, SHARPNESS, max_expanded
 
-_MOST_LEVELS = 8
+_MAX_LEVELS = 8
 _HOPELESS = -1e4
 
 
@@ -37,7 +37,7 @@ class DeviceTree(Tree):
 
     @property
     def has_failed(self) -> bool:
-        return self.chances[1] == 0
+        return self.path_probs[1] == 0
 
 
 def with_device_trees(
@@ -48,7 +48,7 @@ def with_device_trees(
     roots = backend.indices([root for root, tree in trees for _ in range(1, len(tree))])
     nodes = torch.cat([tree.nodes for _, tree in trees])
     tokens, deeper, paths = nodes[:, 0], nodes[:, 1] - 1, nodes[:, 2:]
-    width = max(_MOST_LEVELS, step.branch_slots.shape[1])
+    width = max(_MAX_LEVELS, step.branch_slots.shape[1])
     branches = _widened(step.slots[roots[:, None] + paths], width)
     return replace(
         step,
@@ -73,9 +73,9 @@ def grow_on_device(
     `describe` makes the step for a tree's nodes from some node on, under each sequence. `run` takes
     such a step and the states of its rows' parents.
     """
-    batch, children = len(sequences), min(nodes, MOST_CHILDREN, len(token_ids))
+    batch, children = len(sequences), min(nodes, MAX_CHILDREN, len(token_ids))
     width = min(max(nodes // 2, 1), 4, children)
-    levels = min(1 + most_expanded(nodes) // width, 2 + nodes // 2, nodes, _MOST_LEVELS)
+    levels = min(1 + max_expanded(nodes) // width, 2 + nodes // 2, nodes, _MAX_LEVELS)
     rank = _Ranking(sequences, token_ids, children, backend)
     sequence = torch.arange(batch, device=backend.device)[:, None]
 
@@ -91,7 +91,7 @@ def grow_on_device(
             [paths.repeat_interleave(children, 1), numbers.expand(batch, -1)[..., None]], 2
         )
         candidates.append(
-            (scores, tokens, torch.full_like(tokens, depth), _widened(paths, _MOST_LEVELS, -1))
+            (scores, tokens, torch.full_like(tokens, depth), _widened(paths, _MAX_LEVELS, -1))
         )
         if depth == levels:
             break

@@ -12,7 +12,7 @@ from tgi_eagle.core.tree import ROOT, Tree
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.device_trees import DeviceTree
 from tgi_eagle.speculate.drafter import Committed, Drafter, SequenceData, TreeBudget
-from tgi_eagle.speculate.planner import MOST_DRAFTED, TreePlanner
+from tgi_eagle.speculate.planner import MAX_DRAFTED, TreePlanner
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class SpeculativeHead:
 
     def lookahead(self, nodes: int) -> int:
         """The slots after the root that drafting and verifying a tree of this size may write."""
-        drafted = nodes if self.planner is None else min(nodes, MOST_DRAFTED)
+        drafted = nodes if self.planner is None else min(nodes, MAX_DRAFTED)
         return nodes if self.drafter is None else max(nodes, self.drafter.lookahead(drafted))
 
     def logits(self, hidden: Tensor) -> Tensor:

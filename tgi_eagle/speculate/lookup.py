@@ -13,21 +13,21 @@ _PRIOR_TRIALS = 8
 _MEMORY = 400  # trials, after which older ones fade
 
 
-class _Odds:
+class _MatchProbs:
     """How often a match of each length has gone on for one more token."""
 
     def __init__(self) -> None:
         lengths = range(_LONGEST_MATCH + 1)
-        self._chances = [length / (length + 3.0) for length in lengths]
+        self._probs = [length / (length + 3.0) for length in lengths]
         self._trials = [_PRIOR_TRIALS for _ in lengths]
 
-    def chance(self, length: int) -> float:
-        return self._chances[min(length, _LONGEST_MATCH)]
+    def prob(self, length: int) -> float:
+        return self._probs[min(length, _LONGEST_MATCH)]
 
     def note(self, length: int, went_on: bool) -> None:
         length = min(length, _LONGEST_MATCH)
         self._trials[length] = min(self._trials[length] + 1, _MEMORY)
-        self._chances[length] += (went_on - self._chances[length]) / self._trials[length]
+        self._probs[length] += (went_on - self._probs[length]) / self._trials[length]
 
 
 class _Matcher:
@@ -42,13 +42,13 @@ class _Matcher:
         )  # of single tokens and pairs
         self._seen = 0
 
-    def read(self, tokens: list[int], odds: _Odds) -> None:
+    def read(self, tokens: list[int], match_probs: _MatchProbs) -> None:
         for end in range(self._seen + 1, len(tokens) + 1):
             keys = [tuple(tokens[end - size : end]) for size in (2, 1) if size <= end]
             if end >= self._prompt_length:
                 went_on = self.length > 0 and tokens[self.source] == tokens[end - 1]
                 if self.length:
-                    odds.note(self.length, went_on)
+                    match_probs.note(self.length, went_on)
                 if went_on and self.length >= _LONGEST_MATCH:
                     self.source, self.length = self.source + 1, self.length + 1
                 else:
@@ -72,7 +72,7 @@ class _Matcher:
 
 class LookupDrafter(Drafter):
     def __init__(self) -> None:
-        self._odds = _Odds()
+        self._match_probs = _MatchProbs()
         self._matchers: WeakKeyDictionary[SequenceData, _Matcher] = WeakKeyDictionary()
 
     def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
@@ -82,12 +82,12 @@ class LookupDrafter(Drafter):
         sequence, tokens = budget.sequence, budget.sequence.tokens
         if (matcher := self._matchers.get(sequence)) is None:
             matcher = self._matchers[sequence] = _Matcher(sequence)
-        matcher.read(tokens, self._odds)
-        tree, node, chance = Tree(tokens[-1]), ROOT, 1.0
+        matcher.read(tokens, self._match_probs)
+        tree, node, prob = Tree(tokens[-1]), ROOT, 1.0
         period = len(tokens) - matcher.source  # a match that runs into its own copy repeats
         for ahead in range(min(budget.nodes, budget.depth) if matcher.length else 0):
-            chance *= self._odds.chance(matcher.length + ahead)
-            if chance < (budget.floor or 0):
+            prob *= self._match_probs.prob(matcher.length + ahead)
+            if prob < (budget.floor or 0):
                 break
-            node = tree.add(node, tokens[matcher.source + ahead % period], chance)
+            node = tree.add(node, tokens[matcher.source + ahead % period], prob)
         return tree

@@ -16,16 +16,16 @@ Paths = Sequence[tuple[int, ...]]  # each node as the ranks that lead to it, sho
 # A child is accepted when it is the target's argmax, with or without noise. The draft's favourite
 # is that more often than its own probability says, so scores are sharpened.
 SHARPNESS = 1.8
-MOST_CHILDREN = 8
-_MOST_EXPANDED = 4  # nodes of one level
+MAX_CHILDREN = 8
+_MAX_EXPANDED = 4  # nodes of one level
 # A level costs a pass of the draft, which the children of unlikely nodes don't repay.
 _USUAL_FLOOR = 0.15
 
 
 @cache
-def most_expanded(nodes: int) -> int:
+def max_expanded(nodes: int) -> int:
     """A bound on the nodes that the search expands for a tree of this size."""
-    return sum(min(_MOST_EXPANDED, left) for left in range(nodes))
+    return sum(min(_MAX_EXPANDED, left) for left in range(nodes))
 
 
 class Search(Protocol):
@@ -46,8 +46,8 @@ class _Candidate(NamedTuple):
 
 class TreeSearch:
     def __init__(self, root_token: int, nodes: int, depth: int, floor: float | None = None) -> None:
-        self.width = min(nodes, MOST_CHILDREN)
-        self._least_score = math.log(floor or _USUAL_FLOOR)
+        self.width = min(nodes, MAX_CHILDREN)
+        self._min_score = math.log(floor or _USUAL_FLOOR)
         self.expanded = Tree(root_token)
         self.frontier = range(1)
         self._nodes = nodes
@@ -70,10 +70,10 @@ class TreeSearch:
             for candidate in self._best[: self._nodes - 1]
             if candidate.path[:-1] in parents
             and len(candidate.path) < self._depth
-            and candidate.score >= self._least_score
+            and candidate.score >= self._min_score
         ]
         first = len(self.expanded)
-        for candidate in promising[:_MOST_EXPANDED]:
+        for candidate in promising[:_MAX_EXPANDED]:
             self.expanded.add(parents[candidate.path[:-1]], candidate.path[-1])
             self._expanded_candidates.append(candidate)
         self.frontier = range(first, len(self.expanded))
@@ -102,7 +102,9 @@ class FixedSearch:
             for path in self._paths:
                 if path[:-1] == above and path[-1] < len(options):
                     token, score = options[path[-1]]
-                    node = self._tree.add(place, token, self._tree.chances[place] * math.exp(score))
+                    node = self._tree.add(
+                        place, token, self._tree.path_probs[place] * math.exp(score)
+                    )
                     if path in inner:
                         self.expanded.add(parent, token)
                         self._places.append((path, node))

@@ -21,7 +21,7 @@ from tgi_eagle.drafts.kinds.growing import GrowingDrafter, Growth
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.device_trees import grow_on_device
 from tgi_eagle.speculate.drafter import Committed, DraftOutput, SequenceData, TreeBudget
-from tgi_eagle.speculate.tree_search import Paths, most_expanded
+from tgi_eagle.speculate.tree_search import Paths, max_expanded
 
 
 class EagleDrafter(GrowingDrafter):
@@ -44,7 +44,7 @@ class EagleDrafter(GrowingDrafter):
         self._cache = KVCache(self._config.cache_shape, slots, backend.device, backend.dtype)
 
     def lookahead(self, nodes: int) -> int:
-        return most_expanded(nodes)
+        return max_expanded(nodes)
 
     def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
         if not self._grows_on_device:
