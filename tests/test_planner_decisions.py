@@ -14,6 +14,7 @@ from tgi_eagle.speculate.costs import StepCosts
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.planner import TreePlanner
+from tgi_eagle.speculate.selection import select_nodes
 
 
 def roofline(rows):
@@ -54,21 +55,21 @@ class World:
         self.now += self.catch_up_seconds * unseen
         self._seen[context] = len(context.tokens)
 
-    def run(self, streams, steps, period=None):
+    def run(self, streams, steps, period=None, speculating=None):
         """The mean nodes a stream in the later half of the steps, and the speed against plain."""
         contexts = [SequenceData(Prompt([0]), [0], PageTable(16), None) for _ in range(streams)]
         self._texts = {
             c: [i % period if period else i for i in range(40 * steps)] for c in contexts
         }
+        wanted = contexts[:speculating]
+        budgets = [TreeBudget(c, 31 if c in wanted else 0, 99) for c in contexts]
         nodes, tokens, seconds, self.drafts = [], [], [], 0
         for _ in range(steps):
             started, before = self.now, sum(len(c.tokens) for c in contexts)
-            trees = self._planner.plan(
-                [TreeBudget(c, 31, 99) for c in contexts], streams, self._propose
-            )
+            trees = self._planner.plan(budgets, streams, self._propose)
             nodes.append(sum(len(tree) - 1 for tree in trees.values()))
             for context in contexts:
-                self._run_worker(context, trees.get(context) or Tree(0))
+                self._follow(context, trees.get(context) or Tree(0))
             self.now += self.cost(streams + nodes[-1]) * self._rng.uniform(0.9, 1.1)
             self._planner.learn(self.now - started)
             tokens.append(sum(len(c.tokens) for c in contexts) - before)
@@ -77,7 +78,7 @@ class World:
         plain = streams / self.cost(streams)
         return mean(nodes[late]) / streams, sum(tokens[late]) / sum(seconds[late]) / plain
 
-    def _run_worker(self, context, tree):
+    def _follow(self, context, tree):
         def emit(node):
             context.tokens.append(self._texts[context][len(context.tokens)])
             return context.tokens[-1]
@@ -112,17 +113,23 @@ def test_it_goes_by_measured_time_though_acceptance_stays_high():
     assert world.run(1, 1200)[0] > 4
 
 
-@pytest.mark.parametrize("streams", [1, 4, 32])
-def test_a_confident_but_useless_draft_is_rested_until_it_is_of_use(streams):
-    world = World()
-    world.luck = 0
+@pytest.mark.parametrize(("streams", "cost"), [(1, roofline), (4, roofline), (32, memory_bound)])
+def test_a_confident_but_useless_draft_backs_off_until_it_is_of_use(streams, cost):
+    world = World(cost)
+    world.cost, world.luck = cost, 0
     assert world.run(streams, 400)[1] > 0.97
     assert world.drafts < 80
     world.luck = 0.8
-    assert streams == 32 or world.run(streams, 400)[1] > 1.3
+    assert world.run(streams, 400)[1] > 1.3
 
 
-def test_catching_up_after_a_long_rest_does_not_make_a_draft_look_slow():
+def test_requests_that_do_not_speculate_are_not_made_to_wait_for_one_that_does():
+    nodes, speed_up = World().run(32, 200, speculating=1)
+    assert nodes * 32 < 0.5 and speed_up > 0.99
+    assert World().run(2, 200, speculating=1)[1] > 1.5
+
+
+def test_catching_up_after_a_long_back_off_does_not_make_a_draft_look_slow():
     world = World()
     world.luck, world.catch_up_seconds = 0, 1e-4
     world.run(4, 2000)
@@ -130,7 +137,7 @@ def test_catching_up_after_a_long_rest_does_not_make_a_draft_look_slow():
     assert world.run(4, 400)[1] > 1.3
 
 
-def test_a_draft_that_was_rested_for_being_slow_is_timed_again():
+def test_a_draft_that_backed_off_for_being_slow_is_timed_again():
     world = World()
     world.draft_seconds = 0.05
     world.run(1, 200)
@@ -148,7 +155,7 @@ def test_text_that_repeats_takes_long_strides_without_the_draft():
 
 
 @pytest.mark.parametrize(("streams", "least", "most"), [(1, 390, 400), (16, 20, 40)])
-def test_under_load_a_fruitless_lookup_rests_until_it_is_of_use(streams, least, most):
+def test_under_load_a_fruitless_lookup_backs_off_until_it_is_of_use(streams, least, most):
     world = World(memory_bound, has_draft=False)
     world.cost = memory_bound
     with mock.patch.object(
@@ -157,3 +164,10 @@ def test_under_load_a_fruitless_lookup_rests_until_it_is_of_use(streams, least, 
         world.run(streams, 400)
     assert least <= propose.call_count <= most
     assert world.run(streams, 200, period=20)[1] > 3
+
+
+def test_selection_looks_past_a_jump_in_cost_and_stops_where_a_row_is_not_repaid():
+    seconds = [1.0, 2.0, 2.0, 2.0, 2.5]
+    assert select_nodes([0.75, 0.5, 0.5, 0.25], seconds, token_rate=1) == (3, 0.75)
+    assert select_nodes([0.75, 0.5, 0.5, 0.25], seconds, token_rate=2) == (0, 0)
+    assert select_nodes([0.75, 0.5, 0.5, 0.25], seconds, token_rate=2, min_nodes=1) == (3, -0.25)

@@ -1,18 +1,12 @@
-"""Corrects what a draft believes by how often it has been right."""
+"""Calibration: corrects a draft's probabilities by how often it has been right."""
 
 from collections.abc import Sequence
 
 from tgi_eagle.core.tree import ROOT, Tree
-
-_BINS = 8
-_PRIOR = 2.0  # tokens' worth of trust in the draft's own figure
-_FADE = 0.99
-_MAX_PROB = 0.98
+from tgi_eagle.speculate import tuning
 
 TokenPath = tuple[int, ...]  # tokens below a root
-NodeProbs = dict[
-    TokenPath, float
-]  # each node's chance once its parent is reached; parents come first
+NodeProbs = dict[TokenPath, float]  # given that the parent is reached; parents come first
 
 
 def node_probs_of(tree: Tree) -> NodeProbs:
@@ -26,7 +20,7 @@ def node_probs_of(tree: Tree) -> NodeProbs:
 
 
 def path_probs_of(node_probs: NodeProbs) -> dict[TokenPath, float]:
-    """The chance of reaching each node from the root."""
+    """The probability of reaching each node from the root."""
     path_probs: dict[TokenPath, float] = {(): 1.0}
     for path, prob in node_probs.items():
         path_probs[path] = path_probs[path[:-1]] * prob
@@ -35,11 +29,11 @@ def path_probs_of(node_probs: NodeProbs) -> dict[TokenPath, float]:
 
 
 def merge_probs(first: NodeProbs, second: NodeProbs) -> NodeProbs:
-    """Two drafters that agree make a token likelier, though they are far from independent."""
+    """Two drafters that agree make a token likelier than either says."""
     merged = dict(first)
     for path, prob in second.items():
         low, high = sorted((prob, merged.get(path, 0.0)))
-        merged[path] = high + 0.5 * low * (1 - high)
+        merged[path] = high + tuning.AGREEMENT_WEIGHT * low * (1 - high)
     return merged
 
 
@@ -52,24 +46,32 @@ def tree_of(root_token: int, paths: Sequence[TokenPath]) -> Tree:
 
 
 class Calibration:
+    """For each bin of claimed probabilities, the ratio of accepted tokens to claimed ones."""
+
     def __init__(self) -> None:
-        self._hits = [_PRIOR] * _BINS
-        self._claims = [_PRIOR] * _BINS
+        self._hits = [tuning.CALIBRATION_PRIOR] * tuning.CALIBRATION_BINS
+        self._claims = [tuning.CALIBRATION_PRIOR] * tuning.CALIBRATION_BINS
 
     def corrected(self, node_probs: NodeProbs) -> NodeProbs:
-        factors = [hits / claims for hits, claims in zip(self._hits, self._claims, strict=True)]
-        return {
-            path: min(_MAX_PROB, prob * factors[_bin(prob)]) for path, prob in node_probs.items()
-        }
+        hits, claims, corrected = self._hits, self._claims, {}
+        for path, prob in node_probs.items():
+            index = _bin(prob)
+            corrected[path] = min(tuning.MAX_PROB, prob * hits[index] / claims[index])
+        return corrected
 
-    def note(self, node_probs: NodeProbs, emitted: TokenPath) -> None:
+    def update(self, node_probs: NodeProbs, emitted: TokenPath) -> None:
         """A node is tested whenever its parent is reached, whether it was verified or not."""
         for path, prob in node_probs.items():
-            if len(path) <= len(emitted) and path[:-1] == emitted[: len(path) - 1]:
-                index = _bin(prob)
-                self._hits[index] = _FADE * self._hits[index] + (path[-1] == emitted[len(path) - 1])
-                self._claims[index] = _FADE * self._claims[index] + prob + 1e-3
+            depth = len(path)
+            if depth > len(emitted) or path[:-1] != emitted[: depth - 1]:
+                continue
+            index = _bin(prob)
+            self._hits[index] *= tuning.CALIBRATION_DECAY
+            self._claims[index] *= tuning.CALIBRATION_DECAY
+            self._claims[index] += prob + tuning.CALIBRATION_MIN_CLAIM
+            if path[-1] == emitted[depth - 1]:
+                self._hits[index] += 1
 
 
 def _bin(prob: float) -> int:
-    return min(int(prob * _BINS), _BINS - 1)
+    return int(prob * tuning.CALIBRATION_BINS) if prob < 1 else tuning.CALIBRATION_BINS - 1

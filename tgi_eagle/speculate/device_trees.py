@@ -12,10 +12,10 @@ from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.noise import gumbel_noise_by_row, seed_key
 from tgi_eagle.core.step import Step
 from tgi_eagle.core.tree import ROOT, Tree
+from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.drafter import DraftOutput, SequenceData
-from tgi_eagle.speculate.tree_search import MAX_CHILDREN, SHARPNESS, max_expanded
+from tgi_eagle.speculate.tree_search import max_expanded
 
-_MAX_LEVELS = 8
 _HOPELESS = -1e4
 
 
@@ -48,7 +48,7 @@ def with_device_trees(
     roots = backend.indices([root for root, tree in trees for _ in range(1, len(tree))])
     nodes = torch.cat([tree.nodes for _, tree in trees])
     tokens, deeper, paths = nodes[:, 0], nodes[:, 1] - 1, nodes[:, 2:]
-    width = max(_MAX_LEVELS, step.branch_slots.shape[1])
+    width = max(tuning.MAX_DEVICE_LEVELS, step.branch_slots.shape[1])
     branches = _widened(step.slots[roots[:, None] + paths], width)
     return replace(
         step,
@@ -73,9 +73,9 @@ def grow_on_device(
     `describe` makes the step for a tree's nodes from some node on, under each sequence. `run` takes
     such a step and the states of its rows' parents.
     """
-    batch, children = len(sequences), min(nodes, MAX_CHILDREN, len(token_ids))
-    width = min(max(nodes // 2, 1), 4, children)
-    levels = min(1 + max_expanded(nodes) // width, 2 + nodes // 2, nodes, _MAX_LEVELS)
+    batch, children = len(sequences), min(nodes, tuning.MAX_CHILDREN, len(token_ids))
+    width = min(max(nodes // 2, 1), tuning.MAX_EXPANDED, children)
+    levels = min(1 + max_expanded(nodes) // width, 2 + nodes // 2, nodes, tuning.MAX_DEVICE_LEVELS)
     rank = _Ranking(sequences, token_ids, children, backend)
     sequence = torch.arange(batch, device=backend.device)[:, None]
 
@@ -91,7 +91,12 @@ def grow_on_device(
             [paths.repeat_interleave(children, 1), numbers.expand(batch, -1)[..., None]], 2
         )
         candidates.append(
-            (scores, tokens, torch.full_like(tokens, depth), _widened(paths, _MAX_LEVELS, -1))
+            (
+                scores,
+                tokens,
+                torch.full_like(tokens, depth),
+                _widened(paths, tuning.MAX_DEVICE_LEVELS, -1),
+            )
         )
         if depth == levels:
             break
@@ -148,7 +153,7 @@ class _Ranking:
             noise = gumbel_noise_by_row(self._keys, self._lengths + depth - 1, self._token_ids)
             noisy = (scores - scores.amax(2, keepdim=True)) / self._heat + noise[:, None]
             scores = torch.where(self._heat > 0, noisy, scores)
-        logprobs = (scores * SHARPNESS).log_softmax(2).nan_to_num(_HOPELESS).clamp(max=0)
+        logprobs = (scores * tuning.SHARPNESS).log_softmax(2).nan_to_num(_HOPELESS).clamp(max=0)
         values, indices = logprobs.topk(self._children)
         return values.flatten(1), self._token_ids[indices].flatten(1)
 

@@ -93,7 +93,7 @@ class SpeculativeHead:
             if self.planner is None:
                 trees = dict(zip((b.sequence for b in wanted), self._draft(wanted), strict=True))
             else:
-                trees = self.planner.plan(wanted, rows, self._draft if self.drafter else None)
+                trees = self.planner.plan(budgets, rows, self._draft if self.drafter else None)
         return [trees.get(b.sequence) or Tree(b.sequence.tokens[-1]) for b in budgets]
 
     def record_step(self, trees: Iterable[Tree], seconds: float | None) -> None:

@@ -5,29 +5,26 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from tgi_eagle.core.tree import ROOT, Tree
+from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.drafter import Drafter, SequenceData, TreeBudget
-
-_LONGEST_MATCH = 12  # a longer one is no surer
-_CANDIDATES = 8  # the latest places that are compared
-_PRIOR_TRIALS = 8
-_MEMORY = 400  # trials, after which older ones fade
 
 
 class _MatchProbs:
     """How often a match of each length has gone on for one more token."""
 
     def __init__(self) -> None:
-        lengths = range(_LONGEST_MATCH + 1)
-        self._probs = [length / (length + 3.0) for length in lengths]
-        self._trials = [_PRIOR_TRIALS for _ in lengths]
+        lengths = range(tuning.LOOKUP_MAX_MATCH + 1)
+        self._probs = [length / (length + tuning.LOOKUP_EVEN_MATCH) for length in lengths]
+        self._trials = [tuning.LOOKUP_PRIOR_TRIALS for _ in lengths]
 
     def prob(self, length: int) -> float:
-        return self._probs[min(length, _LONGEST_MATCH)]
+        return self._probs[min(length, tuning.LOOKUP_MAX_MATCH)]
 
-    def note(self, length: int, went_on: bool) -> None:
-        length = min(length, _LONGEST_MATCH)
-        self._trials[length] = min(self._trials[length] + 1, _MEMORY)
-        self._probs[length] += (went_on - self._probs[length]) / self._trials[length]
+    def update(self, length: int, went_on: bool) -> None:
+        length = min(length, tuning.LOOKUP_MAX_MATCH)
+        outcome = 1.0 if went_on else 0.0
+        self._trials[length] = min(self._trials[length] + 1, tuning.LOOKUP_MEMORY)
+        self._probs[length] += (outcome - self._probs[length]) / self._trials[length]
 
 
 class _Matcher:
@@ -37,9 +34,8 @@ class _Matcher:
         self.source = 0  # the position after the match
         self.length = 0
         self._prompt_length = len(sequence.prompt.tokens)
-        self._ends: dict[tuple[int, ...], list[int]] = defaultdict(
-            list
-        )  # of single tokens and pairs
+        # The positions after each single token and each pair.
+        self._ends: dict[tuple[int, ...], list[int]] = defaultdict(list)
         self._seen = 0
 
     def read(self, tokens: list[int], match_probs: _MatchProbs) -> None:
@@ -48,11 +44,11 @@ class _Matcher:
             if end >= self._prompt_length:
                 went_on = self.length > 0 and tokens[self.source] == tokens[end - 1]
                 if self.length:
-                    match_probs.note(self.length, went_on)
-                if went_on and self.length >= _LONGEST_MATCH:
+                    match_probs.update(self.length, went_on)
+                if went_on and self.length >= tuning.LOOKUP_MAX_MATCH:
                     self.source, self.length = self.source + 1, self.length + 1
                 else:
-                    self._find(tokens, end, keys, [self.source + 1] * went_on)
+                    self._find(tokens, end, keys, known=[self.source + 1] if went_on else [])
             for key in keys:
                 self._ends[key].append(end)
         self._seen = len(tokens)
@@ -62,9 +58,9 @@ class _Matcher:
     ) -> None:
         places = next((self._ends[key] for key in keys if key in self._ends), [])
         self.length = 0
-        for source in [*known, *reversed(places[-_CANDIDATES:])]:
-            length, most = 1, min(source, _LONGEST_MATCH)
-            while length < most and tokens[source - 1 - length] == tokens[end - 1 - length]:
+        for source in [*known, *reversed(places[-tuning.LOOKUP_CANDIDATES :])]:
+            length, longest = 1, min(source, tuning.LOOKUP_MAX_MATCH)
+            while length < longest and tokens[source - 1 - length] == tokens[end - 1 - length]:
                 length += 1
             if length > self.length:
                 self.source, self.length = source, length

@@ -1,4 +1,4 @@
-"""Grows a tree one level at a time: that of the likeliest paths (as in EAGLE-2), or a fixed one."""
+"""Tree search on the host, level by level: for the likeliest paths (EAGLE-2), or fixed ones."""
 
 import json
 import math
@@ -9,23 +9,16 @@ from typing import NamedTuple, Protocol
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import MAX_SPECULATE
 from tgi_eagle.core.tree import ROOT, Tree
+from tgi_eagle.speculate import tuning
 
 Children = Sequence[tuple[int, float]]  # tokens with their log-probabilities, the likeliest first
 Paths = Sequence[tuple[int, ...]]  # each node as the ranks that lead to it, shorter ones first
-
-# A child is accepted when it is the target's argmax, with or without noise. The draft's favourite
-# is that more often than its own probability says, so scores are sharpened.
-SHARPNESS = 1.8
-MAX_CHILDREN = 8
-_MAX_EXPANDED = 4  # nodes of one level
-# A level costs a pass of the draft, which the children of unlikely nodes don't repay.
-_USUAL_FLOOR = 0.15
 
 
 @cache
 def max_expanded(nodes: int) -> int:
     """A bound on the nodes that the search expands for a tree of this size."""
-    return sum(min(_MAX_EXPANDED, left) for left in range(nodes))
+    return sum(min(tuning.MAX_EXPANDED, left) for left in range(nodes))
 
 
 class Search(Protocol):
@@ -46,8 +39,8 @@ class _Candidate(NamedTuple):
 
 class TreeSearch:
     def __init__(self, root_token: int, nodes: int, depth: int, floor: float | None = None) -> None:
-        self.width = min(nodes, MAX_CHILDREN)
-        self._min_score = math.log(floor or _USUAL_FLOOR)
+        self.width = min(nodes, tuning.MAX_CHILDREN)
+        self._min_score = math.log(floor or tuning.MIN_EXPANDED_PROB)
         self.expanded = Tree(root_token)
         self.frontier = range(1)
         self._nodes = nodes
@@ -73,7 +66,7 @@ class TreeSearch:
             and candidate.score >= self._min_score
         ]
         first = len(self.expanded)
-        for candidate in promising[:_MAX_EXPANDED]:
+        for candidate in promising[: tuning.MAX_EXPANDED]:
             self.expanded.add(parents[candidate.path[:-1]], candidate.path[-1])
             self._expanded_candidates.append(candidate)
         self.frontier = range(first, len(self.expanded))

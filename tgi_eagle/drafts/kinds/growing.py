@@ -11,8 +11,9 @@ from torch import Tensor
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.loading.target import Target
+from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.drafter import Committed, Drafter, DraftOutput, SequenceData, TreeBudget
-from tgi_eagle.speculate.tree_search import SHARPNESS, FixedSearch, Paths, Search, TreeSearch
+from tgi_eagle.speculate.tree_search import FixedSearch, Paths, Search, TreeSearch
 
 
 @dataclass
@@ -90,7 +91,8 @@ class GrowingDrafter(Drafter):
             scores = logits_ops.add_gumbel_noise(
                 scores, noise.temperature, noise.seed, place, self._token_ids
             )
-        if not (children := logits_ops.top_k_logprobs(scores, growth.search.width, 1 / SHARPNESS)):
+        children = logits_ops.top_k_logprobs(scores, growth.search.width, 1 / tuning.SHARPNESS)
+        if not children:
             raise ArithmeticError("the draft's logits are not finite")
         return [(self._token_list[index], logprob) for index, logprob in children]
 

@@ -1,0 +1,152 @@
+"""The planner's sources of candidate nodes: prompt lookup and the draft.
+
+Each decides whether it is worth asking in a step, backs off when it is not, and reports its time.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+from tgi_eagle.core.tree import Tree
+from tgi_eagle.speculate import tuning
+from tgi_eagle.speculate.backoff import Backoff
+from tgi_eagle.speculate.calibration import Calibration, NodeProbs, node_probs_of, path_probs_of
+from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
+from tgi_eagle.speculate.lookup import LookupDrafter
+from tgi_eagle.speculate.selection import select_nodes
+
+Clock = Callable[[], float]
+Propose = Callable[[Sequence[TreeBudget]], list[Tree]]
+
+
+class StepEstimate(NamedTuple):
+    """What the planner expects of the step that it is planning."""
+
+    number: int
+    rows: int  # with no tree
+    seconds: Callable[[range], list[float]]  # for each of these numbers of rows
+    plain_rate: float  # tokens a second, without speculation
+    token_rate: float  # and with it, of late
+    is_probe: bool  # it is to have larger trees than seem best
+
+
+@dataclass
+class Offer:
+    trees: dict[SequenceData, Tree] = field(default_factory=dict)
+    seconds: float = 0.0  # that it took to make them
+
+
+class LookupProposer:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._drafter = LookupDrafter()
+        self._backoff = Backoff(retry=True)
+
+    def propose(self, step: StepEstimate, budgets: Sequence[TreeBudget]) -> Offer:
+        """Its cost grows with the batch, and so does its back-off."""
+        if not (step.is_probe or self._backoff.is_due(step.number, interval=len(budgets))):
+            return Offer()
+        self._backoff.record_try(step.number, retry=False)
+        started = self._clock()
+        floor = tuning.LOOKUP_MIN_PROB
+        chains = self._drafter.propose(
+            [TreeBudget(each.sequence, each.nodes, each.depth, floor) for each in budgets]
+        )
+        pairs = zip(budgets, chains, strict=True)
+        trees = {budget.sequence: chain for budget, chain in pairs if len(chain) > 1}
+        return Offer(trees, self._clock() - started)
+
+    def record_gain(self, step: StepEstimate, gain: float) -> None:
+        """`gain` is what all of the step's nodes are expected to add, in tokens a sequence."""
+        if self._backoff.last_step == step.number:
+            self._backoff.record_try(step.number, retry=gain >= tuning.MIN_GAIN)
+
+
+@dataclass
+class _DraftCost:
+    """In seconds."""
+
+    step: float
+    level: float
+
+
+class DraftProposer:
+    def __init__(self, clock: Clock, spare_nodes: int) -> None:
+        self._clock = clock
+        self._spare_nodes = spare_nodes
+        self._backoff = Backoff()
+        self._costs: dict[int, _DraftCost] = {}  # by the batch's order of magnitude
+        self._calibrations: dict[bool, Calibration] = defaultdict(Calibration)  # greedy or not
+        # The calibrated probability of a tree's likeliest node, of its second, and so on.
+        ranks = range(1, tuning.MAX_DRAFTED + 1)
+        self._mean_probs = [tuning.FIRST_CHILD_PROB / rank for rank in ranks]
+
+    def expected_tokens(self, nodes: int) -> float:
+        """That a usual tree of this size adds."""
+        return sum(self._mean_probs[:nodes])
+
+    def calibrated(self, sequence: SequenceData, tree: Tree) -> NodeProbs:
+        return self._calibrations[sequence.noise is None].corrected(node_probs_of(tree))
+
+    def propose(self, step: StepEstimate, budgets: Sequence[TreeBudget], draft: Propose) -> Offer:
+        count = len(budgets)
+        # These are of the whole batch, with each sequence's tree of the same size.
+        probs = [count * prob for prob in self._mean_probs]
+        seconds = step.seconds(range(step.rows, step.rows + count * len(probs) + 1, count))
+        cost = self._cost(count, plain_seconds=seconds[0])
+
+        gain = select_nodes(probs, seconds, step.plain_rate).gain
+        pays = gain > step.plain_rate * cost.step + tuning.MIN_GAIN * count
+        is_due = self._backoff.is_due(step.number, interval=tuning.DRAFT_BACKOFF_STEPS * count)
+        if not (pays or is_due or step.is_probe):
+            return Offer()
+
+        best = select_nodes(probs, seconds, step.token_rate, min_nodes=1).nodes
+        spare = max(self._spare_nodes, 1) if step.is_probe else self._spare_nodes
+        nodes = min(best + spare, tuning.MAX_DRAFTED)
+        # A node is worth expanding if its first child repays its row and its share of the pass.
+        child_seconds = ((seconds[best] - seconds[0]) / best + cost.level) / count
+        floor = step.token_rate * child_seconds / tuning.FIRST_CHILD_PROB
+        wanted = [TreeBudget(b.sequence, min(b.nodes, nodes), b.depth, floor) for b in budgets]
+
+        started = self._clock()
+        trees = dict(zip((b.sequence for b in wanted), draft(wanted), strict=True))
+        offer = Offer(trees, self._clock() - started)
+        self._record_cost(step, cost, offer)
+        return offer
+
+    def learn(self, trees: Mapping[SequenceData, Tree], starts: Mapping[SequenceData, int]) -> None:
+        """Compares the draft's trees with the tokens that have followed since `starts`."""
+        mean_probs = self._mean_probs
+        for sequence, tree in trees.items():
+            calibration, node_probs = (
+                self._calibrations[sequence.noise is None],
+                node_probs_of(tree),
+            )
+            calibration.update(node_probs, emitted=tuple(sequence.tokens[starts[sequence] :]))
+            path_probs = path_probs_of(calibration.corrected(node_probs)).values()
+            for rank, prob in enumerate(sorted(path_probs, reverse=True)):
+                mean_probs[rank] += tuning.PROB_RATE * (prob - mean_probs[rank])
+        self._mean_probs = list(accumulate(mean_probs, min))
+
+    def _cost(self, count: int, plain_seconds: float) -> _DraftCost:
+        magnitude = count.bit_length()
+        if magnitude not in self._costs:
+            guess = tuning.DRAFT_COST_GUESS * plain_seconds
+            self._costs[magnitude] = _DraftCost(step=guess, level=guess / 2)
+        return self._costs[magnitude]
+
+    def _record_cost(self, step: StepEstimate, cost: _DraftCost, offer: Offer) -> None:
+        is_retiming = self._backoff.retry
+        # After a gap it was catching up too, so only the next step would show its usual time.
+        follows_gap = step.number > self._backoff.last_step + 1
+        self._backoff.record_try(step.number, retry=follows_gap and step.is_probe)
+        if follows_gap:
+            return
+        rate = tuning.DRAFT_RETIMING_RATE if is_retiming else tuning.DRAFT_COST_RATE
+        seconds = min(offer.seconds, tuning.DRAFT_COST_MAX_RATIO * cost.step)
+        levels = max([1, *(max(map(len, tree.paths)) for tree in offer.trees.values())])
+        cost.step += rate * (seconds - cost.step)
+        cost.level += rate * (seconds / levels - cost.level)
