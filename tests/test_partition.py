@@ -1,13 +1,16 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
+from tests.support.thread_ranks import thread_ranks
 from tgi_eagle.backends.reference import ReferenceBackend
-from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.errors import RankLostError, SetupError
 from tgi_eagle.core.group import ProcessGroup
 from tgi_eagle.layers.decoder_layer import LayerLoader
 from tgi_eagle.layers.partition import TpPartition
 from tgi_eagle.layers.stack import DecoderStack
+from tgi_eagle.layers.tensor_parallel import Driver, worker_loop
 from tgi_eagle.layers.weights import StoredTensor, Weights
 
 
@@ -42,3 +45,14 @@ def test_a_rank_reads_only_its_slice_of_each_matrix(zoo):
     )
     matrices = [share for name, share in shares.items() if "norm" not in name]
     assert (len(matrices), max(matrices)) == (4 * 10 + 1, 0.5)
+
+
+def test_a_worker_refuses_an_unknown_call(zoo):
+    ranks, target = thread_ranks(2), zoo.target("llama")
+    stack = DecoderStack(LayerLoader(target.spec, target.weights, target.backend, ranks[1]))
+    with ThreadPoolExecutor(1) as thread:
+        worker = thread.submit(worker_loop, stack)
+        with Driver(ranks[0]).broadcast_call("reload"):
+            pass
+        with pytest.raises(RankLostError, match="unknown call 'reload'"):
+            worker.result()

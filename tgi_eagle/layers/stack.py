@@ -71,6 +71,16 @@ class DecoderStack:
         parts = self.group.all_gather(functional.pad(own, (0, shares[0] - own.shape[1])))
         return torch.cat([part[:, :size] for part, size in zip(parts, shares, strict=True)], dim=1)
 
+    def memory(self) -> tuple[int, int]:
+        """The least free bytes of any rank, and the most scratch of any since the last call."""
+        scratch = self.backend.peak_scratch()
+        ranks = self.group.all_gather_object((self.backend.free_memory(), scratch))
+        return min(free for free, _ in ranks), max(scratch for _, scratch in ranks)
+
+    def ping(self) -> None:
+        self.group.all_reduce(torch.zeros(1, device=self.backend.device))
+        self.backend.wait()
+
     def _run(
         self, aux_layer_ids: tuple[int, ...], step: Step, cache: KVCache, hidden: Tensor
     ) -> tuple[Tensor, ...]:
