@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.backends.cpu import CpuBackend
 from tgi_eagle.backends.reference import ReferenceBackend
-from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.core.ranks import local_device
 
 logger = logging.getLogger(__name__)
 
@@ -27,18 +29,41 @@ BACKENDS: dict[str, Callable[[ModelOptions], Backend]] = {
 }
 
 
+@cache  # the process groups and the backend must get the same answer
+def _gpu_fault() -> str | None:
+    """Why the cuda backend cannot run on this process's GPU, if it cannot."""
+    try:
+        import triton
+
+        device = local_device("cuda")
+        if torch.cuda.get_device_capability(device) < (8, 0):
+            return f"it needs Ampere or newer, not {torch.cuda.get_device_name(device)}"
+        torch.ones(1, device=device).item()
+        triton.runtime.driver.active.get_current_target()  # builds Triton's C helpers
+    except Exception as error:  # drivers and compilers have no common base class
+        return one_line(error)
+    return None
+
+
 def device_kind(name: str | None) -> str:
     """Where the backend of this name would run."""
-    if name == "cuda" and not torch.cuda.is_available():
-        raise SetupError("the cuda backend needs an NVIDIA GPU, and PyTorch finds none")
-    return "cuda" if name in ("cuda", None) and torch.cuda.is_available() else "cpu"
+    if name is None:
+        return "cuda" if torch.cuda.is_available() and _gpu_fault() is None else "cpu"
+    if name != "cuda":
+        return "cpu"
+    fault = _gpu_fault() if torch.cuda.is_available() else "PyTorch finds no NVIDIA GPU"
+    if fault is not None:
+        raise SetupError(f"the cuda backend cannot run: {fault}; try --backend cpu")
+    return "cuda"
 
 
 def create_backend(name: str | None = None, options: ModelOptions | None = None) -> Backend:
-    """The named backend, or the fastest that this machine has."""
+    """The named backend, or the fastest that works on this machine."""
     if device_kind(name) == "cuda":
         name = "cuda"
     if name is None:
+        if torch.cuda.is_available() and (fault := _gpu_fault()):
+            logger.warning("Using the CPU, since the cuda backend cannot run: %s", fault)
         try:
             return CpuBackend()
         except SetupError as error:

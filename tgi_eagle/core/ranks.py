@@ -66,6 +66,7 @@ def join_ranks(num_shard: int, device_kind: str, step_seconds: float) -> Iterato
             world_size=size,
             rank=rank,
         )
+        _check_same_device_kind(device_kind, size)
         tp_groups = [list(range(first, first + num_shard)) for first in range(0, size, num_shard)]
         shards = [
             _group(members, rank, kind, timedelta(seconds=step_seconds)) for members in tp_groups
@@ -75,6 +76,17 @@ def join_ranks(num_shard: int, device_kind: str, step_seconds: float) -> Iterato
         raise SetupError(f"the {size} ranks cannot meet: {one_line(error)}") from error
     yield Ranks(shards[rank // num_shard], replicas)
     distributed.destroy_process_group()  # not after an error: a dead rank would hold it up
+
+
+def _check_same_device_kind(device_kind: str, size: int) -> None:
+    """A rank that fell back to the CPU would never meet the others in a collective."""
+    kinds = [device_kind] * size
+    distributed.all_gather_object(kinds, device_kind)
+    if len(set(kinds)) > 1:
+        raise SetupError(
+            f"rank {kinds.index('cpu')} cannot use its GPU, and others can; "
+            "--backend cuda says why, and --backend cpu does without"
+        )
 
 
 def _group(members: list[int], rank: int, kind: str, timeout: timedelta) -> ProcessGroup:

@@ -40,16 +40,12 @@ def open_gpu(options: ModelOptions) -> "CudaBackend":
     if options.dtype not in _DTYPES:
         raise SetupError(f"on a GPU, --dtype is bfloat16 or float16, not {options.dtype}")
     device = local_device("cuda")
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        raise SetupError(
-            f"the cuda backend needs Ampere or newer, not {torch.cuda.get_device_name(device)}"
-        )
     backend = CudaBackend(
         device,
         _DTYPES[options.dtype],
-        options.cuda_graphs,
-        CudaRecorder(),
-        options.cuda_memory_fraction,
+        batch_sizes=options.cuda_graphs,
+        record=CudaRecorder(),
+        memory_fraction=options.cuda_memory_fraction,
     )
     flash = "flash-attn" if backend.varlen else "PyTorch's flash kernel"
     logger.info(
