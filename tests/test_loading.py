@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tgi_eagle.core.options import AUTO_SPECULATE, ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft, save_draft
 from tgi_eagle.engine.builder import load_engine, open_target, resolved
 from tgi_eagle.loading import checkpoint
+from tgi_eagle.loading.stored import open_model
 from tgi_eagle.verify.baseline import Baseline
 
 
@@ -282,3 +284,22 @@ def test_the_drafts_name_and_advice_for_want_of_one(
     assert load_engine(options).draft_name == name
     warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert sum("lookup is at work" in w and "tgi-eagle train" in w for w in warnings) == advises
+
+
+def test_the_fingerprint_does_not_depend_on_the_dtype(tmp_path):
+    model = shutil.copytree(Path(__file__).parent / "fixtures/0.1.0/model", tmp_path / "model")
+    name = "model.text_model.layers.1.mlp.up_proj.weight"
+    weight = load_file(model / "model.safetensors")[name].clone()
+    weight[0, 0] = 3e-7  # too small for float16 to keep
+    edit_tensors(model, {name: weight})
+    # What release 0.1.0 stored for this model.
+    by_default, under_float16 = (
+        "4ef115767e43b20c5f6be1e2ab337f74",
+        "9bdcaf5387f54776849f76095be4eab4",
+    )
+    for dtype in (None, torch.float32, torch.bfloat16, torch.float16):
+        opened = open_model(str(model), dtype=dtype)
+        assert opened.fingerprint == by_default
+        assert opened.has_fingerprint(by_default) and opened.has_fingerprint(under_float16)
+        assert not opened.has_fingerprint("0" * 32)
+    assert opened.read_embeddings().dtype == torch.float16

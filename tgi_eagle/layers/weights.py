@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError
@@ -19,7 +20,8 @@ class StoredTensor(NamedTuple):
 @dataclass(frozen=True)
 class Weights:
     source: str  # the file or model that errors name
-    stored: Mapping[str, StoredTensor]
+    stored: Mapping[str, StoredTensor]  # in the file's own types
+    dtype: torch.dtype | None = None  # what `get` converts floats to
 
     @classmethod
     def from_tensors(cls, source: str, tensors: Mapping[str, Tensor]) -> "Weights":
@@ -38,4 +40,5 @@ class Weights:
                 f"{self.source}: the tensor {name} has shape {list(stored.shape)}, "
                 f"but the config calls for {list(shape)}"
             )
-        return stored.read(part)
+        tensor = stored.read(part)
+        return tensor.to(self.dtype) if self.dtype and tensor.is_floating_point() else tensor

@@ -112,10 +112,10 @@ class Checkpoint:
         stored = {
             renamed(name, renames or {}): tensor
             for path in map(self.require, names)
-            for name, tensor in _list_tensors(path, dtype).items()
+            for name, tensor in _list_tensors(path).items()
         }
         source = self.folder / file_name if names == [file_name] else self.folder
-        return Weights(str(source), stored)
+        return Weights(str(source), stored, dtype)
 
 
 def _is_gguf_file(path: Path) -> bool:
@@ -139,7 +139,7 @@ def read_pickled(source: Path | BinaryIO, path: Path) -> dict[str, Any]:
     return content
 
 
-def _list_tensors(path: Path, dtype: torch.dtype | None) -> Mapping[str, StoredTensor]:
+def _list_tensors(path: Path) -> Mapping[str, StoredTensor]:
     if path.suffix != ".safetensors":
         content = read_pickled(path, path)
         if other := [name for name, value in content.items() if not isinstance(value, Tensor)]:
@@ -151,7 +151,7 @@ def _list_tensors(path: Path, dtype: torch.dtype | None) -> Mapping[str, StoredT
             shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
     except (OSError, SafetensorError) as error:
         raise SetupError(f"{path}: not a safetensors file: {one_line(error)}") from error
-    return {n: StoredTensor(shape, partial(_read, path, n, dtype)) for n, shape in shapes.items()}
+    return {n: StoredTensor(shape, partial(_read, path, n)) for n, shape in shapes.items()}
 
 
 def renamed(name: str, renames: Mapping[str, str]) -> str:
@@ -161,9 +161,8 @@ def renamed(name: str, renames: Mapping[str, str]) -> str:
     return name
 
 
-def _read(path: Path, name: str, dtype: torch.dtype | None, part: TensorSlice) -> Tensor:
+def _read(path: Path, name: str, part: TensorSlice) -> Tensor:
     # A copy, and a mapping for each tensor, so the file's pages don't stay resident beside ours.
     with safe_open(path, "pt") as file:
         tensor: Tensor = file.get_slice(name)[part] if part else file.get_tensor(name)
-        dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
-        return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return tensor.clone(memory_format=torch.contiguous_format)

@@ -39,10 +39,20 @@ class StoredModel:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the first row of each tensor, which tells a model from its fine-tunes."""
+        return self._hash_rows(None)
+
+    def has_fingerprint(self, fingerprint: str | None) -> bool:
+        """Under `--dtype float16`, release 0.1.0 stored a hash of the rounded weights."""
+        return fingerprint == self.fingerprint or fingerprint == self._hash_rows(torch.float16)
+
+    def _hash_rows(self, rounded_to: torch.dtype | None) -> str:
         digest = hashlib.sha256()
         for name, stored in sorted(self.weights.stored.items()):
             if name != "lm_head.weight" and stored.shape:  # a tied head may or may not be stored
-                row = stored.read((slice(1),)).bfloat16()
+                row = stored.read((slice(1),))
+                if rounded_to is not None and row.is_floating_point():
+                    row = row.to(rounded_to)
+                row = row.bfloat16()
                 digest.update(name.encode() + row.view(torch.int16).numpy().tobytes())
         return digest.hexdigest()[:32]
 
