@@ -79,7 +79,7 @@ def use(server, engine):
         streams = [endless_stream(first), endless_stream(second)]  # noqa: F841 - keeps them open
         first.close()
         time.sleep(0.5)
-    wait_until(lambda: engine.pool.free_slots == engine.pool.capacity)
+    wait_until(lambda: engine.kv_cache.pool.free_slots == engine.kv_cache.pool.capacity)
     generate(chat_parts(0, 1))
 
 

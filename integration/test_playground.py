@@ -306,7 +306,7 @@ def test_an_answer_can_be_stopped_while_the_question_is_empty(held, page, how):
         else:
             choose(page, "next.png", picture(2))
     engine.free = True
-    wait_until(lambda: engine.pool.free_slots == engine.pool.capacity)
+    wait_until(lambda: engine.kv_cache.pool.free_slots == engine.kv_cache.pool.capacity)
     expect(button(page, "Ask")).to_be_enabled()
     if how == "new-picture":
         expect_no_answers(page)

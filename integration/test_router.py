@@ -31,7 +31,7 @@ def engine(zoo):
 
 
 def is_idle(engine):
-    return engine.pool.free_slots == engine.pool.capacity
+    return engine.kv_cache.pool.free_slots == engine.kv_cache.pool.capacity
 
 
 @pytest.mark.parametrize("inputs", ["a", "a" * 100], ids=["decoding", "prefilling"])
@@ -243,7 +243,7 @@ def test_a_failed_step_reaches_the_client_and_service_goes_on(engine, fault, mes
 
             del engine.head.logits
             assert (await client.post("/generate", json=SHORT)).status_code == 200
-            assert engine.pool.free_slots == engine.pool.capacity
+            assert engine.kv_cache.pool.free_slots == engine.kv_cache.pool.capacity
 
     asyncio.run(scenario())
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from typing import TypeVar
 
+from google.protobuf.field_mask_pb2 import FieldMask
+
 from router_adapter import messages
 from router_adapter.entry import Entry, Outbox
 from router_adapter.errors import (
@@ -33,6 +35,10 @@ MAX_UNREAD_UPDATES = 4096  # of one request, beyond what its socket's buffers ho
 MAX_RUNNING_GRAMMARS = 128  # each is a process beside the shard
 _POLL_SECONDS = 0.1
 _PREFILL_BYTES = 4 << 20  # of one call, unless its only request is larger
+_WITHOUT_INPUT = FieldMask(
+    paths=[field.name for field in v3.Request.DESCRIPTOR.fields if field.name != "input_chunks"]
+)
+_LIGHT_CHARACTERS = 16_384
 _RESTARTING = "the shard is restarting"
 
 Result = TypeVar("Result")
@@ -55,6 +61,8 @@ class Batcher:
         # On few cores, the router's turn after every step would take a fifth of the time.
         self._burst_seconds = stream_interval_ms / 1000
         self._workers = asyncio.Semaphore(validation_workers)
+        # For short texts, which would otherwise wait behind large pictures and slow grammars.
+        self._light_workers = asyncio.Semaphore(validation_workers)
         self._abandoned_turns: set[asyncio.Task[None]] = set()
         self._arrival = asyncio.Event()
 
@@ -112,26 +120,27 @@ class Batcher:
         self, method: Callable[[ShardClient, Job], Coroutine[None, None, Result]], job: Job
     ) -> Result:
         """If the client leaves, the call is cancelled, and its turn ends once the shard stops."""
-        await self._workers.acquire()
+        workers = self._light_workers if _is_light(job) else self._workers
+        await workers.acquire()
         try:
             result = await method(self.shard, job)
         except asyncio.CancelledError:
-            ending = asyncio.create_task(self._end_abandoned_turn())
+            ending = asyncio.create_task(self._end_abandoned_turn(workers))
             self._abandoned_turns.add(ending)
             ending.add_done_callback(self._abandoned_turns.discard)
             raise
         except BaseException:
-            self._workers.release()
+            workers.release()
             raise
-        self._workers.release()
+        workers.release()
         return result
 
-    async def _end_abandoned_turn(self) -> None:
+    async def _end_abandoned_turn(self, workers: asyncio.Semaphore) -> None:
         with suppress(RouterError):
             await asyncio.sleep(_POLL_SECONDS)
             while (await self.shard.status()).abandoned_checks:
                 await asyncio.sleep(_POLL_SECONDS)
-        self._workers.release()
+        workers.release()
 
     def _detach(self, cause: str) -> None:
         self._shard = None
@@ -185,16 +194,21 @@ class Batcher:
         admitted: list[Entry] = []
         room = model.cache_tokens - self._expected_tokens()
         call_bytes = 0
+        running_prompts = {id(entry.checked) for entry in self.running.values()}
         grammars = sum(entry.checked.has_grammar for entry in self.running.values())
         for request_id, entry in list(self.waiting.items()):
             if entry.checked.has_grammar:
                 if grammars >= MAX_RUNNING_GRAMMARS:
                     continue
                 grammars += 1
-            call_bytes += entry.checked.size_bytes
-            if admitted and call_bytes > _PREFILL_BYTES:
-                break
-            room -= entry.expected_tokens
+            if not (admitted and entry.shares_prompt_with(admitted[-1])):
+                call_bytes += entry.checked.size_bytes
+                if admitted and call_bytes > _PREFILL_BYTES:
+                    break
+            room -= entry.expected_answer_tokens
+            if id(entry.checked) not in running_prompts:
+                running_prompts.add(id(entry.checked))
+                room -= entry.checked.prompt_tokens
             if self.running and (room < 0 or len(self.running) == model.max_batch_size):
                 break
             entry.started = time.monotonic()
@@ -203,15 +217,21 @@ class Batcher:
         return admitted
 
     def _expected_tokens(self) -> int:
-        return sum(entry.expected_tokens for entry in self.running.values())
+        """The KV cache that the running entries need. A job's choices share their prompt."""
+        entries = self.running.values()
+        prompts = {id(entry.checked): entry.checked.prompt_tokens for entry in entries}
+        return sum(prompts.values()) + sum(entry.expected_answer_tokens for entry in entries)
 
     async def _prefill(self, entries: list[Entry], running: v3.CachedBatch | None) -> Stepped:
         self.metrics.admitted(entries, joining=running is not None)
         call, options = v3.PrefillRequest(cached_batch=running), eagle.BatchOptions()
         call.batch.id, call.batch.size = next(self._ids), len(entries)
-        for entry in entries:
+        for index, entry in enumerate(entries):
             request = call.batch.requests.add()
-            request.CopyFrom(entry.checked.request)
+            if index and entry.shares_prompt_with(entries[index - 1]):
+                _WITHOUT_INPUT.MergeMessage(entry.checked.request, request)
+            else:
+                request.CopyFrom(entry.checked.request)
             request.id, request.parameters.seed = entry.id, entry.seed
             options.by_request[entry.id].CopyFrom(entry.checked.options)
         return await self.shard.prefill(call, options)
@@ -232,6 +252,12 @@ class Batcher:
             if isinstance(update, RouterError) or update.ending:
                 del self.running[request_id]
             entry.outbox.put_nowait(update)
+
+
+def _is_light(job: Job) -> bool:
+    is_text = all(isinstance(part, str) for part in job.parts)
+    has_more = job.grammar or job.tools or job.token_ids
+    return is_text and not has_more and job.characters <= _LIGHT_CHARACTERS
 
 
 async def _check(shard: ShardClient, job: Job) -> Checked:

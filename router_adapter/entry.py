@@ -35,10 +35,13 @@ class Entry:
         return self.checked.request.stopping_parameters.max_new_tokens
 
     @property
-    def expected_tokens(self) -> int:
-        """Its need of cache. Most answers end well short of their limit, so this is a guess."""
-        answer = min(self.max_new_tokens, self.tokens_sent + _USUAL_ANSWER_TOKENS)
-        return self.checked.prompt_tokens + answer
+    def expected_answer_tokens(self) -> int:
+        """Most answers end well short of their limit, so this is a guess."""
+        return min(self.max_new_tokens, self.tokens_sent + _USUAL_ANSWER_TOKENS)
+
+    def shares_prompt_with(self, other: "Entry") -> bool:
+        """Whether one Prefill needs the input only once. An older shard gives no `prepared_id`."""
+        return self.checked is other.checked and bool(self.checked.options.prepared_id)
 
     def read(self, steps: list[v3.Generation], report: eagle.Report | None) -> Update | RouterError:
         if report is not None and report.error:

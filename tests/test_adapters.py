@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.adapters import DECODER_LAYERS, save_adapter
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, chat_parts, edit_json
 from tests.support.driving import (
-    admit,
+    add,
     answer,
     assert_same_answer,
     finish,
@@ -39,7 +39,7 @@ def mixed_batch(zoo, family, target, parts, tokens):
     engine = make_engine(
         target, create_drafter(load_draft(zoo.trained_draft(family), target), target), 5
     )
-    running = [admit(engine, make_request(target, parts, tokens, adapter=n)) for n in range(3)]
+    running = [add(engine, make_request(target, parts, tokens, adapter=n)) for n in range(3)]
     finish(engine, *running)
     return engine, running
 

@@ -1,7 +1,7 @@
 """Random calls, as a router might make them, against a small and crowded cache."""
 
 import random
-from collections import Counter
+import time
 from dataclasses import replace
 
 import pytest
@@ -11,6 +11,7 @@ from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, picture
 from tests.support.driving import answer, make_engine, make_request, token_ids, trained_drafter
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.shard.batches import BatchError, Batches
+from tgi_eagle.shard.engine_loop import MAX_STEPS_AHEAD, EngineLoop, OutputStream
 
 
 def varied_requests(target, family, rng):
@@ -31,11 +32,26 @@ def varied_requests(target, family, rng):
     ]
 
 
+class Shard(Batches):
+    """Prefill and Decode, for requests that are prepared already."""
+
+    def __init__(self, engine):
+        self.loop = EngineLoop(engine)
+        super().__init__(engine, self.loop)
+
+    def step(self, batch_id, running, arrivals, burst_seconds=0):
+        streams = {request_id: OutputStream() for request_id in arrivals}
+        self.merge(batch_id, running, streams)
+        before = self.loop.steps_begun if arrivals else None
+        self.loop.add([(streams[request_id], arrivals[request_id]) for request_id in arrivals])
+        return self.collect(batch_id, before, burst_seconds)
+
+
 class Driver:
     """Keeps its own books, and holds the shard's against them."""
 
     def __init__(self, engine, cases, rng):
-        self.engine, self.shard, self.cases, self.rng = engine, Batches(engine), cases, rng
+        self.engine, self.shard, self.cases, self.rng = engine, Shard(engine), cases, rng
         self.batches = {}  # the ids of each one's unfinished requests
         self.expected = {}  # the tokens that each of those has yet to get
         self.next_id = self.completed = 0
@@ -71,14 +87,17 @@ class Driver:
         self.batches = {i: ids for i, ids in self.batches.items() if i not in (doomed or [i])}
 
     def assert_books_balance(self):
-        held, pool = self.shard._batches, self.engine.pool
+        held = self.shard._batches
         assert {batch_id: set(batch) for batch_id, batch in held.items()} == self.batches
-        tables = [s.context.table.pages for batch in held.values() for s in batch.values()]
-        assert Counter(page for table in tables for page in table) == pool.holders
-        assert sorted([*pool.holders, *pool._idle, *pool._blank]) == [*range(pool.capacity // 16)]
-        assert {page for page, count in pool.holders.items() if count > 1} <= {*pool._key_by_page}
+        self.shard.loop.submit(self._check_pages).result()
+
+    def _check_pages(self):
+        streams = [stream for batch in self.shard._batches.values() for stream in batch.values()]
+        assert self.engine.sequences.keys() <= {stream.engine_id for stream in streams}
+        self.engine.kv_cache.check_integrity(self.engine.sequences.values())
+        pool = self.engine.kv_cache.pool
         for page in pool._blank:  # so that reading one shows in an answer, or as a draft's failure
-            for cache in (self.engine._cache, self.engine.head.drafter._cache):
+            for cache in (self.engine.kv_cache.target, self.engine.head.drafter._cache):
                 cache.entries[:, :, :, 16 * page : 16 * page + 16] = torch.nan
 
     def _some_batches(self, most):
@@ -121,7 +140,8 @@ def test_any_order_of_calls_gives_solo_answers_and_returns_every_page(zoo, famil
         if driver.batches:
             driver.decode()
     driver.assert_books_balance()
-    assert (driver.batches, engine.pool.free_slots, engine.head.failures) == ({}, 256, 0)
+    assert (driver.batches, engine.kv_cache.pool.free_slots, engine.head.failures) == ({}, 256, 0)
+    driver.shard.loop.close(60)
     assert driver.completed > 20
     totals = engine.statistics
     assert totals.reused_prompt_tokens > 0
@@ -130,10 +150,26 @@ def test_any_order_of_calls_gives_solo_answers_and_returns_every_page(zoo, famil
 
 def test_a_burst_reports_each_step_and_stops_when_a_request_ends(zoo):
     target = zoo.target("llama")
-    requests = {n: make_request(target, [f"{n}"], 6 + 3 * n) for n in range(2)}
-    batches = Batches(make_engine(target))
-    results = [batches.step(0, [], requests), *(batches.step(0, [0], {}, 60) for _ in range(2))]
-    assert [len(result.generations) for result in results] == [2, 10, 3]
+    requests = {n: make_request(target, [f"{n}"], 6 + 90 * n) for n in range(2)}
+    shard = Shard(make_engine(target))
+    results = [shard.step(0, [], requests), *(shard.step(0, [0], {}, 60) for _ in range(2))]
+    shard.loop.close(60)
+    assert [list(result.reports.by_request) for result in results] == [[], [0], [1]]
     for number, request in requests.items():
         own = [g for result in results for g in result.generations if g.request_id == number]
         assert [g.tokens.ids[0] for g in own] == token_ids(answer(make_engine(target), request))
+
+
+def test_the_engine_steps_on_between_calls_but_only_so_far(zoo):
+    target = zoo.target("llama")
+    shard = Shard(make_engine(target))
+    shard.step(0, [], {0: make_request(target, ["a"], 100)})
+    for collected in range(1, 4):
+        for _ in range(6000):
+            if shard.loop.steps_begun >= collected + MAX_STEPS_AHEAD:
+                break
+            time.sleep(0.01)
+        time.sleep(0.05)  # in which it would take more steps
+        assert shard.loop.steps_begun == collected + MAX_STEPS_AHEAD
+        assert len(shard.step(0, [0], {}).generations) == 1
+    shard.loop.close(60)

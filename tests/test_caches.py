@@ -7,7 +7,7 @@ import torch
 
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, picture
 from tests.support.driving import (
-    admit,
+    add,
     answer,
     assert_same_answer,
     finish,
@@ -32,7 +32,7 @@ class WatchedDrafter(EagleDrafter):
 
 def poisoned_engine(target, **limits):
     engine = make_engine(target, WatchedDrafter(target), speculate=4, **limits)
-    engine._cache.entries.fill_(torch.nan)
+    engine.kv_cache.target.entries.fill_(torch.nan)
     engine.head.drafter._cache.entries.fill_(torch.nan)
     return engine
 
@@ -55,7 +55,7 @@ def test_a_hit_changes_no_logit_wherever_it_ends(zoo, family):
         answer(engine, make_request(target, [*shared, "first question"], 1))
         assert_as_if_cold(engine, make_request(target, [*shared, "second question"], 8))
         assert engine.statistics.reused_prompt_tokens >= 15
-        assert engine.pool.free_slots == engine.pool.capacity
+        assert engine.kv_cache.pool.free_slots == engine.kv_cache.pool.capacity
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -72,7 +72,7 @@ def test_another_picture_of_the_same_size_is_no_hit(zoo, family):
 def test_the_next_turn_of_a_chat_reuses_the_answer_too(zoo):
     target = zoo.target("llama")
     engine, request = poisoned_engine(target), make_request(target, ["Hello"], 60)
-    tokens = answer(engine, request).context.tokens
+    tokens = answer(engine, request).tokens
     assert_as_if_cold(
         engine, replace(request, prompt=replace(request.prompt, tokens=[*tokens, 40]))
     )
@@ -83,7 +83,7 @@ def test_the_next_turn_of_a_chat_reuses_the_answer_too(zoo):
 def test_a_resting_drafts_pages_are_shared_once_its_answer_has_ended(zoo, length):
     target = zoo.target("llama")
     engine, request = poisoned_engine(target), make_request(target, ["Hello"], length)
-    tokens = answer(engine, replace(request, speculate=0)).context.tokens
+    tokens = answer(engine, replace(request, speculate=0)).tokens
     assert_as_if_cold(engine, replace(request, prompt=replace(request.prompt, tokens=tokens)))
     assert engine.statistics.reused_prompt_tokens == (len(tokens) - 2) // 16 * 16 - 1
 
@@ -91,10 +91,10 @@ def test_a_resting_drafts_pages_are_shared_once_its_answer_has_ended(zoo, length
 def test_a_resting_drafts_pages_are_not_shared_before_it_has_caught_up(zoo):
     target = zoo.target("llama")
     engine, request = poisoned_engine(target), make_request(target, ["Hello"], 100)
-    resting = admit(engine, replace(request, speculate=0))
+    resting = add(engine, replace(request, speculate=0))
     for _ in range(50):
-        engine.step([resting])
-    prompt = replace(request.prompt, tokens=[*resting.context.tokens])
+        engine.step()
+    prompt = replace(request.prompt, tokens=[*resting.tokens])
     assert_as_if_cold(engine, replace(request, prompt=prompt, max_new_tokens=8))
     assert engine.statistics.reused_prompt_tokens == 15
 
@@ -106,29 +106,30 @@ def test_a_resting_batch_catches_up_in_passes_no_larger_than_a_prompts(zoo, monk
         engine.head.drafter, "extend", lambda items: passes.append(sum(len(i.aux) for i in items))
     )
     requests = [make_request(target, [letter], 70, speculate=0) for letter in "abcdefghijkl"]
-    finish(engine, *(admit(engine, request) for request in requests))
+    finish(engine, *(add(engine, request) for request in requests))
     assert sum(passes) > 12 * 64 and max(passes) <= 256
 
 
 def test_a_draft_that_fails_on_a_prompt_goes_on_for_the_running_answers(zoo, monkeypatch):
     target = zoo.target("llama")
     engine = poisoned_engine(target)
-    running, arrival = (admit(engine, make_request(target, [text], 40)) for text in "ab")
-    engine.step([running])
+    running = add(engine, make_request(target, ["a"], 40))
+    engine.step()
+    arrival = add(engine, make_request(target, ["b"], 40))
     extend = engine.head.drafter.extend
 
     def faulty(items):
-        return 1 / 0 if any(item.sequence is arrival.context for item in items) else extend(items)
+        return 1 / 0 if any(item.sequence is arrival for item in items) else extend(items)
 
     monkeypatch.setattr(engine.head.drafter, "extend", faulty)
-    engine.step([running, arrival])
-    assert (running.context.draft_is_stale, arrival.context.draft_is_stale) == (False, True)
+    engine.step()
+    assert (running.draft.is_stale, arrival.draft.is_stale) == (False, True)
 
 
 def test_choices_that_arrive_together_compute_their_prompt_once(zoo):
     target = zoo.target("llama")
     engine, request = make_engine(target), make_request(target, ["a" * 100])
-    choices = [admit(engine, request) for _ in range(3)]
+    choices = [add(engine, request) for _ in range(3)]
     finish(engine, *choices)
     assert engine.statistics.reused_prompt_tokens == 2 * (len(request.prompt.tokens) // 16 * 16 - 1)
     for choice in choices:
@@ -154,7 +155,7 @@ def test_the_prefix_unused_for_longest_makes_room(zoo):
         return engine.statistics.reused_prompt_tokens - before
 
     assert [reused(letter) for letter in "abacab"] == [0, 0, 47, 0, 47, 15]
-    engine.forget_prompts()
+    engine.reset_caches()
     assert reused("b") == 0
 
 
@@ -162,7 +163,7 @@ def test_the_prefix_unused_for_longest_makes_room(zoo):
 def test_a_second_question_about_a_picture_skips_the_tower(zoo, family):
     target = zoo.target(family)
     engine = make_engine(target)
-    engine.forget_prompts()
+    engine.reset_caches()
     answer(engine, make_request(target, [picture(3), "What?"], 1))
     calls = engine.statistics.tower_calls
     answer(engine, make_request(target, ["Unlike before, text comes first.", picture(3)], 1))
@@ -171,7 +172,7 @@ def test_a_second_question_about_a_picture_skips_the_tower(zoo, family):
 
 def test_the_image_cache_keeps_the_newest_within_its_size():
     def get(cache, content):
-        return cache.get(content, lambda: ImageItem("", [torch.zeros(100)], lambda x: x[:1]))
+        return cache.get(content, lambda: ImageItem("", [torch.zeros(100)]))
 
     cache = ImageCache(1000)
     a, b = get(cache, b"a"), get(cache, b"b")
@@ -179,7 +180,7 @@ def test_the_image_cache_keeps_the_newest_within_its_size():
     get(cache, b"c")
     assert (get(cache, b"a") is a, cache.size_bytes) == (True, 800)
     assert get(cache, b"b") is not b
-    a.features()  # which lets go of its pixels
+    a.tiles, a.features = [], torch.zeros(1)  # as once it is encoded
     assert cache.size_bytes == 404
 
     off = ImageCache(0)

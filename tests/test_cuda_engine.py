@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import EOS_IDS, FAMILIES, VISION_FAMILIES, chat_parts
-from tests.support.driving import admit, answer, finish, make_engine, make_request, token_ids
+from tests.support.driving import add, answer, finish, make_engine, make_request, token_ids
 from tests.support.gpu import PLACES, HostReads, cuda_backend, cuda_target
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core.errors import SetupError
@@ -43,7 +43,7 @@ def parts_for(family, seed):
 def test_a_changing_batch_gives_the_references_tokens(zoo, family):
     target, reference = cuda_target(zoo, family, "cpu"), zoo.target(family, "reference")
     engine, running, expected = drafting_engine(zoo, family, target), [], []
-    for cache in (engine._cache, engine.head.drafter._cache):
+    for cache in (engine.kv_cache.target, engine.head.drafter._cache):
         cache.entries.fill_(torch.nan)
     for seed in range(3):
         sampling = SAMPLINGS[(seed + FAMILIES.index(family)) % len(SAMPLINGS)]
@@ -53,8 +53,8 @@ def test_a_changing_batch_gives_the_references_tokens(zoo, family):
             "speculate": 2 if seed == 1 else None,
         }
         request = make_request(target, parts_for(family, seed), 10, **options)
-        running.append(admit(engine, request))
-        engine.step(running)
+        running.append(add(engine, request))
+        engine.step()
         again = make_request(reference, parts_for(family, seed), 10, **options | {"speculate": 0})
         expected.append(answer(make_engine(reference), again))
     finish(engine, *running)
@@ -68,7 +68,10 @@ def test_a_changing_batch_gives_the_references_tokens(zoo, family):
             [t.logprob for t in theirs.answer], abs=1e-3
         )
     assert sum(sequence.stats.accepted for sequence in running) > 3
-    assert (engine.head.failures, engine.pool.free_slots) == (0, engine.pool.capacity)
+    assert (engine.head.failures, engine.kv_cache.pool.free_slots) == (
+        0,
+        engine.kv_cache.pool.capacity,
+    )
     assert target.backend.recorder.replays > target.backend.recorder.graphs > 2
 
 
@@ -87,16 +90,14 @@ def test_a_bias_and_min_tokens_hold_on_the_device(zoo):
 def test_a_gpu_says_what_transformers_says_but_for_ties(zoo, family, dtype, tie):
     target = cuda_target(zoo, family, "gpu", dtype)
     engine = drafting_engine(zoo, family, target, 7)
-    running = [
-        admit(engine, make_request(target, parts_for(family, seed), 40)) for seed in range(6)
-    ]
+    running = [add(engine, make_request(target, parts_for(family, seed), 40)) for seed in range(6)]
     finish(engine, *running)
     for seed, sequence in enumerate(running):
         tokens = token_ids(sequence)
         logits = zoo.oracle(family).run(parts_for(family, seed), tokens[:-1]).logits[-len(tokens) :]
         assert (logits.amax(1) - logits[range(len(tokens)), tokens]).max() <= tie
     assert sum(sequence.stats.accepted for sequence in running) > 40
-    assert engine._cache.graphs and not engine.head.failures
+    assert engine.kv_cache.target.graphs and not engine.head.failures
 
 
 @pytest.mark.parametrize("sampling", [SAMPLINGS[0], SAMPLINGS[3]], ids=["greedy", "shaped"])
@@ -105,13 +106,13 @@ def test_a_step_reads_back_once(zoo, place, sampling):
     target = cuda_target(zoo, "qwen2_5_vl", place)
     engine = drafting_engine(zoo, "qwen2_5_vl", target)
     running = [
-        engine.admit(make_request(target, chat_parts(n), 30, sampling=sampling, top_n_tokens=2))
+        add(engine, make_request(target, chat_parts(n), 30, sampling=sampling, top_n_tokens=2))
         for n in (0, 1)
     ]
-    while not all(sequence.decoding for sequence in running):
-        engine.step(running)
+    while not all(sequence.is_decoding for sequence in running):
+        engine.step()
     with HostReads() as reads:
-        engine.step(running)
+        engine.step()
     assert reads.calls == ["_read_back: tolist"]
     assert all(sequence.stats.drafted for sequence in running)
 
@@ -123,10 +124,10 @@ def test_a_tree_from_the_device_has_the_chances_that_the_host_finds(zoo, samplin
     found = []
     for target in (cuda_target(zoo, "qwen2_5_vl", "cpu"), zoo.target("qwen2_5_vl", "reference")):
         engine, trees = drafting_engine(zoo, "qwen2_5_vl", target, 8), []
-        engine.head.review = lambda given, seconds, trees=trees: trees.extend(given)
-        sequence = engine.admit(make_request(target, chat_parts(1), 30, sampling=sampling))
+        engine.head.record_step = lambda given, seconds, trees=trees: trees.extend(given)
+        sequence = add(engine, make_request(target, chat_parts(1), 30, sampling=sampling))
         while sequence.stats.steps < 2:
-            engine.step([sequence])
+            engine.step()
         found.append(
             [
                 {
@@ -228,7 +229,10 @@ def test_the_cache_takes_what_memory_is_left(zoo, monkeypatch):
     engine = build_engine(options, target, draft)
     # Less the scratch with its margin, the images, the graphs, and two copies of a layer's context.
     assert engine.limits.cache_tokens == (((13 - 5 - 2 - 1) << 20) - 2 * 512 * 256) // (5 * 256)
-    assert (engine.statistics.prompt_tokens, engine.pool.free_slots) == (0, engine.pool.capacity)
+    assert (engine.statistics.prompt_tokens, engine.kv_cache.pool.free_slots) == (
+        0,
+        engine.kv_cache.pool.capacity,
+    )
     assert (
         build_engine(replace(options, max_batch_total_tokens=99), target, draft).limits.cache_tokens
         == 99
@@ -264,8 +268,8 @@ def test_running_out_of_memory_fails_only_the_request_that_is_too_much(zoo, monk
 
     monkeypatch.setattr(target.decoder._stack, "run", cramped)
     engine = drafting_engine(zoo, "llama", target)
-    running = [admit(engine, request) for request in requests]
+    running = [add(engine, request) for request in requests]
     finish(engine, *running)
     assert "more GPU memory" in running[1].error
     assert [token_ids(sequence) for sequence in running] == [expected[0], [], *expected[2:]]
-    assert engine.pool.free_slots == engine.pool.capacity
+    assert engine.kv_cache.pool.free_slots == engine.kv_cache.pool.capacity

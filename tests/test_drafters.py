@@ -41,7 +41,7 @@ def proposals(zoo, folder, parts):
 
     def noting(budgets):
         (tree,) = propose(budgets)
-        trees[len(budgets[0].context.tokens) - 1] = tree
+        trees[len(budgets[0].sequence.tokens) - 1] = tree
         return [tree]
 
     drafter.propose = noting

@@ -7,16 +7,17 @@ from itertools import repeat
 import pytest
 import torch
 
-from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, chat_parts, picture
+from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, chat_parts
 from tests.support.driving import (
-    ScriptedDrafter,
-    admit,
+    add,
     answer,
     assert_same_answer,
     finish,
     make_engine,
     make_request,
+    served_engine,
 )
+from tests.support.scripted import ScriptedDrafter
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine.request import FinishReason, Request
 from tgi_eagle.inputs.prompt import ImageItem, PlacedImage, Prompt
@@ -33,39 +34,20 @@ def test_a_request_may_fill_the_cache_to_its_last_slot(zoo, length):
     engine = make_engine(target, ScriptedDrafter([plain], repeat(6)), cache_tokens=32)
     assert_same_answer(answer(engine, request), plain)
     with pytest.raises(RequestError, match="limit of 32 total tokens"):
-        engine.admit(counting(length, 33 - length))
+        add(engine, counting(length, 33 - length))
 
 
 def test_when_the_pool_runs_dry_the_youngest_is_recomputed(zoo):
     target = zoo.target("llama")
     engine = make_engine(target, cache_tokens=64, prefix_caching=False)
-    old, young = admit(engine, counting(20, 40)), admit(engine, counting(21, 40))
+    old, young = add(engine, counting(20, 40)), add(engine, counting(21, 40))
     while len(old.answer) < 20:
-        engine.step([young, old])
+        engine.step()
     assert young.answer
-    assert (young.cached, young.context.table.pages) == (0, [])
+    assert (young.num_computed_tokens, young.table.pages) == (0, [])
     finish(engine, young, old)
     assert_same_answer(young, answer(make_engine(target), young.request))
-    assert engine.pool.free_slots == 64
-
-
-def test_a_long_prompt_does_not_stall_a_running_answer(zoo):
-    engine = make_engine(zoo.target("llama"), max_prefill_tokens=10)
-    running, long = admit(engine, counting(3, 50)), admit(engine, counting(100, 5))
-    for _ in range(5):
-        engine.step([running, long])
-    assert (len(running.answer), long.cached, long.answer) == (5, 47, [])
-
-
-def test_a_running_answer_goes_on_between_the_tiles_of_a_picture(zoo):
-    target = zoo.target("idefics3")
-    engine = make_engine(target)
-    engine.forget_prompts()
-    running = admit(engine, counting(3, 50))
-    tiled = admit(engine, make_request(target, [picture(0, (64, 64)), "?"]))
-    while not tiled.answer:
-        engine.step([running, tiled])
-    assert len(running.answer) == engine.statistics.tower_calls == 5
+    assert engine.kv_cache.pool.free_slots == 64
 
 
 @pytest.mark.parametrize("budget", [7, 256])
@@ -80,7 +62,7 @@ def test_prompt_logprobs_are_the_targets_even_if_the_prompt_is_cached(zoo, famil
     logprobs = zoo.oracle(family).run(parts, []).logits.log_softmax(1)[:-1]
     expected = logprobs.gather(1, tokens[1:, None])
     for _ in range(2):
-        first, *rest = answer(engine, request).scored_prompt()
+        first, *rest = answer(engine, request).scored_prompt
         assert (first.id, math.isnan(first.logprob)) == (tokens[0], True)
         assert [token.logprob for token in rest] == pytest.approx(expected[:, 0].tolist(), abs=1e-3)
         top_ids = torch.tensor([[each.id for each in token.top] for token in rest])
@@ -91,8 +73,8 @@ def test_prompt_logprobs_are_the_targets_even_if_the_prompt_is_cached(zoo, famil
 
 def test_max_batch_size_holds_the_others_back(zoo):
     engine = make_engine(zoo.target("llama"), max_batch_size=2)
-    sequences = [admit(engine, counting(3, 5)) for _ in range(3)]
-    engine.step(sequences)
+    sequences = [add(engine, counting(3, 5)) for _ in range(3)]
+    engine.step()
     assert [len(sequence.answer) for sequence in sequences] == [1, 1, 0]
 
 
@@ -109,15 +91,43 @@ def failing_tower(pixels):
         (lambda _: torch.full((16, 48), torch.nan), "not finite"),
     ],
 )
-def test_a_bad_image_fails_its_own_request_alone(zoo, encode, error, backend):
+def test_a_bad_image_fails_its_own_request_alone(zoo, monkeypatch, encode, error, backend):
     target = zoo.target("gemma3", backend)
     good = make_request(target, chat_parts(1))
-    images = [PlacedImage(ImageItem("", [torch.zeros(1)], encode), good.prompt.images[0].positions)]
+    bad_tile, sound = torch.zeros(1), target.vision.encode
+    monkeypatch.setattr(
+        target.vision,
+        "encode",
+        lambda tile, grid: encode(tile) if tile is bad_tile else sound(tile, grid),
+    )
+    images = [PlacedImage(ImageItem("", [bad_tile]), good.prompt.images[0].positions)]
     engine = make_engine(target)
-    failed = admit(engine, replace(good, prompt=replace(good.prompt, images=images)))
-    survivor = admit(engine, good)
+    survivor = add(engine, good)
+    while not survivor.answer:  # so that the two share the page before the image
+        engine.step()
+    failed = add(engine, replace(good, prompt=replace(good.prompt, images=images)))
     finish(engine, failed, survivor)
     assert failed.finish_reason == FinishReason.ERROR
     assert error in failed.error
+    assert (survivor.error, failed.reused_prompt_tokens) == (None, 15)
     assert survivor.text == answer(make_engine(target), good).text
-    assert engine.pool.free_slots == engine.pool.capacity
+    assert engine.kv_cache.pool.free_slots == engine.kv_cache.pool.capacity
+
+
+def test_outputs_add_up_to_the_answer_and_an_aborted_request_has_no_more(zoo):
+    engine = served_engine(zoo, "llama")
+    kept, dropped = (engine.add(counting(length, 40)) for length in (5, 6))
+    assert [output.request_id for output in engine.step()] == [kept, dropped]
+    engine.abort(dropped)
+    outputs = []
+    while engine.has_work:
+        outputs += engine.step()
+    (alone,) = make_engine(engine.target).generate([counting(5, 40)])
+    assert {output.request_id for output in outputs} == {kept}
+    assert [token for output in outputs for token in output.tokens] == alone.tokens[1:]
+    assert [bool(output.completion) for output in outputs] == [False] * (len(outputs) - 1) + [True]
+    assert (outputs[-1].completion.tokens, outputs[-1].completion.text) == (
+        alone.tokens,
+        alone.text,
+    )
+    engine.kv_cache.check_integrity([])

@@ -13,8 +13,7 @@ from router_adapter.routes.formats import OutputFormat
 from router_adapter.routes.tools import CallReader, Tool, call_grammar
 from tests.support.checkpoints import TOKEN
 from tests.support.driving import (
-    ScriptedDrafter,
-    admit,
+    add,
     answer,
     assert_same_answer,
     finish,
@@ -22,6 +21,7 @@ from tests.support.driving import (
     make_request,
 )
 from tests.support.grammars import RUNAWAY, fits, has_ended
+from tests.support.scripted import ScriptedDrafter
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine import grammar as grammar_module
 from tgi_eagle.engine.grammar import GrammarCompiler
@@ -67,7 +67,7 @@ def test_json_is_valid_and_equals_plain_though_the_draft_proposes_illegal_tokens
     jsonschema.validate(json.loads(plain.text), SCHEMA)
     assert plain.finish_reason == FinishReason.EOS_TOKEN
 
-    plain.context.tokens += [TOKEN["a"]] * 6  # for the draft to propose after the end
+    plain.tokens += [TOKEN["a"]] * 6  # for the draft to propose after the end
     drafted = answer(
         make_engine(zoo.target("llama"), ScriptedDrafter([plain], cycle(range(7)))), request
     )
@@ -90,7 +90,7 @@ def test_requests_that_share_a_grammar_do_not_share_its_state(zoo, compiler):
         constrained(zoo, compiler.compile("regex", pattern), do_sample=True, seed=s)
         for s in range(4)
     ]
-    sequences = [admit(engine, request) for request in requests]
+    sequences = [add(engine, request) for request in requests]
     finish(engine, *sequences)
     assert all(re.fullmatch(pattern, sequence.text) for sequence in sequences)
 
@@ -164,7 +164,7 @@ def test_a_grammar_that_turns_slow_fails_its_own_request_alone(
     monkeypatch.setattr(grammar_module, "MAX_MEAN_TOKEN_SECONDS", 0.001)
     # Each mask costs more than the last, so even a fast machine runs out of time in 400 tokens.
     request = make_request(engine.target, ["?"], 400, ignore_eos=False, grammar=grammar)
-    slow, other = admit(engine, request), admit(engine, constrained(zoo, None))
+    slow, other = add(engine, request), add(engine, constrained(zoo, None))
     finish(engine, slow, other)
     assert re.search(message, slow.error)
     assert_same_answer(other, answer(make_engine(engine.target), other.request))
@@ -296,7 +296,7 @@ def test_answers_that_together_take_too_much_memory_end_and_a_modest_one_goes_on
 
     def admitted(pattern, seed):
         grammar, sampling = compiler.compile("regex", pattern), {"do_sample": True, "seed": seed}
-        return engine.admit(make_request(target, ["a"], 200, grammar=grammar, sampling=sampling))
+        return add(engine, make_request(target, ["a"], 200, grammar=grammar, sampling=sampling))
 
     growing = [admitted("[0-9]{5}" + "a?" * 2000, seed) for seed in range(6)]
     modest = admitted("[0-9]{200}", 0)

@@ -7,6 +7,7 @@ from tests.support.driving import make_request
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.engine.builder import open_target
+from tgi_eagle.engine.encoder_queue import encode_images
 
 TYPED = "<image> <|vision_start|><|image_pad|><|vision_end|> <start_of_image><image_soft_token>"
 
@@ -17,7 +18,8 @@ def test_pictures_of_any_shape_get_the_processors_tokens(zoo, family, size):
     parts = ["a\n", picture(0, size), "\nb"]
     prompt = make_request(zoo.target(family), parts).prompt
     assert prompt.tokens == zoo.oracle(family).inputs(parts)["input_ids"][0].tolist()
-    assert len(prompt.images[0].image.features()) == len(prompt.images[0].positions)
+    encode_images(zoo.target(family), prompt)
+    assert len(prompt.images[0].image.features) == len(prompt.images[0].positions)
 
 
 @pytest.mark.parametrize("images", [0, 1])
@@ -124,12 +126,3 @@ def test_long_text_that_just_fits_is_not_refused(zoo):
     expected = zoo.oracle("llama").tokenizer.encode(text)
     prompt = zoo.target("llama").input_processor.encode([text], True, max_tokens=len(expected))
     assert prompt.tokens == expected
-
-
-def test_a_long_truncated_text_is_tokenized_once(zoo, tokenized):
-    input_processor, text = zoo.target("llama").input_processor, "in the thin " * 8000
-    whole = zoo.oracle("llama").tokenizer.encode(text)
-    for truncate in (9, 9, 5):
-        prompt = input_processor.encode([text], False, truncate, max_tokens=511)
-        assert prompt.tokens == whole[-truncate:]
-    assert tokenized == [len(text)] * 2

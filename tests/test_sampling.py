@@ -11,7 +11,7 @@ import transformers
 
 from tests.support.checkpoints import EOS_IDS, chat_parts
 from tests.support.driving import (
-    ScriptedDrafter,
+    add,
     answer,
     assert_same_answer,
     finish,
@@ -19,6 +19,7 @@ from tests.support.driving import (
     make_request,
     token_ids,
 )
+from tests.support.scripted import ScriptedDrafter
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.noise import gumbel_noise
 from tgi_eagle.drafts.checkpoint import load_draft
@@ -148,7 +149,7 @@ def test_speculative_sampling_keeps_the_targets_joint_distribution(zoo):
     engine = make_engine(target, drafter, speculate=4, cache_tokens=8192)
     request = make_request(target, parts, 3)
     seeded = (SamplingParams(seed=seed, **settings) for seed in range(1500))
-    sequences = [engine.admit(replace(request, sampling=sampling)) for sampling in seeded]
+    sequences = [add(engine, replace(request, sampling=sampling)) for sampling in seeded]
     finish(engine, *sequences)
     assert 100 < sum(sequence.stats.accepted for sequence in sequences) < 1400
     assert_frequencies_fit(Counter(tuple(token_ids(sequence)) for sequence in sequences), exact)
@@ -208,5 +209,5 @@ def test_the_repetition_penalty_over_a_whole_answer(zoo):
     ids=str,
 )
 def test_bad_settings_are_refused_by_name(settings):
-    with pytest.raises(RequestError, match=next(iter(settings))):
+    with pytest.raises(RequestError, match=next(iter(settings)).removeprefix("tgi_")):
         SamplingParams(**settings)

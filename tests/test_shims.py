@@ -11,6 +11,8 @@ from tests.support.driving import answer, make_engine, make_request, token_ids
 from tests.support.oracle import Oracle
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.engine.builder import open_target
+from tgi_eagle.engine.engine import Engine
+from tgi_eagle.engine.limits import Limits
 from tgi_eagle.train.capture import StateRecorder
 
 CASES = [
@@ -24,9 +26,8 @@ CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 def assert_matches_transformers(target, oracle, parts, **limits):
     recorder = StateRecorder(tuple(range(len(target.spec.layers) + 1)))
     request = make_request(target, parts, 3 * WINDOW)
-    engine = make_engine(target, recorder, **limits)
+    engine = Engine(target, None, Limits(2048, 512, **limits), observer=recorder)
     sequence = answer(engine, request)
-    engine.head.draft_extend([sequence.context])
     prompt, generated = request.prompt, token_ids(sequence)
     assert prompt.tokens == oracle.inputs(parts)["input_ids"][0].tolist()
 
@@ -36,7 +37,7 @@ def assert_matches_transformers(target, oracle, parts, **limits):
     logits = expected.logits[len(prompt.tokens) - 1 :]
     torch.testing.assert_close(torch.stack(sequence.logits), logits, **CLOSE)
     aux = torch.cat(expected.residuals, dim=1)[:-1]  # a sequence's last step is not committed
-    torch.testing.assert_close(recorder.states(sequence.context), aux, **CLOSE)
+    torch.testing.assert_close(torch.cat(recorder.states[sequence.id]), aux, **CLOSE)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

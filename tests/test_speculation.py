@@ -8,8 +8,7 @@ import torch
 
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, WINDOW, chat_parts
 from tests.support.driving import (
-    ScriptedDrafter,
-    admit,
+    add,
     answer,
     assert_same_answer,
     finish,
@@ -18,6 +17,7 @@ from tests.support.driving import (
     token_ids,
     trained_drafter,
 )
+from tests.support.scripted import ScriptedDrafter
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.kinds.eagle.drafter import EagleDrafter
@@ -99,13 +99,13 @@ def test_a_changing_batch_equals_plain_runs_alone(zoo, family, limits, drafter):
     engine = make_engine(
         target, scripted if drafter == "scripted" else trained_drafter(zoo, family), 8, **limits
     )
-    engine._cache.entries.fill_(torch.nan)  # so that reading an unwritten slot shows
+    engine.kv_cache.target.entries.fill_(torch.nan)  # so that reading an unwritten slot shows
 
     running = []
     for request in requests:
-        running.append(admit(engine, request))
-        engine.step(running)
-    engine.release(running.pop(3))
+        running.append(add(engine, request))
+        engine.step()
+    engine.abort(running.pop(3).id)
     del plain[3]
     finish(engine, *running)
 
@@ -113,7 +113,7 @@ def test_a_changing_batch_equals_plain_runs_alone(zoo, family, limits, drafter):
         assert_same_answer(actual, expected)
     assert sum(sequence.stats.accepted for sequence in running) > 10
     assert engine.head.failures == 0
-    assert engine.pool.free_slots == engine.pool.capacity
+    assert engine.kv_cache.pool.free_slots == engine.kv_cache.pool.capacity
 
 
 @pytest.mark.parametrize("sampling", ["greedy", "seeded"])

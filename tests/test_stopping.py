@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerFast
 from router_adapter.jobs import Token, Update
 from router_adapter.routes.stops import StopFilter
 from tests.support.checkpoints import EOS_IDS, TOKEN
-from tests.support.driving import ScriptedDrafter, finish, make_engine
+from tests.support.driving import add, finish, make_engine
+from tests.support.scripted import ScriptedDrafter
 from tgi_eagle.engine.detokenizer import IncrementalDetokenizer, Vocabulary
 from tgi_eagle.engine.request import FinishReason, Request
 from tgi_eagle.inputs.prompt import Prompt
@@ -21,9 +22,9 @@ PROMPT = Prompt([TOKEN["a"]])
 
 def forced(engine, tokens, **options):
     """A sequence whose target always prefers the next of `tokens`."""
-    sequence = engine.admit(Request(PROMPT, **options))
+    sequence = add(engine, Request(PROMPT, **options))
     emit, choices = sequence.emit, torch.eye(len(TOKEN))[tokens]
-    sequence.emit = lambda logits: emit(choices[len(sequence.answer)])
+    sequence.emit = lambda outcomes, node: emit(choices, len(sequence.answer))
     finish(engine, sequence)
     return sequence
 
@@ -38,7 +39,7 @@ def speak(zoo):
         script = forced(make_engine(target), tokens, max_new_tokens=len(tokens), ignore_eos=True)
         engine = make_engine(target, ScriptedDrafter([script], repeat(depth)))
         sequence = forced(engine, tokens, max_new_tokens=max_new_tokens, **options)
-        assert engine.pool.free_slots == engine.pool.capacity
+        assert engine.kv_cache.pool.free_slots == engine.kv_cache.pool.capacity
         assert len(sequence.answer) == 1 + sequence.stats.steps + sequence.stats.accepted
         return sequence
 

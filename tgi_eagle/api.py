@@ -90,19 +90,15 @@ class Model:
             stop_sequences=(stop,) if isinstance(stop, str) else tuple(stop),
             speculate=speculate,
         )
-        sequence = self._engine.admit(request)
-        try:
-            self._engine.finish([sequence])
-        finally:
-            self._engine.release(sequence)
-        if sequence.error or not sequence.finish_reason:
-            raise RequestError(sequence.error)
+        (completion,) = self._engine.generate([request])
+        if completion.error:
+            raise RequestError(completion.error)
         return Answer(
-            sequence.text,
-            [token.id for token in sequence.answer],
-            [token.logprob for token in sequence.answer],
-            sequence.finish_reason.value,
-            1 + sequence.stats.accepted / max(1, sequence.stats.steps),
+            completion.text,
+            [token.id for token in completion.tokens],
+            [token.logprob for token in completion.tokens],
+            completion.finish_reason.value,
+            1 + completion.stats.accepted / max(1, completion.stats.steps),
         )
 
     @inference_mode()

@@ -25,11 +25,11 @@ def held_engine(target, **limits):
     engine.permits, engine.free, engine.steps = threading.Semaphore(0), False, 0
     step = engine.step
 
-    def held_step(sequences):
+    def held_step():
         while not (engine.free or engine.permits.acquire(timeout=0.01)):
             pass
         engine.steps += 1
-        step(sequences)
+        return step()
 
     engine.step = held_step
     return engine

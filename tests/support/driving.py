@@ -1,12 +1,14 @@
-"""Runs the engine, with drafts whose every guess the test dictates."""
+"""Builds engines and requests, and runs them."""
+
+from dataclasses import replace
 
 import torch
 
-from tgi_eagle.core.options import default_aux_layer_ids
-from tgi_eagle.core.tree import ROOT, Tree
+from tgi_eagle.core.options import ModelOptions, default_aux_layer_ids
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds import create_drafter
+from tgi_eagle.engine.builder import build_engine, open_draft
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.request import Request, SamplingParams
@@ -15,8 +17,16 @@ from tgi_eagle.train.settings import DraftShape
 from tgi_eagle.train.start import draft_config
 
 
-def make_engine(target, drafter=None, speculate=12, cache_tokens=2048, **limits):
-    return Engine(target, drafter, Limits(cache_tokens, 512, speculate if drafter else 0, **limits))
+def make_engine(target, drafter=None, speculate=12, cache_tokens=2048, planner=None, **limits):
+    """As with a fixed --speculate, but for any drafter."""
+    limits = Limits(cache_tokens, 512, speculate if drafter else 0, **limits)
+    return Engine(target, drafter, limits, planner)
+
+
+def served_engine(zoo, family, **options):
+    """What users get by default: a planner, lookup, and the draft in 8 bits."""
+    options = ModelOptions(str(zoo.folder(family)), draft=str(zoo.trained_draft(family)), **options)
+    return build_engine(options, zoo.target(family), open_draft(options, zoo.target(family)))
 
 
 def trained_drafter(zoo, family, paths=None, **shape):
@@ -31,29 +41,22 @@ def make_request(target, parts, max_new_tokens=24, *, ignore_eos=True, sampling=
     return Request(prompt, max_new_tokens, sampling, ignore_eos=ignore_eos, **options)
 
 
-def admit(engine, request):
-    """Admits a request, and keeps the logits behind each of its tokens in `sequence.logits`."""
-    sequence = engine.admit(request)
-    sequence.logits, emit = [], sequence.emit
-
-    def recording_emit(logits):
-        sequence.logits.append(logits.clone() if isinstance(logits, torch.Tensor) else None)
-        return emit(logits)
-
-    sequence.emit = recording_emit
-    return sequence
+def add(engine, request):
+    """Returns the request's sequence, which keeps the logits behind each of its tokens."""
+    return engine.sequences[engine.add(replace(request, output_logits=True))]
 
 
 def finish(engine, *sequences):
-    for _ in range(2000):
+    for _ in range(20_000):
         if all(sequence.finish_reason for sequence in sequences):
+            engine.kv_cache.check_integrity(engine.sequences.values())
             return
-        engine.step(sequences)
+        engine.step()
     raise AssertionError("the engine makes no progress")
 
 
 def answer(engine, request):
-    sequence = admit(engine, request)
+    sequence = add(engine, request)
     finish(engine, sequence)
     return sequence
 
@@ -67,42 +70,6 @@ def assert_same_answer(actual, expected):
     assert actual.answer == expected.answer
     assert (actual.text, actual.finish_reason) == (expected.text, expected.finish_reason)
     assert torch.equal(torch.stack(actual.logits), torch.stack(expected.logits))
-
-
-class ScriptedDrafter:
-    """Knows the answers, and is right for exactly as many tokens as `depths` says, step by step.
-
-    Each right token has a wrong elder sibling, so accepted paths leave the first branch.
-    """
-
-    aux_layer_ids = (1,)
-    slot_bytes = 0
-
-    def __init__(self, plain_sequences, depths):
-        self._answers = {id(s.request.prompt): s.context.tokens for s in plain_sequences}
-        self._depths = iter(depths)
-
-    def allocate(self, slots):
-        pass
-
-    def lookahead(self, nodes):
-        return 0
-
-    def extend(self, committed):
-        pass
-
-    def propose(self, budgets):
-        return [self._tree(budget.sequence, budget.nodes) for budget in budgets]
-
-    def _tree(self, context, nodes):
-        future = self._answers[id(context.prompt)][len(context.tokens) :]
-        depth = next(self._depths)
-        tree, parent = Tree(context.tokens[-1]), ROOT
-        for level, token in enumerate(future[: min(depth + 1, nodes // 2)]):
-            tree.add(parent, token - 1 if token else 1)
-            if level < depth:
-                parent = tree.add(parent, token)
-        return tree
 
 
 def random_tensors(shapes, seed=1):

@@ -91,15 +91,16 @@ def ask_engine(options: ModelOptions, question: Question) -> Timed:
     from tgi_eagle.engine.request import Request
 
     engine = _engine(options)
-    engine.forget_prompts()
+    engine.reset_caches()
     asked, times = time.monotonic(), []
     prompt = engine.target.input_processor.encode_chat(question.messages)
-    sequence = engine.admit(Request(prompt, question.max_new_tokens))
-    while not sequence.finish_reason:
-        engine.step([sequence])
-        if sequence.answer:
+    engine.add(Request(prompt, question.max_new_tokens))
+    completion = None
+    while completion is None:
+        for output in engine.step():
             times.append(time.monotonic())
-    if sequence.error:
-        raise RequestError(sequence.error)
-    counts = (sequence.stats.steps, sequence.stats.accepted)
-    return Timed(sequence.text, len(sequence.answer), asked, times[0], times[-1], *counts)
+            completion = output.completion
+    if completion.error:
+        raise RequestError(completion.error)
+    counts = (completion.stats.steps, completion.stats.accepted)
+    return Timed(completion.text, len(completion.tokens), asked, times[0], times[-1], *counts)

@@ -1,10 +1,9 @@
-"""Who holds which page of the cache."""
+"""The page pool (block pool) of the paged KV cache: who holds which page."""
 
 import heapq
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 
 @dataclass
@@ -71,8 +70,8 @@ class PagePool:
             self._page_by_key[key], self._key_by_page[page] = page, key
 
     def share(self, table: PageTable, keys: Iterable[bytes]) -> None:
-        """Appends the pages of the leading keys that are published."""
-        for key in takewhile(self._page_by_key.__contains__, keys):
+        """Appends the pages that are published under these keys."""
+        for key in keys:
             self._hold(table, self._page_by_key[key])
 
     def is_published(self, key: bytes) -> bool:
@@ -81,6 +80,14 @@ class PagePool:
     def withdraw_all(self) -> None:
         for page in list(self._key_by_page):
             self._withdraw(page)
+
+    def check_integrity(self, held: Counter[int]) -> None:
+        """`held` counts the page tables that list each page."""
+        assert held == self.holders, "a page is held by nobody, or by a table that has let it go"
+        pages = sorted([*self.holders, *self._idle, *self._blank])
+        assert pages == list(range(self.capacity // self.page_size)), "a page is lost, or doubled"
+        shared = {page for page, holders in held.items() if holders > 1}
+        assert shared <= self._key_by_page.keys(), "a page is shared, but was never published"
 
     def _hold(self, table: PageTable, page: int) -> None:
         self._idle.pop(page, None)

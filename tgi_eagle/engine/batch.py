@@ -1,7 +1,6 @@
 """The rows of one pass, sequence by sequence, and the step that describes them."""
 
-from collections.abc import Sequence as Items
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -27,14 +26,14 @@ class Rows:
         return range(root, root + (0 if self.tree is None else len(self.tree)))
 
 
-def build_step(batch: Items[Rows], decoder: Decoder) -> tuple[Step, Tensor]:
+def build_step(batch: list[Rows], decoder: Decoder, spare_slot: int) -> tuple[Step, Tensor]:
     """The step, and its rows' embeddings."""
     builder = StepBuilder()
     for rows in batch:
-        context, start = rows.sequence.context, rows.sequence.cached
-        table, prompt, end = context.table, context.prompt, start + rows.chain
+        sequence, start = rows.sequence, rows.sequence.num_computed_tokens
+        table, prompt, end = sequence.table, sequence.prompt, start + rows.chain
         spans = [span for span in prompt.bidirectional if span.start < end and start < span.stop]
-        tokens, adapter = context.tokens[start:end], rows.sequence.request.adapter
+        tokens, adapter = sequence.tokens[start:end], rows.sequence.request.adapter
         builder.add_chain(table, prompt.rotary, start, tokens, spans, adapter)
         if rows.tree is not None:
             builder.add_nodes(table, prompt.rotary, end - 1, rows.tree, first=1)
@@ -42,9 +41,14 @@ def build_step(batch: Items[Rows], decoder: Decoder) -> tuple[Step, Tensor]:
     if unseen := [(r.tree_rows.start, r.tree) for r in batch if isinstance(r.tree, DeviceTree)]:
         step = with_device_trees(step, unseen, decoder.backend)
 
+    # After a prefix hit, the first row runs again. Its slot is in a page that others read.
+    if reruns := [rows.first for rows in batch if rows.sequence.next_page_is_shared]:
+        slots = step.slots.index_fill(0, decoder.backend.indices(reruns), spare_slot)
+        step = replace(step, slots=slots)
+
     embeddings = decoder.embed(step.tokens)
     for rows in batch:
-        if not rows.sequence.decoding:
+        if not rows.sequence.is_decoding:
             chain = embeddings[rows.first : rows.first + rows.chain]
-            rows.sequence.context.prompt.overlay_images(chain, rows.sequence.cached)
+            rows.sequence.prompt.overlay_images(chain, rows.sequence.num_computed_tokens)
     return step, embeddings

@@ -110,27 +110,27 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
         and backend.is_async
         and not options.max_batch_total_tokens,
     )
+    planner, draft_name = None, NO_DRAFT
+    if is_off:
+        logger.info("No draft: decoding is plain")
+    else:
+        draft_name = LOOKUP if draft is None else options.draft_name or str(options.draft)
+        if draft is None and options.draft_name == _FALLBACK:
+            _advise_on_drafts(target)
+        sources = "lookup" if draft is None else "the draft"
+        if options.speculate is None:
+            planner = TreePlanner(time_steps(target), spare_nodes=not backend.is_async)
+            sources = "lookup" if draft is None else "the draft and lookup"
+            logger.info("Speculating as far as it pays, by %s", sources)
+        else:
+            logger.info("Speculating with %d nodes a step, by %s", limits.speculate, sources)
     try:
-        engine = Engine(target, drafter, limits)
+        engine = Engine(target, drafter, limits, planner, draft_name=draft_name)
     except (RuntimeError, MemoryError) as error:
         raise SetupError(
             f"a cache of {tokens} tokens ({tokens * slot_bytes / 1e9:.1f} GB) does not "
             "fit in memory; lower --max-batch-total-tokens"
         ) from error
-
-    if not is_off:
-        engine.draft_name = LOOKUP if draft is None else options.draft_name or str(options.draft)
-        if draft is None and options.draft_name == _FALLBACK:
-            _advise_on_drafts(target)
-    if is_off:
-        logger.info("No draft: decoding is plain")
-    elif options.speculate is None:
-        engine.head.planner = TreePlanner(time_steps(target), spare_nodes=not backend.is_async)
-        logger.info("Speculating as far as it pays, by %slookup", "the draft and " if draft else "")
-    else:
-        logger.info(
-            "Speculating with %d nodes a step%s", limits.speculate, "" if draft else ", by lookup"
-        )
     if limits.fills_memory:
         fill_memory(engine, limits.max_prefill_tokens)
     return engine

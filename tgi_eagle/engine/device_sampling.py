@@ -4,7 +4,6 @@ It follows `Sampler`, for the requests that have no penalty, bias or mask.
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,16 +13,14 @@ from tgi_eagle.core.noise import gumbel_noise_by_row, seed_key
 from tgi_eagle.core.step import Step
 from tgi_eagle.engine.batch import Rows
 from tgi_eagle.engine.request import SamplingParams
-from tgi_eagle.engine.sampling import NO_TOKEN, Choice
+from tgi_eagle.engine.sampling import NO_TOKEN, Choice, Outcomes
 from tgi_eagle.speculate.device_trees import DeviceTree
 
 _BLOCK_ROWS = 64  # sorting and noise take many times the memory of the logits
 
-Outcomes = Sequence[Choice] | Tensor  # for each node of a tree, its choice or else its logits
-
 
 def sample_and_sync(
-    batch: Sequence[Rows], step: Step, logits: Tensor, backend: Backend
+    batch: list[Rows], step: Step, logits: Tensor, backend: Backend
 ) -> list[Outcomes]:
     """`logits` has a line for each row of a tree. This also resolves the device's trees."""
     if not len(logits):

@@ -30,10 +30,13 @@ MAX_GRAMMAR_CHARACTERS = 1_000_000
 MAX_GRAMMAR_BYTES = 256 << 20
 MAX_ALL_GRAMMARS_BYTES = 1 << 30
 MAX_GRAMMAR_SECONDS = 5.0  # to compile it, and again for any one token
-MAX_MEAN_TOKEN_SECONDS = 0.25  # since every answer in the batch waits for the mask
+MAX_MEAN_TOKEN_SECONDS = 0.25
 
 Notation = Literal["json", "regex", "lark"]
 
+# How long a step may wait for one answer's masks: at once, and for each token in the long run.
+_MAX_PAUSE_SECONDS = 0.1
+_MEAN_PAUSE_SECONDS = 0.005
 _CACHED_GRAMMARS = 32
 _CACHED_BYTES = 128 << 20
 _START_SECONDS = 60.0
@@ -105,8 +108,13 @@ class _Worker:
         with suppress(OSError):  # the reply will tell
             self._channel.send(kind, json.dumps([seconds, *arguments]).encode())
 
+    def has_replied(self, within_seconds: float) -> bool:
+        """Also once its time is up, when `reply` fails."""
+        return self._channel.is_readable(within_seconds) or time.monotonic() > self._deadline
+
     def reply(self) -> bytearray:
-        self._channel.socket.settimeout(self._seconds)
+        # A reply that was sent in time may be read late.
+        self._channel.socket.settimeout(max(self._deadline - time.monotonic(), 1.0))
         try:
             kind, body, _ = self._channel.receive()
             if kind == Kind.SIZE:
@@ -140,7 +148,28 @@ class Constraint:
         self._worker = worker
         self._mask: bytearray | None = mask  # None while the worker computes it
         self._eos_token_ids = eos_token_ids
-        self._seconds_left = MAX_GRAMMAR_SECONDS
+        self._seconds_left = MAX_GRAMMAR_SECONDS  # before the answer fails
+        self._pause_left = _MAX_PAUSE_SECONDS  # before steps go on without it
+        self._missed_at: float | None = None  # when the mask was last found not to be there
+
+    def has_mask(self, within_seconds: float = 0) -> bool:
+        """Whether `masked` would return at once."""
+        if self._mask is not None:
+            return True
+        started = time.monotonic()
+        has_replied = self._worker.has_replied(within_seconds)
+        if not has_replied and self._missed_at is not None:
+            started = self._missed_at
+        self._missed_at = None if has_replied else time.monotonic()
+        self._seconds_left = max(0, self._seconds_left - (time.monotonic() - started))
+        return has_replied
+
+    def wait_briefly(self) -> bool:
+        """As `has_mask`, after as long as the other answers of the step can be made to wait."""
+        started = time.monotonic()
+        has_mask = self.has_mask(self._pause_left)
+        self._pause_left = max(0, self._pause_left - (time.monotonic() - started))
+        return has_mask
 
     def copy(self) -> "Constraint":
         mask = self._await_mask()
@@ -159,13 +188,12 @@ class Constraint:
             self._mask = None
             earned = self._seconds_left + MAX_MEAN_TOKEN_SECONDS
             self._seconds_left = min(earned, MAX_GRAMMAR_SECONDS)
+            self._pause_left = min(self._pause_left + _MEAN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS)
             self._worker.ask(Kind.ADVANCE, self._seconds_left, token)
 
     def _await_mask(self) -> bytearray:
         if self._mask is None:
-            started = time.monotonic()
             self._mask = self._worker.reply()
-            self._seconds_left = max(0, self._seconds_left - (time.monotonic() - started))
         return self._mask
 
 
@@ -174,7 +202,6 @@ class GrammarCompiler:
         self._target = target
         self._first_worker: _Worker | None = None
         self._start_lock, self._cache_lock = threading.Lock(), threading.Lock()
-        # A request is read once to check it, and again for each of its choices.
         # Each constraint comes with its bytes of memory.
         self._cache: OrderedDict[tuple[Notation, str], tuple[Constraint, int]] = OrderedDict()
 

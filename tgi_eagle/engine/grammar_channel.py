@@ -46,8 +46,8 @@ class Channel:
         kind, length = _HEADER.unpack(start + self._read(_HEADER.size - len(start)))
         return Message(Kind(kind), self._read(length), fds)
 
-    def is_readable(self) -> bool:
-        return bool(wait([self.socket], timeout=0))
+    def is_readable(self, within_seconds: float = 0) -> bool:
+        return bool(wait([self.socket], timeout=within_seconds))
 
     def _read(self, length: int) -> bytearray:
         content = bytearray()

@@ -4,7 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from torch import Tensor
 
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine.grammar import Constraint
@@ -90,6 +92,7 @@ class Request:
     min_tokens: int = 0  # nothing but the length limit ends an answer within these
     stop_token_ids: frozenset[int] = frozenset()  # end the answer as EOS does
     skip_special_tokens: bool = True
+    output_logits: bool = False  # of the tokens that are chosen on the host
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
@@ -123,3 +126,29 @@ class SpeculationStats:
     steps: int = 0  # target passes after the prompt
     drafted: int = 0
     accepted: int = 0  # tokens emitted beyond one a step
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A whole answer."""
+
+    tokens: list[Token]
+    text: str  # with its stop sequence, and without special tokens
+    finish_reason: FinishReason
+    error: str | None
+    stats: SpeculationStats
+    reused_prompt_tokens: int  # found in the prefix cache
+    logits: list[Tensor]  # [vocab_size] for each token, with `output_logits`
+
+    @classmethod
+    def refusal(cls, error: str) -> Self:
+        return cls([], "", FinishReason.ERROR, error, SpeculationStats(), 0, [])
+
+
+class StepOutput(NamedTuple):
+    """What one step did for one request."""
+
+    request_id: int
+    tokens: list[Token]  # the new ones
+    completion: Completion | None  # in its last output
+    scored_prompt: list[Token]  # in its first output, with `prompt_logprobs`

@@ -25,6 +25,9 @@ class Choice(NamedTuple):
     top: list[tuple[int, float]]
 
 
+Outcomes = list[Choice] | Tensor  # for each node of a tree, its choice or else its logits
+
+
 class MinTokens(NamedTuple):
     """Tokens that may not be chosen until the answer has some length."""
 
@@ -44,7 +47,7 @@ class Sampler:
     ) -> None:
         self._logits_ops = logits_ops or LogitsOps()
         self._options = options
-        self._grammar = grammar and grammar.copy()
+        self.grammar = None if grammar is None else grammar.copy()
         self._previous = prompt_tokens[-1]
         self._top_n = top_n
         self._length = len(prompt_tokens)
@@ -61,7 +64,7 @@ class Sampler:
         """Whether the next choices need more than a temperature and a narrowing."""
         options = self._options
         return (
-            self._grammar is not None
+            self.grammar is not None
             or options.reads_history
             or bool(options.logit_bias)
             or self._length < self._min_length
@@ -72,8 +75,8 @@ class Sampler:
         choice = logits if isinstance(logits, Choice) else self._pick(logits)
         if (token := choice.token) == NO_TOKEN:
             raise RequestError("the logits are not finite; the model or a penalty overflowed")
-        if self._grammar is not None:
-            self._grammar.advance(token)
+        if self.grammar is not None:
+            self.grammar.advance(token)
         self._previous = token
         self._length += 1
         self._counts[token] += 1
@@ -88,8 +91,8 @@ class Sampler:
         if options.logit_bias:
             logits = logits.index_add(0, self._bias_ids, self._biases)
         scores = self._penalised(logits)
-        if self._grammar is not None:
-            scores = self._grammar.masked(scores)
+        if self.grammar is not None:
+            scores = self.grammar.masked(scores)
         if self._length < self._min_length:
             scores = _without(scores, self._stop_ids)
         if not (ranked := logits_ops.top_k_logprobs(scores, 1, temperature)):

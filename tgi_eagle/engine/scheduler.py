@@ -1,13 +1,18 @@
-"""Decides what each sequence runs in a step, and finds it the pages."""
+"""The scheduler: continuous batching with chunked prefill, fair to short and to long prompts.
 
-from collections.abc import Callable, Iterable
+Pages go to the oldest requests first. A step then has every running answer, and one slice of
+prefill: an image's tile, a chunk of one prompt, or as many whole prompts as fit the budget. The
+least work goes first, but once others have had a slice, the next is the oldest prompt's.
+"""
+
+from collections import deque
 from typing import NamedTuple
 
-from tgi_eagle.core.pages import PagePool
+from tgi_eagle.engine.encoder_queue import EncoderQueue
+from tgi_eagle.engine.kv_cache_manager import KVCacheManager
 from tgi_eagle.engine.limits import Limits
-from tgi_eagle.engine.prefix_cache import PrefixCache
 from tgi_eagle.engine.sequence import Sequence
-from tgi_eagle.engine.statistics import EngineStats
+from tgi_eagle.inputs.prompt import PlacedImage
 
 
 class Work(NamedTuple):
@@ -17,74 +22,102 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    def __init__(
-        self, pool: PagePool, lookahead: Callable[[int], int], statistics: EngineStats
-    ) -> None:
-        self.prefixes = PrefixCache(pool)
-        self._pool = pool
-        self._lookahead = lookahead
-        self._statistics = statistics
+    def __init__(self, kv_cache: KVCacheManager, encoder_queue: EncoderQueue) -> None:
+        self._kv_cache = kv_cache
+        self._encoder_queue = encoder_queue
+        self._overtaking_tokens = 0  # of prefill, since the oldest prompt last had any
+        self._retries: deque[set[Sequence]] = deque()
 
-    def schedule(self, sequences: Iterable[Sequence], limits: Limits) -> list[Work]:
-        """Serves the oldest first. The others wait, and may lose their cache to an older one."""
-        queue = sorted(sequences, key=lambda sequence: sequence.arrival)
-        budget = limits.max_prefill_tokens
-        work: list[Work] = []
-        for index, sequence in enumerate(queue[: limits.max_batch_size]):
-            if not sequence.decoding and budget <= 0:
-                continue
-            if limits.prefix_caching and not sequence.cached and not self._restore(sequence, work):
-                continue
-            if not self._reserve(sequence, younger=queue[index + 1 :]):
+    def schedule(self, queue: list[Sequence], limits: Limits) -> list[Work]:
+        """`queue` has the oldest first. A tile goes to the encoder queue."""
+        admitted = self._admit(queue, limits.max_batch_size)
+        ready = [sequence for sequence in admitted if not sequence.is_blocked()]
+        while self._retries:
+            half = self._retries.popleft()
+            if retried := [sequence for sequence in ready if sequence in half]:
+                ready = retried
                 break
-            tokens = 1 if sequence.decoding else _chunk(sequence, budget)
-            budget -= 0 if sequence.decoding else tokens
-            work.append(Work(sequence, tokens, 0))
-        # Trees come last, so that speculation never takes a page that a sequence needs.
-        return [item._replace(nodes=self._reserve_tree(item.sequence)) for item in work]
+        work = [Work(each, 1, self._allocate_tree(each)) for each in ready if each.is_decoding]
+        if prefilling := [sequence for sequence in ready if not sequence.is_decoding]:
+            work += self._schedule_prefill(prefilling, limits.max_prefill_tokens)
+        return work
 
-    def trim(self, sequence: Sequence) -> None:
-        """Takes back the pages that only rejected nodes needed."""
-        self._pool.shrink(sequence.context.table, len(sequence.context.tokens))
+    def retry_in_halves(self, work: list[Work]) -> None:
+        """Each of the next two steps has one half of these sequences."""
+        sequences, middle = [item.sequence for item in work], len(work) // 2
+        self._retries.extendleft([set(sequences[middle:]), set(sequences[:middle])])
 
-    def evict(self, sequence: Sequence) -> None:
-        self._pool.shrink(sequence.context.table, 0)
-        sequence.cached = sequence.published_pages = 0
+    def _admit(self, queue: list[Sequence], max_batch_size: int | None) -> list[Sequence]:
+        """Those that have pages for all their tokens."""
+        admitted: list[Sequence] = []
+        last_pages: set[bytes] = set()  # the hash of each admitted prompt's
+        for index, sequence in enumerate(queue[:max_batch_size]):
+            if not sequence.is_decoding:
+                self._kv_cache.reuse_prefix(sequence)
+                hashes = self._kv_cache.reusable_hashes(sequence)
+                if hashes and not self._kv_cache.pool.is_published(hashes[-1]):
+                    if hashes[-1] in last_pages:
+                        continue  # as with `n` choices: an older one is computing its pages
+                    last_pages.add(hashes[-1])
+            if not self._allocate_or_preempt(sequence, queue, index):
+                break
+            admitted.append(sequence)
+        return admitted
 
-    def _restore(self, sequence: Sequence, older: list[Work]) -> bool:
-        """Returns False if it had better wait: an older one is computing all its pages."""
-        self.evict(sequence)  # it may hold blank pages, from waiting for the vision tower
-        keys = self.prefixes.reusable_keys(sequence)
-        if keys and not self._pool.is_published(keys[-1]):
-            prefilling = (item.sequence for item in older if not item.sequence.decoding)
-            if any(other.page_keys[len(keys) - 1 : len(keys)] == keys[-1:] for other in prefilling):
+    def _allocate_or_preempt(self, sequence: Sequence, queue: list[Sequence], index: int) -> bool:
+        while not self._kv_cache.allocate(sequence):
+            younger = [other for other in queue[index + 1 :] if other.table.pages]
+            if not younger:
                 return False
-        self.prefixes.restore(sequence)
-        if not sequence.answer:
-            sequence.reused_prompt_tokens = sequence.cached
-            self._statistics.reused_prompt_tokens += sequence.cached
+            self._kv_cache.preempt(younger[-1])
         return True
 
-    def _reserve(self, sequence: Sequence, younger: list[Sequence]) -> bool:
-        # One more for the token that this step chooses, whose draft entry is written at once.
-        while not self._pool.grow(sequence.context.table, len(sequence.context.tokens) + 1):
-            holders = [other for other in younger if other.context.table.pages]
-            if not holders:
-                return False
-            self._statistics.preemptions += bool(holders[-1].cached)
-            self.evict(holders[-1])
-        return True
+    def _allocate_tree(self, sequence: Sequence) -> int:
+        """After admission, so that speculation never takes a page that a sequence needs."""
+        nodes = sequence.draft_nodes if sequence.remaining > 1 else 0
+        return nodes if self._kv_cache.allocate(sequence, nodes) else 0
 
-    def _reserve_tree(self, sequence: Sequence) -> int:
-        nodes = sequence.draft_nodes if sequence.decoding and sequence.remaining > 1 else 0
-        slots = len(sequence.context.tokens) + 1 + self._lookahead(nodes)
-        return nodes if self._pool.grow(sequence.context.table, slots) else 0
+    def _schedule_prefill(self, prefilling: list[Sequence], budget: int) -> list[Work]:
+        left = {sequence: _work_left(sequence, budget) for sequence in prefilling}
+        oldest, order = prefilling[0], sorted(prefilling, key=left.__getitem__)
+        # A prompt that one step can finish may pass even when it is the oldest's turn, or it
+        # would wait for two slices. A flood of them may not.
+        patience = 2 * budget if left[order[0]] <= budget else budget
+        if self._overtaking_tokens >= patience:
+            order.remove(oldest)
+            order.insert(0, oldest)
+
+        first, tokens = order[0], _chunk(order[0], budget)
+        # One token further, since the draft reads one ahead.
+        if images := _unencoded_images(first, stop=first.num_computed_tokens + tokens + 1):
+            self._encoder_queue.submit(first, images[0])
+            work, served, spent = [], [first], budget
+        else:
+            work, spent = [Work(first, tokens, 0)], tokens
+            for sequence in order[1:]:
+                if spent + left[sequence] <= budget:
+                    work.append(Work(sequence, sequence.num_uncomputed_tokens, 0))
+                    spent += left[sequence]
+            served = [item.sequence for item in work]
+        self._overtaking_tokens = 0 if oldest in served else self._overtaking_tokens + spent
+        return work
+
+
+def _work_left(sequence: Sequence, budget: int) -> int:
+    """In tokens. A tile takes a whole slice."""
+    images = _unencoded_images(sequence, stop=len(sequence.tokens))
+    return sequence.num_uncomputed_tokens + budget * sum(len(each.image.tiles) for each in images)
+
+
+def _unencoded_images(sequence: Sequence, stop: int) -> list[PlacedImage]:
+    images = sequence.prompt.images_between(sequence.num_computed_tokens, stop)
+    return [placed for placed in images if placed.image.tiles]
 
 
 def _chunk(sequence: Sequence, budget: int) -> int:
-    """Up to `budget` uncached tokens, or more to reach the end of a bidirectional image."""
-    end = sequence.cached + min(sequence.uncached, budget)
-    for span in sequence.context.prompt.bidirectional:
+    """Up to `budget` uncomputed tokens, or more to reach the end of a bidirectional image."""
+    end = sequence.num_computed_tokens + min(sequence.num_uncomputed_tokens, budget)
+    for span in sequence.prompt.bidirectional:
         if span.start < end < span.stop:
             end = span.stop
-    return end - sequence.cached
+    return end - sequence.num_computed_tokens

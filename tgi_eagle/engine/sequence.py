@@ -2,68 +2,82 @@
 
 import math
 from collections.abc import Iterable
-from itertools import count
 
 from torch import Tensor
 
-from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.engine.detokenizer import IncrementalDetokenizer, Vocabulary
-from tgi_eagle.engine.request import FinishReason, Request, SpeculationStats, Token
-from tgi_eagle.engine.sampling import Choice, MinTokens, Sampler
+from tgi_eagle.engine.request import (
+    Completion,
+    FinishReason,
+    Request,
+    SpeculationStats,
+    StepOutput,
+    Token,
+)
+from tgi_eagle.engine.sampling import MinTokens, Outcomes, Sampler
+from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.drafter import Noise, SequenceData
 
-_arrivals = count()
 
-
-class Sequence:
+class Sequence(SequenceData):
     def __init__(
         self,
+        request_id: int,
         request: Request,
         draft_nodes: int,
-        backend: Backend,
+        target: Target,
         vocabulary: Vocabulary,
-        eos_token_ids: frozenset[int],
     ) -> None:
-        prompt, sampling = request.prompt, request.sampling
+        prompt, sampling, backend = request.prompt, request.sampling, target.backend
+        noise = Noise(sampling.seed, sampling.temperature) if sampling.samples else None
+        super().__init__(prompt, list(prompt.tokens), PageTable(backend.page_size), noise)
+        self.id = request_id
         self.request = request
         self.draft_nodes = draft_nodes
-        self.arrival = next(_arrivals)
-        noise = Noise(sampling.seed, sampling.temperature) if sampling.samples else None
-        self.context = SequenceData(
-            prompt, list(prompt.tokens), PageTable(backend.page_size), noise
-        )
-        self.cached = 0  # leading tokens whose keys and values the target holds
-        self.page_keys: list[bytes] = []  # for the prefix cache
-        self.published_pages = 0
+        # The KV cache manager writes these.
+        self.num_computed_tokens = 0  # leading tokens whose keys and values the target holds
+        self.num_published_pages = 0
+        self.page_hashes: list[bytes] = []
         self.reused_prompt_tokens = 0
-        self.prompt_logprobs: list[Choice] = []  # from the second token on, if asked for
+
+        self.scored_prompt: list[Token] = []  # so far, if it is asked for
         self.answer: list[Token] = []
+        self.logits: list[Tensor] = []  # if they are asked for
         self.text = ""  # of the answer, without special tokens
         self.stats = SpeculationStats()
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
-        self._vocabulary = vocabulary
-        self._eos_token_ids = frozenset() if request.ignore_eos else eos_token_ids
+        self.awaits_grammar = False  # its mask came too late for the last step
         self.sampler = Sampler(
             sampling,
             prompt.tokens,
-            request.top_n_tokens,
-            request.grammar,
-            backend.logits_ops,
-            MinTokens(request.min_tokens, eos_token_ids | request.stop_token_ids),
+            top_n=request.top_n_tokens,
+            grammar=request.grammar,
+            logits_ops=backend.logits_ops,
+            min_tokens=MinTokens(request.min_tokens, target.eos_token_ids | request.stop_token_ids),
         )
-        self._stream = IncrementalDetokenizer(vocabulary, prompt.tokens)
+        self._vocabulary = vocabulary
+        self._eos_token_ids = frozenset() if request.ignore_eos else target.eos_token_ids
+        self._detokenizer = IncrementalDetokenizer(vocabulary, prompt.tokens)
+        self._num_output_tokens = 0  # that `take_output` has given
+        if request.prompt_logprobs:
+            self.scored_prompt.append(self._standalone_token(prompt.tokens[0], math.nan))
 
     @property
-    def uncached(self) -> int:
-        return len(self.context.tokens) - self.cached
+    def num_uncomputed_tokens(self) -> int:
+        return len(self.tokens) - self.num_computed_tokens
 
     @property
-    def decoding(self) -> bool:
+    def is_decoding(self) -> bool:
         """Whether all that the target has yet to run is the token that it chose last."""
-        return bool(self.answer) and self.uncached == 1
+        return bool(self.answer) and len(self.tokens) == self.num_computed_tokens + 1
+
+    @property
+    def next_page_is_shared(self) -> bool:
+        """Whether its first uncomputed token lies in a page of the prefix cache."""
+        return self.num_computed_tokens < self.num_published_pages * self.table.page_size
 
     @property
     def remaining(self) -> int:
@@ -72,39 +86,67 @@ class Sequence:
     @property
     def unscored_prompt(self) -> range:
         """The positions whose logits are still needed, to score the prompt's next token."""
-        wanted = len(self.request.prompt.tokens) - 1 if self.request.prompt_logprobs else 0
-        return range(len(self.prompt_logprobs), wanted)
+        if not self.scored_prompt:
+            return range(0)
+        return range(len(self.scored_prompt) - 1, len(self.prompt.tokens) - 1)
 
-    def scored_prompt(self) -> list[Token]:
-        first = Choice(self.request.prompt.tokens[0], math.nan, [])
-        return [self._alone(*choice) for choice in (first, *self.prompt_logprobs)]
+    def is_blocked(self) -> bool:
+        """Whether a step would be wasted on it, since its grammar's mask is still not there."""
+        grammar = self.sampler.grammar
+        return self.awaits_grammar and grammar is not None and not grammar.has_mask()
 
     def score_prompt_token(self, logits: Tensor) -> None:
         """`[vocab_size]`, at the first of the unscored positions."""
-        token = self.request.prompt.tokens[len(self.prompt_logprobs) + 1]
+        token = self.prompt.tokens[len(self.scored_prompt)]
         logprobs = logits.log_softmax(0)
         top = logprobs.topk(min(self.request.prompt_top_n_tokens, len(logprobs)))
         likeliest = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-        self.prompt_logprobs.append(Choice(token, float(logprobs[token]), likeliest))
+        self.scored_prompt.append(self._standalone_token(token, float(logprobs[token]), likeliest))
 
     def fail(self, message: str) -> None:
         self.finish_reason, self.error = FinishReason.ERROR, message
 
-    def emit(self, logits: Tensor | Choice) -> int | None:
-        """Chooses the next token from `[vocab_size]`. Returns it, or None if the answer ends."""
+    def take_output(self) -> StepOutput | None:
+        """What is new since the last call. The tokens of a step that failed are not given."""
+        first = self._num_output_tokens
+        if first == len(self.answer) and self.finish_reason is None:
+            return None
+        end = self._num_output_tokens = first if self.error else len(self.answer)
+        completion = None
+        if self.finish_reason is not None:
+            completion = Completion(
+                tokens=self.answer[:end],
+                text=self.text,
+                finish_reason=self.finish_reason,
+                error=self.error,
+                stats=self.stats,
+                reused_prompt_tokens=self.reused_prompt_tokens,
+                logits=self.logits,
+            )
+        scored_prompt = [] if first else self.scored_prompt
+        return StepOutput(self.id, self.answer[first:end], completion, scored_prompt)
+
+    def emit(self, outcomes: Outcomes, node: int) -> int | None:
+        """Chooses the token after a node of its tree. None if the answer ends, or has to wait."""
+        grammar, logits = self.sampler.grammar, outcomes[node]
+        self.awaits_grammar = grammar is not None and not grammar.wait_briefly()
+        if self.awaits_grammar:
+            return None
+        if self.request.output_logits and isinstance(logits, Tensor):
+            self.logits.append(logits.clone())
         try:
             token, logprob, top = self.sampler.choose(logits)
         except RequestError as error:
             self.fail(str(error))
             return None
-        self.context.tokens.append(token)
+        self.tokens.append(token)
 
         special = self._is_left_out_of_text(token)
-        text = self._vocabulary.decode([token]) if special else self._stream.push(token)
+        text = self._vocabulary.decode([token]) if special else self._detokenizer.push(token)
         self.finish_reason = self._reason_to_stop(token, text, special)
-        rest = self._stream.flush() if self.finish_reason else ""
+        rest = self._detokenizer.flush() if self.finish_reason else ""
         self.text += rest if special else text + rest
-        alternatives = tuple(self._alone(*candidate) for candidate in top)
+        alternatives = tuple(self._standalone_token(*candidate) for candidate in top)
         self.answer.append(
             Token(token, logprob, text if special else text + rest, special, alternatives)
         )
@@ -120,13 +162,19 @@ class Sequence:
         request = self.request
         if token in self._eos_token_ids or token in request.stop_token_ids:
             return FinishReason.EOS_TOKEN
-        for stop in request.stop_sequences if len(self.answer) >= request.min_tokens else ():
+        stop_sequences = request.stop_sequences if len(self.answer) >= request.min_tokens else ()
+        for stop in stop_sequences:
             # A stop sequence may begin in earlier tokens, and end in the middle of this one.
             recent = self.text[max(0, len(self.text) + 1 - len(stop)) :] + text
-            if stop == text if special else stop in recent:
+            is_match = stop == text if special else stop in recent
+            if is_match:
                 return FinishReason.STOP_SEQUENCE
         return FinishReason.LENGTH if self.remaining == 1 else None
 
-    def _alone(self, token: int, logprob: float, top: Iterable[tuple[int, float]] = ()) -> Token:
+    def _standalone_token(
+        self, token: int, logprob: float, top: Iterable[tuple[int, float]] = ()
+    ) -> Token:
         text, special = self._vocabulary.decode([token]), token in self._vocabulary.special_ids
-        return Token(token, logprob, text, special, tuple(self._alone(*each) for each in top))
+        return Token(
+            token, logprob, text, special, tuple(self._standalone_token(*each) for each in top)
+        )

@@ -6,6 +6,7 @@ import torch
 
 from tgi_eagle.core.pages import PagePool, PageTable
 from tgi_eagle.core.step import StepBuilder
+from tgi_eagle.engine.encoder_queue import encode_images
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.layers.decoder import DecoderOutput
 from tgi_eagle.loading.target import Target
@@ -33,6 +34,7 @@ def hidden_states(
     step = builder.build(target.backend.upload)
     embeddings = target.decoder.embed(step.tokens)
     for text, rows in zip(texts, embeddings.split(lengths), strict=True):
+        encode_images(target, text)
         text.overlay_images(rows, 0)
     with target.backend.stepping():
         output = target.decoder(

@@ -12,6 +12,7 @@ from PIL import Image
 from tgi_eagle.core.errors import RequestError, SetupError
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.step import StepBuilder
+from tgi_eagle.engine.encoder_queue import encode_images
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.request import Request, SamplingParams
 from tgi_eagle.inputs.prompt import Prompt, linear_layout
@@ -33,51 +34,39 @@ def fill_memory(engine: Engine, prefill_tokens: int) -> None:
     """Gives the cache all that the largest step, the draft and the vision tower leave free."""
     target, context = engine.target, engine.target.spec.max_positions
     limits = replace(engine.limits, max_prefill_tokens=prefill_tokens, max_total_tokens=context)
-    engine.resize(replace(limits, cache_tokens=2 * prefill_tokens + 1024))
+    engine.configure(replace(limits, cache_tokens=2 * prefill_tokens + 1024))
     target.decoder.memory()  # so that the scratch is counted from here
     _run_largest_step(engine, min(prefill_tokens, context - 4))
     _, scratch = target.decoder.memory()
-    engine.resize(replace(limits, cache_tokens=1))
+    engine.configure(replace(limits, cache_tokens=1))
     free, _ = target.decoder.memory()
-    images = (
-        target.input_processor.image_cache.capacity_bytes
-        if target.input_processor.takes_images
-        else 0
-    )
+    images = target.input_processor.image_cache.capacity_bytes if target.vision else 0
     # A prompt's last chunk copies a layer's keys and values for the whole context, maybe twice.
-    gathered = (
-        2
-        * context
-        * 2
-        * target.spec.kv_heads
-        * target.spec.head_dim
-        * target.backend.dtype.itemsize
-    )
-    tokens = (
-        int(free - _SCRATCH_MARGIN * scratch - gathered - images - _GRAPH_BYTES)
-        // engine.slot_bytes
-    )
-    if tokens < 2 * engine.pool.page_size:
+    slot_elements = 2 * target.spec.kv_heads * target.spec.head_dim
+    gathered = 2 * context * slot_elements * target.backend.dtype.itemsize
+    reserved = _SCRATCH_MARGIN * scratch + gathered + images + _GRAPH_BYTES
+    tokens = int(free - reserved) // engine.kv_cache.slot_bytes
+    if tokens < 2 * engine.kv_cache.page_size:
         raise SetupError(
             f"the model leaves {max(free, 0) / 1e9:.1f} GB, too little for a cache and a step; "
             "lower --max-batch-prefill-tokens, or raise --cuda-memory-fraction or --num-shard"
         )
-    engine.resize(replace(limits, cache_tokens=tokens, max_total_tokens=min(context, tokens)))
+    engine.configure(replace(limits, cache_tokens=tokens, max_total_tokens=min(context, tokens)))
 
 
 def _run_largest_step(engine: Engine, prompt_tokens: int) -> None:
     target, sampling = engine.target, SamplingParams(top_p=0.9, typical_p=0.9)
-    sequence = engine.admit(Request(Prompt([0] * prompt_tokens), 4, sampling, ignore_eos=True))
-    engine.finish([sequence])
-    if sequence.error:
-        raise SetupError(f"warm-up failed: {sequence.error}; lower --max-batch-prefill-tokens")
+    request = Request(Prompt([0] * prompt_tokens), 4, sampling, ignore_eos=True)
+    (completion,) = engine.generate([request])
+    if completion.error:
+        raise SetupError(f"warm-up failed: {completion.error}; lower --max-batch-prefill-tokens")
     with torch.inference_mode():
         engine.head.logits(target.decoder.embed(target.backend.indices([0] * _PROBE_LOGITS)))
     if target.input_processor.takes_images:
         Image.new("RGB", (_PROBE_EDGE, _PROBE_EDGE)).save(file := io.BytesIO(), "PNG")
         with suppress(RequestError, torch.OutOfMemoryError):
-            target.input_processor.prepare_image(file.getvalue(), "a blank image").features()
-    engine.forget_prompts()
+            encode_images(target, target.input_processor.encode([file.getvalue()], False))
+    engine.reset_caches()
     engine.statistics.reset()
 
 

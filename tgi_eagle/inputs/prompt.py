@@ -2,7 +2,6 @@
 
 import secrets
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -10,49 +9,27 @@ from torch import Tensor
 
 from tgi_eagle.core.step import RotaryLayout, RotaryPosition
 
+_TOKEN_BYTES = 36  # a Python integer, and the pointer to it
+
 
 def linear_layout(position: int) -> RotaryPosition:
     return position, position, position
 
 
+@dataclass(eq=False)
 class ImageItem:
     """A preprocessed image. Several prompts may share one, and then it is encoded once."""
 
-    def __init__(
-        self,
-        text: str,
-        pixels: Iterable[Tensor],  # the vision tower's inputs, one for each call
-        encode: Callable[[Tensor], Tensor],
-        grid: tuple[int, int] | None = None,
-    ) -> None:
-        self.text = text  # the placeholders and markers that stand for it in the prompt
-        self.grid = grid  # height and width in placeholders, for families with M-RoPE
-        self.digest = secrets.token_bytes(32)  # of its file, if known; otherwise like no other
-        self._pixels = list(pixels)
-        self._encode = encode
-        self._features: Tensor | None = None
-
-    @property
-    def encoded(self) -> bool:
-        return not self._pixels
+    text: str  # the placeholders and markers that stand for it in the prompt
+    tiles: list[Tensor]  # the vision tower's inputs that are still to be encoded, one for each call
+    grid: tuple[int, int] | None = None  # height and width in placeholders, for M-RoPE
+    features: Tensor | None = None  # [placeholders, hidden_size], once no tile is left
+    # Of its file, if that is known; otherwise like no other.
+    digest: bytes = field(default_factory=lambda: secrets.token_bytes(32))
 
     @property
     def size_bytes(self) -> int:
-        return sum(part.nbytes for part in [*self._pixels, self._features] if part is not None)
-
-    @torch.inference_mode()
-    def encode_more(self) -> None:
-        """Calls the vision tower once."""
-        more = self._encode(self._pixels[0])
-        self._features = more if self._features is None else torch.cat([self._features, more])
-        del self._pixels[0]
-
-    def features(self) -> Tensor:
-        """The embeddings of its placeholders, `[placeholders, hidden_size]`."""
-        while not self.encoded:
-            self.encode_more()
-        assert self._features is not None
-        return self._features
+        return sum(part.nbytes for part in [*self.tiles, self.features] if part is not None)
 
 
 @dataclass(frozen=True)
@@ -72,6 +49,12 @@ class Prompt:
     rotary: RotaryLayout = linear_layout  # defined beyond the prompt too
     bidirectional: list[range] = field(default_factory=list)
 
+    @property
+    def size_bytes(self) -> int:
+        """Roughly."""
+        images = sum(placed.image.size_bytes for placed in self.images)
+        return images + _TOKEN_BYTES * len(self.tokens)
+
     def images_between(self, start: int, stop: int) -> list[PlacedImage]:
         return [placed for placed in self.images if placed.positions[placed.between(start, stop)]]
 
@@ -79,8 +62,9 @@ class Prompt:
         """Puts image features over the placeholders in the embeddings of a run from `start`."""
         stop = start + len(embeddings)
         for placed in self.images_between(start, stop):
-            part = placed.between(start, stop)
-            embeddings[torch.tensor(placed.positions[part]) - start] = placed.image.features()[part]
+            features, part = placed.image.features, placed.between(start, stop)
+            assert features is not None and not placed.image.tiles
+            embeddings[torch.tensor(placed.positions[part]) - start] = features[part]
 
     def blank_images(self, states: Tensor, start: int) -> None:
         """Zeroes the placeholders' rows in a run of states from `start`."""

@@ -1,9 +1,5 @@
 """Tokenizes a prompt's text, with bounds on what a very long one can cost."""
 
-import hashlib
-import threading
-from array import array
-from collections import OrderedDict
 from typing import Any
 
 import numpy as np
@@ -18,7 +14,7 @@ MAX_CHARACTERS = 2_000_000
 _LONG_CHARACTERS = 65_536
 _SLICE_CHARACTERS = 16_384
 _TOKENS_PER_CUT = 64  # far more than cutting a text in two adds to its tokens
-_REMEMBERED_TEXTS = 128  # as many as the router's queue holds by default
+
 
 # The tokenizer frees the GIL, but needs up to 700 bytes for each character.
 _characters_in_flight = WeightedSemaphore(MAX_CHARACTERS, exempt=_LONG_CHARACTERS)
@@ -30,9 +26,6 @@ class TextEncoder:
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        # A request is read twice: when it is checked, and again while running answers wait.
-        self._long_texts: OrderedDict[bytes, array[int]] = OrderedDict()  # the newest last
-        self._lock = threading.Lock()
 
     def encode(
         self,
@@ -42,20 +35,11 @@ class TextEncoder:
         max_tokens: int | None,
     ) -> list[int]:
         characters = sum(map(len, pieces))
-        if characters <= _LONG_CHARACTERS:
-            return self._encode(pieces, add_special_tokens, truncate)
-
-        key = hashlib.sha256(repr((pieces, add_special_tokens, truncate)).encode()).digest()
-        with self._lock:
-            if key in self._long_texts:
-                return self._long_texts[key].tolist()
-        if max_tokens is not None and (truncate is None or truncate > max_tokens):
+        is_truncated = truncate is not None and max_tokens is not None and truncate <= max_tokens
+        if characters > _LONG_CHARACTERS and max_tokens is not None and not is_truncated:
             self._refuse_if_far_too_long("".join(pieces), max_tokens)
         with _characters_in_flight.hold(characters):
-            tokens = self._encode(pieces, add_special_tokens, truncate)
-        if max_tokens is not None and len(tokens) <= max_tokens:
-            self._remember(key, tokens)
-        return tokens
+            return self._encode(pieces, add_special_tokens, truncate)
 
     def _encode(
         self, pieces: list[str], add_special_tokens: bool, truncate: int | None
@@ -91,12 +75,6 @@ class TextEncoder:
                     f"at least {at_least} prompt tokens exceed the limit of {max_tokens} "
                     "(--max-input-tokens)"
                 )
-
-    def _remember(self, key: bytes, tokens: list[int]) -> None:
-        with self._lock:
-            self._long_texts[key] = array("i", tokens)
-            if len(self._long_texts) > _REMEMBERED_TEXTS:
-                self._long_texts.popitem(last=False)
 
 
 def token_spans(

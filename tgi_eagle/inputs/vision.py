@@ -21,7 +21,7 @@ class ImageProcessor(ABC):
 
     @abstractmethod
     def prepare(self, picture: Image.Image) -> ImageItem:
-        """Runs the processor's other steps. The tower runs when the features are first needed."""
+        """Runs the processor's other steps."""
 
     def rotary_layout(self, images: list[PlacedImage]) -> RotaryLayout:
         return linear_layout

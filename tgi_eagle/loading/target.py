@@ -22,7 +22,7 @@ from tgi_eagle.loading.checkpoint import Checkpoint
 from tgi_eagle.loading.generation_config import read_eos_token_ids, read_generation_config
 from tgi_eagle.loading.stored import StoredModel, open_model
 from tgi_eagle.loading.template_file import check_chat_template, read_chat_template
-from tgi_eagle.shims.base import VisionLoader
+from tgi_eagle.shims.base import Vision, VisionLoader
 
 _DTYPES = {
     None: None,
@@ -36,6 +36,7 @@ _DTYPES = {
 class Target(StoredModel):
     decoder: Decoder
     input_processor: InputProcessor
+    vision: Vision | None
     tokenizer: Any
     eos_token_ids: frozenset[int]
     generation_config: dict[str, Any]  # what generation_config.json holds, if there is one
@@ -113,6 +114,7 @@ def load_target(
         **vars(model),
         decoder=Decoder(stack, model.weights),
         input_processor=input_processor,
+        vision=vision,
         tokenizer=tokenizer,
         eos_token_ids=read_eos_token_ids(checkpoint, config, tokenizer),
         generation_config=read_generation_config(checkpoint),

@@ -16,6 +16,7 @@ from tgi_eagle.inputs.processor import MAX_IMAGES
 from tgi_eagle.inputs.text_encoder import token_spans
 from tgi_eagle.shard.batches import Batches
 from tgi_eagle.shard.metrics import engine_registry
+from tgi_eagle.shard.preparation import Preparer
 from tgi_eagle.shard.reader import RequestReader
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
@@ -23,10 +24,13 @@ from tgi_eagle.wire.transport import REVISION
 
 
 class EagleService:
-    def __init__(self, engine: Engine, reader: RequestReader, batches: Batches) -> None:
+    def __init__(
+        self, engine: Engine, reader: RequestReader, batches: Batches, preparer: Preparer
+    ) -> None:
         self._engine = engine
         self._reader = reader
         self._batches = batches
+        self._preparer = preparer
         self._vocabulary = Vocabulary(engine.target.tokenizer)
         self._checks: set[grpc.ServicerContext] = set()
         self._registry = engine_registry(engine)
@@ -43,14 +47,19 @@ class EagleService:
             if request.messages:
                 message.input_chunks.CopyFrom(reader.render_chat(request))
                 message.add_special_tokens = False
-            checked = reader.read(message, request.options)
+            prompt = reader.read_prompt(message, request.options)
+            checked = reader.read(message, request.options, prompt)
             reader.check_lengths(checked)
             self._engine.limits.check(checked)
         if fill:
-            stopping.max_new_tokens = reader.max_total_tokens - len(checked.prompt.tokens)
-        response = eagle.CheckResponse(request=message, prompt_tokens=len(checked.prompt.tokens))
+            stopping.max_new_tokens = reader.max_total_tokens - len(prompt.tokens)
+        response = eagle.CheckResponse(
+            request=message,
+            prompt_tokens=len(prompt.tokens),
+            prepared_id=self._preparer.hold(prompt),
+        )
         if request.options.prompt_token_ids:
-            response.prompt_text = self._vocabulary.decode(checked.prompt.tokens)
+            response.prompt_text = self._vocabulary.decode(prompt.tokens)
         return response
 
     def Tokenize(
@@ -58,7 +67,7 @@ class EagleService:
     ) -> eagle.TokenizeResponse:
         text = "".join(chunk.text for chunk in request.input_chunks.chunks) or request.inputs
         with self._checking(context):
-            ids = self._reader.prompt(request).tokens
+            ids = self._reader.encode_input(request).tokens
             spans = token_spans(
                 self._engine.target.tokenizer, text, request.add_special_tokens, ids
             )
@@ -89,8 +98,8 @@ class EagleService:
             draft_failures=engine.head.failures,
             max_batch_size=engine.limits.max_batch_size or 0,
             requests=self._batches.requests,
-            cache_tokens=engine.pool.capacity,
-            free_cache_tokens=engine.pool.free_slots,
+            cache_tokens=engine.kv_cache.pool.capacity,
+            free_cache_tokens=engine.kv_cache.pool.free_slots,
             peak_memory_bytes=peak_memory_bytes(),
             revision=REVISION,
             draft=engine.draft_name,

@@ -3,19 +3,20 @@
 import logging
 import math
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
-from tgi_eagle.core.errors import RankLostError, RequestError, SetupError, one_line
+from tgi_eagle.core.errors import RankLostError, SetupError, one_line
 from tgi_eagle.engine.engine import Engine
-from tgi_eagle.engine.request import Request
 from tgi_eagle.engine.warm_up import fill_memory
-from tgi_eagle.shard.batches import BatchError, Batches
+from tgi_eagle.shard.batches import BatchError, Batches, Collected
+from tgi_eagle.shard.engine_loop import ROUTER_TURN_SECONDS, EngineLoop, OutputStream, StepError
+from tgi_eagle.shard.preparation import Arrival, Preparer
 from tgi_eagle.shard.reader import RequestReader
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
@@ -25,38 +26,32 @@ logger = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 5
 
-Result = TypeVar("Result")
-
 
 class GenerateService:
-    """Calls arrive on many threads. All that touches the cache runs on one, in order."""
+    """Calls arrive on many threads."""
 
     def __init__(
         self, engine: Engine, reader: RequestReader, url: str, max_step_seconds: int
     ) -> None:
-        self.batches = Batches(engine)
+        self.loop = EngineLoop(engine)
+        self.batches = Batches(engine, self.loop)
+        self.preparer = Preparer(engine, reader, self.loop)
         self._engine = engine
         self._reader = reader
         self._url = url
         self._max_step_seconds = max_step_seconds
         self._default_prefill_tokens = engine.limits.max_prefill_tokens
-        self._engine_thread = ThreadPoolExecutor(1, "engine")
-        self._busy_since = math.inf
-        self.breakdown = Future[RankLostError]()  # once it has a result, the shard must end
 
     def close(self) -> None:
-        if not self.breakdown.done():
-            with suppress(RankLostError, TimeoutError):
-                self._engine_thread.submit(self._engine.target.decoder.shutdown).result(
-                    _CLOSE_SECONDS
-                )
+        self.loop.submit(self._engine.target.decoder.shutdown)
+        self.loop.close(_CLOSE_SECONDS)
 
     def Health(self, request: v3.HealthRequest, context: grpc.ServicerContext) -> v3.HealthResponse:
-        if time.monotonic() - self._busy_since > self._max_step_seconds:
+        if time.monotonic() - self.loop.busy_since > self._max_step_seconds:
             context.abort(grpc.StatusCode.UNAVAILABLE, "a step is stuck")
         decoder = self._engine.target.decoder
-        if decoder.group.size > 1 and self._busy_since == math.inf:
-            self._submit(decoder.ping)  # or an idle shard would never miss a rank
+        if decoder.group.size > 1 and self.loop.busy_since == math.inf:
+            self.loop.submit(decoder.ping)  # or an idle shard would never miss a rank
         return v3.HealthResponse()
 
     def Info(self, request: v3.InfoRequest, context: grpc.ServicerContext) -> v3.InfoResponse:
@@ -68,7 +63,7 @@ class GenerateService:
             support_chunking=True,
             use_prefix_caching=False,  # the router's keys ignore images
             attention_impl="paged",
-            block_size=self._engine.pool.page_size,
+            block_size=self._engine.kv_cache.page_size,
         )
 
     def ServiceDiscovery(
@@ -81,20 +76,23 @@ class GenerateService:
         self, request: v3.ClearCacheRequest, context: grpc.ServicerContext
     ) -> v3.ClearCacheResponse:
         batch_ids = [request.id] if request.HasField("id") else None
-        self._in_turn(context, lambda: self.batches.clear(batch_ids))
+        with self._as_status(context):
+            self.batches.clear(batch_ids)
         return v3.ClearCacheResponse()
 
     def FilterBatch(
         self, request: v3.FilterBatchRequest, context: grpc.ServicerContext
     ) -> v3.FilterBatchResponse:
-        batch_id, kept = request.batch_id, request.request_ids
-        batch = self._in_turn(context, lambda: self.batches.keep(batch_id, kept))
+        with self._as_status(context):
+            batch = self.batches.keep(request.batch_id, request.request_ids)
         return v3.FilterBatchResponse(batch=batch)
 
     def Warmup(self, request: v3.WarmupRequest, context: grpc.ServicerContext) -> v3.WarmupResponse:
         """The router's batch is not run: it has too small a picture to measure memory with."""
         budget = request.max_prefill_tokens or self._default_prefill_tokens
-        self._in_turn(context, lambda: self._start_over(budget))
+        with self._as_status(context):
+            self.batches.clear()
+            self.loop.submit(lambda: self._set_prefill_tokens(budget)).result()
         widest = self._engine.limits
         total = request.max_total_tokens or widest.max_total_tokens
         prompt = request.max_input_tokens or total - 1
@@ -112,7 +110,7 @@ class GenerateService:
         # TGI's router rounds to pages, adds the draft nodes and keeps a page back. With less than
         # this, it would leave a request of the greatest length in its queue for ever.
         # It also refuses to start with a prefill budget above the capacity.
-        admission = total + widest.speculate + 2 * self._engine.pool.page_size
+        admission = total + widest.speculate + 2 * self._engine.kv_cache.page_size
         return v3.WarmupResponse(
             max_supported_total_tokens=max(
                 widest.cache_tokens, admission, request.max_prefill_tokens
@@ -126,97 +124,65 @@ class GenerateService:
     ) -> v3.PrefillResponse:
         started = time.perf_counter_ns()
         options = eagle.BatchOptions.FromString(_options_metadata(context) or b"").by_request
-        arrivals = {
-            message.id: self._read(message, options[message.id])
-            for message in request.batch.requests
-        }
+        arrivals = [Arrival(m, options[m.id], OutputStream()) for m in request.batch.requests]
+        streams = {arrival.message.id: arrival.stream for arrival in arrivals}
         running = [request.cached_batch.id] if request.HasField("cached_batch") else []
-        if len(arrivals) < len(request.batch.requests):
-            self._in_turn(context, lambda: self.batches.clear(running))
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "two new requests have the same id")
-        return v3.PrefillResponse(
-            **self._step(context, started, request.batch.id, running, arrivals)
-        )
+        with self._as_status(context, request.batch.id, *running):
+            if len(streams) < len(arrivals):
+                raise BatchError("two new requests have the same id")
+            self.batches.merge(request.batch.id, running, streams)
+            concat_ns = time.perf_counter_ns() - started if running else None
+            steps_before = self.loop.steps_begun
+            # What takes longer joins later, and the running answers do not wait for it.
+            wait(self.preparer.start(arrivals), ROUTER_TURN_SECONDS)
+            collected = self.batches.collect(request.batch.id, after_step=steps_before)
+        return v3.PrefillResponse(**_response(context, collected, started), concat_ns=concat_ns)
 
     def Decode(self, request: v3.DecodeRequest, context: grpc.ServicerContext) -> v3.DecodeResponse:
         started = time.perf_counter_ns()
         running = [batch.id for batch in request.batches]
-        if not running:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "Decode needs at least one batch")
         burst = eagle.BatchOptions.FromString(_options_metadata(context) or b"").burst_seconds
-        return v3.DecodeResponse(**self._step(context, started, running[0], running, {}, burst))
+        with self._as_status(context, *running):
+            if not running:
+                raise BatchError("Decode needs at least one batch")
+            self.batches.merge(running[0], running, {})
+            concat_ns = time.perf_counter_ns() - started if len(running) > 1 else None
+            collected = self.batches.collect(running[0], burst_seconds=burst)
+        return v3.DecodeResponse(**_response(context, collected, started), concat_ns=concat_ns)
 
-    def _start_over(self, prefill_tokens: int) -> None:
+    def _set_prefill_tokens(self, prefill_tokens: int) -> None:
         engine = self._engine
-        self.batches.clear()
         if engine.limits.fills_memory and prefill_tokens != engine.limits.max_prefill_tokens:
             fill_memory(engine, prefill_tokens)
-        engine.limits = replace(engine.limits, max_prefill_tokens=prefill_tokens)
+        engine.configure(replace(engine.limits, max_prefill_tokens=prefill_tokens))
 
-    def _read(self, message: v3.Request, options: eagle.Options) -> Request | RequestError:
+    @contextmanager
+    def _as_status(self, context: grpc.ServicerContext, *batch_ids: int) -> Iterator[None]:
+        """If a call fails, the router gives up on every request in it, and so do we."""
         try:
-            request = self._reader.read(message, options)
-        except RequestError as error:
-            return RequestError(str(error))  # its traceback would keep the whole batch alive
-        except Exception as error:
-            logger.exception("Request %d could not be read", message.id)
-            return RequestError(f"the request could not be read: {one_line(error)}")
-        # TGI's router may have counted an image short, and promised more room than there is.
-        room = self._engine.limits.max_total_tokens - len(request.prompt.tokens)
-        return (
-            replace(request, max_new_tokens=room) if 0 < room < request.max_new_tokens else request
-        )
-
-    def _step(
-        self,
-        context: grpc.ServicerContext,
-        started: int,
-        batch_id: int,
-        running: list[int],
-        arrivals: dict[int, Request | RequestError],
-        burst_seconds: float = 0,
-    ) -> dict[str, Any]:
-        """The fields that PrefillResponse and DecodeResponse share."""
-        result = self._in_turn(
-            context, lambda: self.batches.step(batch_id, running, arrivals, burst_seconds)
-        )
-        if result.reports.by_request and _options_metadata(context) is not None:
-            context.set_trailing_metadata(((REPORTS_KEY, result.reports.SerializeToString()),))
-        total_ns = time.perf_counter_ns() - started
-        return {
-            "generations": result.generations,
-            "batch": result.batch,
-            "forward_ns": result.forward_ns,
-            "decode_ns": total_ns - result.forward_ns,
-            "concat_ns": result.merge_ns if len(running) + bool(arrivals) > 1 else None,
-            "total_ns": total_ns,
-        }
-
-    def _submit(self, work: Callable[[], Result]) -> Future[Result]:
-        def watched() -> Result:
-            if self.breakdown.done():
-                raise self.breakdown.result()
-            self._busy_since = time.monotonic()
-            try:
-                return work()
-            except RankLostError as error:
-                self.breakdown.set_result(error)
-                raise
-            finally:
-                self._busy_since = math.inf
-
-        return self._engine_thread.submit(watched)
-
-    def _in_turn(self, context: grpc.ServicerContext, work: Callable[[], Result]) -> Result:
-        try:
-            return self._submit(work).result()
-        except (BatchError, SetupError) as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            yield
         except RankLostError as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         except Exception as error:
-            logger.exception("A step failed")
+            self.batches.clear(list(batch_ids))
+            if isinstance(error, BatchError | SetupError):
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            if not isinstance(error, StepError):  # which is in the log already
+                logger.exception("A call failed")
             context.abort(grpc.StatusCode.INTERNAL, one_line(error))
+
+
+def _response(context: grpc.ServicerContext, collected: Collected, started: int) -> dict[str, Any]:
+    """The fields that PrefillResponse and DecodeResponse share. The reports go in the trailer."""
+    if collected.reports.by_request and _options_metadata(context) is not None:
+        context.set_trailing_metadata(((REPORTS_KEY, collected.reports.SerializeToString()),))
+    return {
+        "generations": collected.generations,
+        "batch": collected.batch,
+        "forward_ns": collected.forward_ns,
+        "decode_ns": collected.decode_ns,
+        "total_ns": time.perf_counter_ns() - started,
+    }
 
 
 def _options_metadata(context: grpc.ServicerContext) -> bytes | None:

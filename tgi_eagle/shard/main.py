@@ -65,7 +65,7 @@ def run_shard(
             suppress(KeyboardInterrupt),
             serving(engine, uds_path, options, tcp_address) as breakdown,
         ):
-            logger.info("Ready, with a cache of %d tokens", engine.pool.capacity)
+            logger.info("Ready, with a cache of %d tokens", engine.kv_cache.pool.capacity)
             raise breakdown.result()
 
 

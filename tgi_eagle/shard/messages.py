@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from tgi_eagle.engine.request import FinishReason, Token
-from tgi_eagle.engine.sequence import Sequence
+from tgi_eagle.engine.request import Completion, FinishReason, Request, StepOutput, Token
+from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 
 _FINISH_REASONS = {
@@ -13,23 +13,21 @@ _FINISH_REASONS = {
 }
 
 
-def write_generation(request_id: int, sequence: Sequence, first: int) -> v3.Generation:
-    """The answer's tokens from number `first` on, of a sequence that has not failed."""
-    tokens = sequence.answer[first:]
-    generation = v3.Generation(request_id=request_id, tokens=_tokens(tokens))
-    if sequence.request.top_n_tokens:
-        generation.top_tokens.extend(_tokens(token.top) for token in tokens)
-    if first == 0 and sequence.request.prompt_logprobs:
-        prompt = sequence.scored_prompt()
-        generation.prefill_tokens.CopyFrom(_tokens(prompt))
-        if sequence.request.prompt_top_n_tokens:
-            generation.top_tokens.extend(_tokens(token.top) for token in prompt)
-    if sequence.finish_reason:
+def write_generation(request_id: int, request: Request, output: StepOutput) -> v3.Generation:
+    """For a request that has not failed."""
+    generation = v3.Generation(request_id=request_id, tokens=_tokens(output.tokens))
+    if request.top_n_tokens:
+        generation.top_tokens.extend(_tokens(token.top) for token in output.tokens)
+    if output.scored_prompt:
+        generation.prefill_tokens.CopyFrom(_tokens(output.scored_prompt))
+        if request.prompt_top_n_tokens:
+            generation.top_tokens.extend(_tokens(token.top) for token in output.scored_prompt)
+    if completion := output.completion:
         ending = generation.generated_text
-        ending.text, ending.generated_tokens = sequence.text, len(sequence.answer)
-        ending.finish_reason = _FINISH_REASONS[sequence.finish_reason]
-        if sequence.request.sampling.samples:
-            ending.seed = sequence.request.sampling.seed
+        ending.text, ending.generated_tokens = completion.text, len(completion.tokens)
+        ending.finish_reason = _FINISH_REASONS[completion.finish_reason]
+        if request.sampling.samples:
+            ending.seed = request.sampling.seed
     return generation
 
 
@@ -46,14 +44,13 @@ def write_failure(request_id: int, eos_token_id: int, sent: Collection[Token]) -
     )
 
 
-def write_cached_batch(batch_id: int, sequences: dict[int, Sequence]) -> v3.CachedBatch:
-    requests = [sequence.request for sequence in sequences.values()]
-    return v3.CachedBatch(
-        id=batch_id,
-        request_ids=sequences,
-        size=len(sequences),
-        max_tokens=sum(len(request.prompt.tokens) + request.max_new_tokens for request in requests),
-        current_tokens=sum(sequence.uncached for sequence in sequences.values()),
+def write_report(completion: Completion) -> eagle.Report:
+    return eagle.Report(
+        error=completion.error or "",
+        steps=completion.stats.steps,
+        drafted=completion.stats.drafted,
+        accepted=completion.stats.accepted,
+        cached_tokens=completion.reused_prompt_tokens,
     )
 
 

@@ -39,7 +39,7 @@ class _EngineCollector(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        engine, totals, pool = self._engine, self._engine.statistics, self._engine.pool
+        engine, totals, pool = self._engine, self._engine.statistics, self._engine.kv_cache.pool
         yield from self._speculation()
         for name, meaning, count in (
             ("draft_failures", "Times that the draft failed", engine.head.failures),

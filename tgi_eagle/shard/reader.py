@@ -28,7 +28,7 @@ class RequestReader:
         self._watermark = watermark
         self._adapters = {name: number for number, name in enumerate(engine.target.adapters, 1)}
 
-    def read(self, message: v3.Request, options: eagle.Options) -> Request:
+    def read(self, message: v3.Request, options: eagle.Options, prompt: Prompt) -> Request:
         chooser, stopping = message.parameters, message.stopping_parameters
         self._check_token_ids("logit_bias", options.logit_bias)
         self._check_token_ids("stop_token_ids", options.stop_token_ids)
@@ -47,11 +47,8 @@ class RequestReader:
             min_p=options.min_p,
             logit_bias=dict(options.logit_bias),
         )
-        token_ids = options.prompt_token_ids
         return Request(
-            self._input_processor.from_token_ids(token_ids)
-            if token_ids
-            else self.prompt(message, self.max_input_tokens),
+            prompt,
             max_new_tokens=stopping.max_new_tokens,
             sampling=sampling,
             stop_sequences=tuple(stopping.stop_sequences),
@@ -68,7 +65,12 @@ class RequestReader:
             skip_special_tokens=not options.keep_special_tokens,
         )
 
-    def prompt(self, message: v3.Request, max_tokens: int | None = None) -> Prompt:
+    def read_prompt(self, message: v3.Request, options: eagle.Options) -> Prompt:
+        if options.prompt_token_ids:
+            return self._input_processor.from_token_ids(options.prompt_token_ids)
+        return self.encode_input(message, self.max_input_tokens)
+
+    def encode_input(self, message: v3.Request, max_tokens: int | None = None) -> Prompt:
         parts = _parts(message.input_chunks) or [message.inputs]
         return self._input_processor.encode(
             parts, message.add_special_tokens, message.truncate or None, max_tokens

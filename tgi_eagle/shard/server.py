@@ -34,7 +34,7 @@ def serving(
     _refuse_live_socket(path)
     reader = RequestReader(engine, Watermark(options.watermark_gamma, options.watermark_delta))
     generate = GenerateService(engine, reader, f"unix://{path}", options.max_step_seconds)
-    extras = EagleService(engine, reader, generate.batches)
+    extras = EagleService(engine, reader, generate.batches, generate.preparer)
     server = grpc.server(
         ThreadPoolExecutor(_CALL_THREADS, "call"),
         options=(*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)),
@@ -54,7 +54,7 @@ def serving(
         ) from error
     server.start()
     try:
-        yield generate.breakdown
+        yield generate.loop.breakdown
     finally:
         server.stop(_GRACE_SECONDS).wait()
         path.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """What a shim consists of."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -49,6 +50,10 @@ class Vision(ImageProcessor):
             raise ValueError(f"the tokenizer has no token for image_token_id {self.placeholder_id}")
         self._max_image_edge = loader.max_image_edge
         self._backend = loader.backend
+
+    @abstractmethod
+    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Tensor:
+        """One of an `ImageItem`'s tiles, to its `[placeholders, hidden_size]`."""
 
     def _on_device(self, pixels: Tensor) -> Tensor:
         return self._backend.upload(pixels).to(self._backend.dtype)

@@ -65,10 +65,10 @@ class Gemma3Vision(Vision):
         pixels = self._processor(
             [picture], do_resize=False, do_pan_and_scan=False, return_tensors="pt"
         )["pixel_values"]
-        return ImageItem(self._text, [pixels], self._encode)
+        return ImageItem(self._text, [pixels])
 
-    def _encode(self, pixels: Tensor) -> Tensor:
-        patches = self._tower(pixel_values=self._on_device(pixels)).last_hidden_state
+    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Tensor:
+        patches = self._tower(pixel_values=self._on_device(tile)).last_hidden_state
         return torch.flatten(self._projector(patches), 0, 1)
 
 

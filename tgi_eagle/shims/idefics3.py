@@ -65,9 +65,9 @@ class Idefics3Vision(Vision):
                 text += f"{_FENCE}<row_{row}_col_{column}>{self._tile_text}"
             text += "\n" if row < rows else "\n\n"
         text += f"{_FENCE}<global-img>{self._tile_text}{_FENCE}"
-        return ImageItem(text, tiles, self._encode)
+        return ImageItem(text, list(tiles))
 
-    def _encode(self, tile: Tensor) -> Tensor:
+    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Tensor:
         patches = self._tower(pixel_values=self._on_device(tile[None])).last_hidden_state
         return torch.flatten(self._connector(patches), 0, 1)
 

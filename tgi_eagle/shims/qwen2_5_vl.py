@@ -63,14 +63,16 @@ class Qwen25Vision(Vision):
         inputs = self._processor([picture], do_resize=False, return_tensors="pt")
         pixels, patch_grid = inputs["pixel_values"], inputs["image_grid_thw"]
         height, width = (patch_grid[0, 1:] // self._processor.merge_size).tolist()
-
-        def encode(patches: Tensor) -> Tensor:
-            grid = self._backend.upload(patch_grid)
-            features: Tensor = self._tower(self._on_device(patches), grid_thw=grid).pooler_output
-            return features
-
         text = self._start + self.placeholder * (height * width) + self._end
-        return ImageItem(text, [pixels], encode, (height, width))
+        return ImageItem(text, [pixels], (height, width))
+
+    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Tensor:
+        """The one tile is the whole image's patches."""
+        assert grid is not None
+        height, width = (side * self._processor.merge_size for side in grid)
+        grid_thw = self._backend.indices([1, height, width])[None]
+        features: Tensor = self._tower(self._on_device(tile), grid_thw=grid_thw).pooler_output
+        return features
 
     def rotary_layout(self, images: list[PlacedImage]) -> RotaryLayout:
         """An image is a grid at one moment, and the text resumes after its longer side."""

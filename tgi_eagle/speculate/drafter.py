@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -20,6 +20,13 @@ class Noise(NamedTuple):
     temperature: float
 
 
+@dataclass
+class DraftState:
+    """What drafters keep for one sequence. It is replaced when the sequence loses its pages."""
+
+    is_stale: bool = False  # the drafter missed tokens, and cannot catch up
+
+
 @dataclass(eq=False)
 class SequenceData:
     """The part of a sequence that a drafter reads."""
@@ -28,7 +35,7 @@ class SequenceData:
     tokens: list[int]  # the prompt's, then the answer's
     table: PageTable
     noise: Noise | None  # None when greedy
-    draft_is_stale: bool = False  # the drafter missed tokens, and cannot catch up
+    draft: DraftState = field(default_factory=DraftState)
 
 
 class Committed(NamedTuple):

@@ -35,9 +35,11 @@ class _Backlog:
 class SpeculativeHead:
     """A draft can only cost speed: when it fails, its sequences go on with trees of one node."""
 
-    def __init__(self, target: Target, drafter: Drafter | None) -> None:
+    def __init__(
+        self, target: Target, drafter: Drafter | None, planner: TreePlanner | None
+    ) -> None:
         self.drafter = drafter
-        self.planner: TreePlanner | None = None  # without one, every tree is as large as allowed
+        self.planner = planner  # without one, every tree is as large as allowed
         self.rows_per_pass = _LONGEST_REST  # of catching up, unless one sequence alone has more
         self.failures = 0
         self._failures_in_a_row = 0
@@ -112,7 +114,7 @@ class SpeculativeHead:
         rows = 0
         for sequence in sequences:
             backlog = self._backlogs.pop(sequence, None)
-            if backlog is None or sequence.draft_is_stale:
+            if backlog is None or sequence.draft.is_stale:
                 continue
             if rows + len(backlog) > self.rows_per_pass:
                 self._run_extend(committed)
@@ -130,14 +132,14 @@ class SpeculativeHead:
             self.drafter.extend(committed)
         except Exception as error:
             for item in committed:
-                item.sequence.draft_is_stale = True
+                item.sequence.draft.is_stale = True
             self._note_failure(error)
 
     def _draft(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
         self.draft_extend(budget.sequence for budget in budgets)
         trees: dict[SequenceData, Tree] = {}
         if self.drafter is not None and (
-            able := [b for b in budgets if not b.sequence.draft_is_stale]
+            able := [b for b in budgets if not b.sequence.draft.is_stale]
         ):
             try:
                 proposed = zip(able, self.drafter.propose(able), strict=True)

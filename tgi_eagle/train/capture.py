@@ -1,29 +1,24 @@
 """Turns chats into features. Where a chat has no answer, the serving engine writes one."""
 
 from collections.abc import Iterable, Iterator
-from collections.abc import Sequence as Items
 from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import RequestError
-from tgi_eagle.core.tree import Tree
-from tgi_eagle.engine.engine import Engine
+from tgi_eagle.engine.engine import CommitObserver, Engine
 from tgi_eagle.engine.limits import Limits, default_cache_tokens
 from tgi_eagle.engine.request import Request, SamplingParams
-from tgi_eagle.engine.sequence import Sequence
 from tgi_eagle.engine.states import hidden_states
 from tgi_eagle.inputs.chat import Message
 from tgi_eagle.inputs.dataset.image_source import ImageSource
 from tgi_eagle.inputs.dataset.rows import Row, Skips
-from tgi_eagle.inputs.prompt import ImageItem
+from tgi_eagle.inputs.prompt import ImageItem, Prompt
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.drafter import Committed, Drafter, SequenceData, TreeBudget
 from tgi_eagle.train.features import Features
 from tgi_eagle.train.settings import CaptureSettings
 
@@ -42,41 +37,32 @@ class Task(NamedTuple):
 
 
 class StateRecorder:
-    """A drafter that proposes nothing, and keeps the aux states that it is shown."""
-
-    slot_bytes = 0
+    """Keeps the aux states of the tokens that an engine commits."""
 
     def __init__(self, aux_layer_ids: tuple[int, ...]) -> None:
         self.aux_layer_ids = aux_layer_ids
-        self._states: WeakKeyDictionary[SequenceData, list[Tensor]] = WeakKeyDictionary()
+        # By request id, each [rows, aux layers * hidden_size]. An answer's last step has none.
+        self.states: dict[int, list[Tensor]] = {}
 
-    def allocate(self, slots: int) -> None:
-        pass
-
-    def lookahead(self, nodes: int) -> int:
-        return 0
-
-    def extend(self, committed: Items[Committed]) -> None:
-        for context, start, aux in committed:
-            if start == 0:  # also when a sequence is recomputed
-                self._states[context] = []
-            self._states[context].append(aux)
-
-    def propose(self, budgets: Items[TreeBudget]) -> list[Tree]:
-        return [Tree(budget.sequence.tokens[-1]) for budget in budgets]
-
-    def states(self, context: SequenceData) -> Tensor:
-        """`[rows, aux layers * hidden_size]`, for all but a finished sequence's last step."""
-        return torch.cat(self._states[context])
+    def on_commit(self, request_id: int, start: int, aux: Tensor) -> None:
+        if start == 0:  # also when a sequence is recomputed
+            self.states[request_id] = []
+        self.states[request_id].append(aux)
 
 
-def private_engine(target: Target, drafter: Drafter | None = None) -> Engine:
+class _Running(NamedTuple):
+    task: Task
+    prompt: Prompt
+    answer: list[int]  # so far
+
+
+def private_engine(target: Target, observer: CommitObserver | None = None) -> Engine:
     """Without a prefix cache, since a reused prefix would have no hidden states."""
     context, (free_bytes, _) = target.spec.max_positions, target.decoder.memory()
     tokens = default_cache_tokens(
         min(context, _MOST_CACHE_TOKENS), target.decoder.slot_bytes, free_bytes // 2
     )
-    return Engine(target, drafter, Limits(tokens, context, prefix_caching=False))
+    return Engine(target, None, Limits(tokens, context, prefix_caching=False), observer=observer)
 
 
 class Capturer:
@@ -93,7 +79,7 @@ class Capturer:
     ) -> Iterator[tuple[Task, Features]]:
         """Yields each task as it ends. At the deadline, answers under way are cut short."""
         waiting = iter(tasks)
-        running: dict[Sequence, Task] = {}
+        running: dict[int, _Running] = {}
         is_closed = False
         while True:
             while len(running) < _BATCH and not is_closed and (task := next(waiting, None)):
@@ -104,25 +90,36 @@ class Capturer:
                     elif self._settings.keeps_answer(task.row):
                         yield task, self._given(task)
                     else:
-                        running[self._admit(task)] = task
+                        request = self._request(task)
+                        running[self._engine.add(request)] = _Running(task, request.prompt, [])
                 except RequestError as error:
                     self._skips.note(task.row.location, "refused by the target", error)
                 is_closed = deadline.has_passed
             if not running:
                 return
-            self._engine.step(running)
-            is_late = deadline.has_passed
-            is_late &= any(len(sequence.answer) > _UNRUN_TOKENS for sequence in running)
-            for sequence in [each for each in running if each.finish_reason or is_late]:
-                task = running.pop(sequence)
-                if sequence.error:
-                    self._skips.note(task.row.location, "refused by the target", sequence.error)
-                elif len(sequence.answer) > _UNRUN_TOKENS:
-                    yield task, self._written(task, sequence)
-                elif not is_late:
-                    self._skips.counts["with too short an answer"] += 1
-            if is_late:
+            for output in self._engine.step():
+                running[output.request_id].answer.extend(token.id for token in output.tokens)
+                if output.completion:
+                    yield from self._finish(output.request_id, running, output.completion.error)
+            begun = [i for i, each in running.items() if len(each.answer) > _UNRUN_TOKENS]
+            if deadline.has_passed and begun:
+                for request_id in running:
+                    self._engine.abort(request_id)
+                for request_id in begun:
+                    yield from self._finish(request_id, running, error=None)
                 return
+
+    def _finish(
+        self, request_id: int, running: dict[int, _Running], error: str | None
+    ) -> Iterator[tuple[Task, Features]]:
+        task, prompt, answer = running.pop(request_id)
+        states = self._recorder.states.pop(request_id, [])
+        if error:
+            self._skips.note(task.row.location, "refused by the target", error)
+        elif len(answer) <= _UNRUN_TOKENS:
+            self._skips.counts["with too short an answer"] += 1
+        else:
+            yield task, self._written(task, prompt, answer[:-_UNRUN_TOKENS], states)
 
     def _prepared(self, messages: list[Message[ImageSource]]) -> list[Message[ImageItem]]:
         def prepare(source: ImageSource) -> ImageItem:
@@ -134,22 +131,22 @@ class Capturer:
             for m in messages
         ]
 
-    def _admit(self, task: Task) -> Sequence:
+    def _request(self, task: Task) -> Request:
         temperature = _TEMPERATURES[task.turn % len(_TEMPERATURES)]
         sampling = SamplingParams(seed=task.number, temperature=temperature or 1.0)
         prompt = self._target.input_processor.encode_chat(self._prepared(task.row.question))
-        return self._engine.admit(Request(prompt, self._settings.max_new_tokens, sampling))
+        return Request(prompt, self._settings.max_new_tokens, sampling)
 
-    def _written(self, task: Task, sequence: Sequence) -> Features:
-        prompt, tokens = sequence.request.prompt, sequence.context.tokens[:-_UNRUN_TOKENS]
-        answer = list(range(len(prompt.tokens), len(tokens)))
-        features = Features.without_states(replace(prompt, tokens=tokens), answer, task.subject)
+    def _written(
+        self, task: Task, prompt: Prompt, answer: list[int], states: list[Tensor]
+    ) -> Features:
+        text = replace(prompt, tokens=prompt.tokens + answer)
+        positions = list(range(len(prompt.tokens), len(text.tokens)))
+        features = Features.without_states(self._target, text, positions, task.subject)
         if not self._settings.keep_states:
             return features
-        self._engine.head.draft_extend([sequence.context])
-        states = self._recorder.states(sequence.context)[: len(tokens)]
-        width = self._target.spec.hidden_size
-        return features.with_states(self._target, states[:, :-width], states[:, -width:])
+        rows, width = torch.cat(states)[: len(text.tokens)], self._target.spec.hidden_size
+        return features.with_states(self._target, rows[:, :-width], rows[:, -width:])
 
     def _given(self, task: Task) -> Features:
         """An answer lies between what the template makes of the chat without it and with it."""
@@ -173,7 +170,7 @@ class Capturer:
         ]
         if not answers:
             raise RequestError("the chat template leaves its answers out")
-        features = Features.without_states(text, answers, task.subject)
+        features = Features.without_states(target, text, answers, task.subject)
         if not self._settings.keep_states:
             return features
         ((hidden, aux),) = hidden_states(target, [text], self._aux_layer_ids)

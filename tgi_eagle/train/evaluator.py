@@ -7,6 +7,7 @@ from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.replay import Recording, replay
 from tgi_eagle.engine.request import Request
+from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.capture import private_engine
 from tgi_eagle.train.corpus import Corpus
@@ -21,25 +22,27 @@ class Evaluator:
     ) -> None:
         """The target answers the prompts here, greedily and once."""
         self._target = target
-        engine, sequences = private_engine(target), {}
+        engine, seen = private_engine(target), set()
+        answers: dict[int, tuple[Prompt, list[int]]] = {}
         stride = max(1, len(corpus.held_out) // _MOST_PROMPTS)
         for index in corpus.held_out[::stride][:_MOST_PROMPTS]:
             features = corpus.files[index]
             prompt = features.as_prompt(target, features.question_length)
             key = (features.subject, *prompt.tokens)  # several answers may share a prompt
             room = min(_ANSWER_TOKENS, engine.limits.longest - len(prompt.tokens))
-            if room > 0 and key not in sequences:
-                sequences[key] = engine.admit(Request(prompt, room))
+            if room > 0 and key not in seen:
+                seen.add(key)
+                answers[engine.add(Request(prompt, room))] = (prompt, [])
 
         answering = deadline.share(0.5)
-        while not all(each.finish_reason for each in sequences.values()):
-            if answering.has_passed:
-                break
-            engine.step(sequences.values())
+        while engine.has_work and not answering.has_passed:
+            for output in engine.step():
+                _, answer = answers[output.request_id]
+                answer += [token.id for token in output.tokens]
         self.recordings = [
-            Recording.make(target, each.request.prompt, [t.id for t in each.answer], aux_layer_ids)
-            for each in sequences.values()
-            if len(each.answer) > 1 and not deadline.has_passed
+            Recording.make(target, prompt, answer, aux_layer_ids)
+            for prompt, answer in answers.values()
+            if len(answer) > 1 and not deadline.has_passed
         ]
 
     def tokens_per_step(self, draft: Draft, nodes: int) -> float:

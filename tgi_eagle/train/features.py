@@ -12,6 +12,7 @@ from torch import Tensor
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.files import write_atomically
 from tgi_eagle.core.step import RotaryPosition
+from tgi_eagle.engine.encoder_queue import encode_images
 from tgi_eagle.inputs.prompt import ImageItem, PlacedImage, Prompt, linear_layout
 from tgi_eagle.loading.target import Target
 
@@ -34,8 +35,11 @@ class Features:
     subject: str  # in hexadecimal; chats about the same pictures share it
 
     @classmethod
-    def without_states(cls, text: Prompt, answer_positions: list[int], subject: str) -> Self:
-        images = [placed.image.features().cpu() for placed in text.images]
+    def without_states(
+        cls, target: Target, text: Prompt, answer_positions: list[int], subject: str
+    ) -> Self:
+        encode_images(target, text)
+        images = [each.image.features for each in text.images if each.image.features is not None]
         positions = [text.rotary(position) for position in range(len(text.tokens))]
         return cls(
             tokens=torch.tensor(text.tokens),
@@ -44,7 +48,7 @@ class Features:
             image_positions=torch.tensor(
                 [i for placed in text.images for i in placed.positions], dtype=torch.int64
             ),
-            image_embeddings=torch.cat(images or [torch.empty(0, 0)]).bfloat16(),
+            image_embeddings=torch.cat(images or [torch.empty(0, 0)]).bfloat16().cpu(),
             aux=torch.empty(0, 0),
             final=torch.empty(0, 0),
             subject=subject,
@@ -72,9 +76,7 @@ class Features:
 
         positions = self.image_positions[self.image_positions < len(tokens)].tolist()
         rows = self.image_embeddings[: len(positions)]
-        image = ImageItem(
-            "", [rows], lambda _: rows.to(target.backend.device, target.backend.dtype)
-        )
+        image = ImageItem("", [], features=rows.to(target.backend.device, target.backend.dtype))
         images = [PlacedImage(image, positions)] if positions else []
         return Prompt(tokens, images, rotary, target.input_processor.bidirectional_spans(positions))
 

@@ -150,11 +150,10 @@ class Verifier:
 
 
 def _answer(engine: Engine, request: Request) -> list[int]:
-    sequence = engine.admit(request)
-    engine.finish([sequence])
-    if sequence.error:
-        raise RequestError(sequence.error)
-    return [token.id for token in sequence.answer]
+    (completion,) = engine.generate([request])
+    if completion.error:
+        raise RequestError(completion.error)
+    return [token.id for token in completion.tokens]
 
 
 def _spelt(changes: dict[str, Any]) -> list[str]:

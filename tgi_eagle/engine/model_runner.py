@@ -1,0 +1,108 @@
+"""The model runner: the draft's and the target's passes for one step, and their timing."""
+
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgi_eagle.core.kv_cache import KVCache
+from tgi_eagle.core.tree import Tree
+from tgi_eagle.engine.batch import Rows, build_step
+from tgi_eagle.engine.device_sampling import sample_and_sync
+from tgi_eagle.engine.sampling import Outcomes
+from tgi_eagle.engine.scheduler import Work
+from tgi_eagle.engine.statistics import EngineStats
+from tgi_eagle.layers.decoder import Decoder
+from tgi_eagle.speculate.drafter import TreeBudget
+from tgi_eagle.speculate.head import SpeculativeHead
+
+_SCORED_ROWS = 64  # of a prompt at a time, since each has a whole vocabulary of logits
+
+
+class Verified(NamedTuple):
+    """A pass of the target. The first three fields have an item for each sequence."""
+
+    batch: list[Rows]
+    trees: list[Tree | None]  # None for a chunk that does not reach the end of its prompt
+    outcomes: Collection[Outcomes]
+    aux: Tensor  # [rows, aux layers * hidden_size]
+
+
+class ModelRunner:
+    def __init__(self, decoder: Decoder, head: SpeculativeHead, statistics: EngineStats) -> None:
+        self._decoder = decoder
+        self._head = head
+        self._statistics = statistics
+        # Of the step under way, until `record_step`.
+        self._is_decoding = False
+        self._started = self._drafted = self._verified = self._last_step_ended = 0.0
+
+    def draft(self, work: list[Work]) -> list[Rows]:
+        self._started = time.perf_counter()
+        self._is_decoding = all(item.sequence.is_decoding for item in work)
+        budgets = [
+            TreeBudget(sequence, nodes, depth=sequence.remaining - 1)
+            for sequence, tokens, nodes in work
+            if tokens == sequence.num_uncomputed_tokens
+        ]
+        proposed = self._head.propose(budgets, sum(item.tokens for item in work))
+        trees = dict(zip((budget.sequence for budget in budgets), proposed, strict=True))
+        batch, first = [], 0
+        for sequence, tokens, _ in work:
+            tree = trees.get(sequence)
+            batch.append(Rows(sequence, first, tokens, tree))
+            first += tokens if tree is None else tokens + len(tree) - 1
+        self._drafted = time.perf_counter()
+        return batch
+
+    def verify(
+        self, batch: list[Rows], cache: KVCache, observed_layers: tuple[int, ...]
+    ) -> Verified | None:
+        """Runs the target. The aux states begin with `observed_layers`. None: out of memory."""
+        decoder, backend = self._decoder, self._decoder.backend
+        outcomes: Collection[Outcomes]
+        try:
+            step, embeddings = build_step(batch, decoder, cache.spare_slot)
+            aux_layer_ids = observed_layers + self._head.aux_layer_ids
+            hidden, aux = decoder(embeddings, step, cache, aux_layer_ids)
+            for rows in batch:
+                self._score_prompt(rows, hidden)
+            wanted = [row for rows in batch for row in rows.tree_rows]
+            if len(wanted) < hidden.shape[0]:
+                hidden = hidden.index_select(0, backend.indices(wanted))
+            logits = self._head.logits(hidden)
+            if backend.is_async:
+                outcomes = sample_and_sync(batch, step, logits, backend)
+            else:
+                outcomes = logits.split_with_sizes([len(rows.tree_rows) for rows in batch])
+        except torch.OutOfMemoryError:
+            return None
+        self._verified = time.perf_counter()
+        return Verified(batch, [rows.tree for rows in batch], outcomes, aux)
+
+    def record_step(self, verified: Verified) -> None:
+        """Tells the planner and the statistics, once the step's tokens are out."""
+        ended = time.perf_counter()
+        seconds, pause = ended - self._started, self._started - self._last_step_ended
+        self._last_step_ended = ended
+        if pause < seconds:  # the work between two steps is part of the cost, unless it was idle
+            seconds += pause
+        trees = [tree for tree in verified.trees if tree is not None]
+        self._head.record_step(trees, seconds if self._is_decoding else None)
+        if self._is_decoding:
+            totals = self._statistics
+            totals.decoding_steps += 1
+            totals.decoding_seconds += seconds
+            totals.drafting_seconds += self._drafted - self._started
+            totals.verifying_seconds += self._verified - self._drafted
+
+    def _score_prompt(self, rows: Rows, hidden: Tensor) -> None:
+        sequence, wanted = rows.sequence, rows.sequence.unscored_prompt
+        offset = rows.first - sequence.num_computed_tokens  # from a position to its row
+        stop = min(wanted.stop, sequence.num_computed_tokens + rows.chain)
+        for start in range(wanted.start, stop, _SCORED_ROWS):
+            end = min(start + _SCORED_ROWS, stop)
+            for logits in self._head.logits(hidden[offset + start : offset + end]).cpu():
+                sequence.score_prompt_token(logits)

@@ -1,0 +1,104 @@
+"""Prepares the requests of a Prefill off the engine's thread, each prompt once."""
+
+import logging
+import secrets
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+from tgi_eagle.core.cancellation import cancellable
+from tgi_eagle.core.errors import RequestError, one_line
+from tgi_eagle.engine.engine import Engine
+from tgi_eagle.engine.request import Request
+from tgi_eagle.inputs.prompt import Prompt
+from tgi_eagle.shard.engine_loop import EngineLoop, OutputStream
+from tgi_eagle.shard.reader import RequestReader
+from tgi_eagle.wire import eagle_pb2 as eagle
+from tgi_eagle.wire import generate_pb2 as v3
+
+logger = logging.getLogger(__name__)
+
+# As many as a router has requests: large pictures and texts wait for their memory in a thread.
+_THREADS = 128
+_HELD_BYTES = 128 << 20
+_HELD_PROMPTS = 256
+
+
+class Arrival(NamedTuple):
+    message: v3.Request
+    options: eagle.Options
+    stream: OutputStream
+
+
+class Preparer:
+    """Safe across threads."""
+
+    def __init__(self, engine: Engine, reader: RequestReader, loop: EngineLoop) -> None:
+        self._engine = engine
+        self._reader = reader
+        self._loop = loop
+        self._threads = ThreadPoolExecutor(_THREADS, "prepare")
+        self._held: OrderedDict[int, tuple[Prompt, int]] = OrderedDict()  # with their bytes
+        self._lock = threading.Lock()
+
+    def hold(self, prompt: Prompt) -> int:
+        """Keeps what Check prepared for its Prefill, which may never come. Returns its id."""
+        prepared_id = 1 + secrets.randbits(63)  # so that a restarted shard mistakes none
+        with self._lock:
+            self._held[prepared_id] = (prompt, prompt.size_bytes)
+            excess = sum(size for _, size in self._held.values()) - _HELD_BYTES
+            while len(self._held) > _HELD_PROMPTS or (excess > 0 and len(self._held) > 1):
+                _, (_, size) = self._held.popitem(last=False)
+                excess -= size
+        return prepared_id
+
+    def start(self, arrivals: list[Arrival]) -> list[Future[None]]:
+        """Each joins the engine when it is ready."""
+        by_prompt: dict[Hashable, list[Arrival]] = defaultdict(list)
+        for arrival in arrivals:
+            by_prompt[_prompt_key(arrival)].append(arrival)
+        return [self._threads.submit(self._prepare, group) for group in by_prompt.values()]
+
+    def _prepare(self, group: list[Arrival]) -> None:
+        with self._lock:
+            prompt, _ = self._held.pop(group[0].options.prepared_id, (None, 0))
+        requests: list[Request | RequestError] = []
+        with cancellable(lambda: not all(arrival.stream.is_closed for arrival in group)):
+            try:
+                prompt = prompt or self._reader.read_prompt(group[0].message, group[0].options)
+            except Exception as error:
+                requests = [_refusal(error)] * len(group)
+            else:
+                requests = [self._read(arrival, prompt) for arrival in group]
+        self._loop.add([(a.stream, r) for a, r in zip(group, requests, strict=True)])
+
+    def _read(self, arrival: Arrival, prompt: Prompt) -> Request | RequestError:
+        try:
+            request = self._reader.read(arrival.message, arrival.options, prompt)
+            # TGI's router may have counted an image short, and promised more room than there is.
+            room = self._engine.limits.max_total_tokens - len(prompt.tokens)
+            if 0 < room < request.max_new_tokens:
+                request = replace(request, max_new_tokens=room)
+        except Exception as error:
+            return _refusal(error)
+        return request
+
+
+def _prompt_key(arrival: Arrival) -> Hashable:
+    """The same for the choices of one request, whichever router sent them."""
+    message, options, _ = arrival
+    if options.prepared_id:
+        return options.prepared_id
+    inputs = (message.input_chunks.SerializeToString(), message.inputs, *options.prompt_token_ids)
+    return (inputs, message.add_special_tokens, message.truncate)
+
+
+def _refusal(error: Exception) -> RequestError:
+    """A new error, since a traceback would keep the whole batch alive."""
+    if isinstance(error, RequestError):
+        return RequestError(str(error))
+    logger.error("A request could not be read", exc_info=error)
+    return RequestError(f"the request could not be read: {one_line(error)}")
