@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from router_adapter.gate import Gate
 from router_adapter.routes import chat, completions, playground, responses, status, tgi
-from router_adapter.routes.endpoints import describe_bodies
+from router_adapter.routes.endpoints import add_openapi_schemas
 from router_adapter.routes.examples import add_examples
 from router_adapter.routes.responses_input import ResponsesBody
 from router_adapter.service import Service
@@ -32,7 +32,7 @@ def create_app(service: Service) -> FastAPI:
         body = {"error": error.detail, "error_type": "validation"}
         return JSONResponse(body, error.status_code, error.headers)
 
-    describe_bodies(
+    add_openapi_schemas(
         app, [tgi.GenerateBody, chat.ChatBody, completions.CompletionBody, ResponsesBody]
     )
     add_examples(app.openapi(), service)

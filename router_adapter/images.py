@@ -13,7 +13,7 @@ from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 import httpx
 
 from router_adapter.errors import InvalidRequestError, RouterError
-from router_adapter.jobs import ImageUrl, Job, Part
+from router_adapter.jobs import ContentPart, ImageUrl, Job
 from router_adapter.settings import Settings
 from router_adapter.workers import in_worker
 
@@ -44,7 +44,7 @@ async def with_images(job: Job, settings: Settings, claim_bytes: Callable[[int],
     except* RouterError as errors:
         raise errors.exceptions[0] from None
 
-    def filled(parts: Sequence[Part]) -> list[Part]:
+    def filled(parts: Sequence[ContentPart]) -> list[ContentPart]:
         return [tasks[part].result() if isinstance(part, ImageUrl) else part for part in parts]
 
     messages = [replace(message, parts=filled(message.parts)) for message in job.messages]

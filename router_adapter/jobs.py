@@ -16,13 +16,13 @@ class ImageUrl:
     url: str
 
 
-Part = str | bytes | ImageUrl  # text, or an image
+ContentPart = str | bytes | ImageUrl  # text, or an image
 
 
 @dataclass(frozen=True)
 class ChatMessage:
     role: str
-    parts: Sequence[Part]
+    parts: Sequence[ContentPart]
     extra: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
 
 
@@ -60,7 +60,7 @@ class Sampling:
 class Job:
     """Give `prompt` as it should be tokenized, `token_ids`, or `messages` for the chat template."""
 
-    prompt: Sequence[Part] = ()
+    prompt: Sequence[ContentPart] = ()
     add_special_tokens: bool = True  # to `prompt`
     token_ids: Sequence[int] = ()
     messages: Sequence[ChatMessage] = ()
@@ -85,7 +85,7 @@ class Job:
     received: float = field(default_factory=time.monotonic)
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[ContentPart]:
         return [*self.prompt, *(part for message in self.messages for part in message.parts)]
 
     @property

@@ -11,7 +11,7 @@ from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 from router_adapter.errors import InvalidRequestError
-from router_adapter.jobs import FinishReason, Job, Part, Sampling, Token
+from router_adapter.jobs import ContentPart, FinishReason, Job, Sampling, Token
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 
@@ -172,7 +172,7 @@ def _add_sampling(check: eagle.CheckRequest, sampling: Sampling) -> None:
             check.options.MergeFrom(eagle.Options(**{name: value}))
 
 
-def _add_parts(content: v3.Input, parts: Sequence[Part]) -> None:
+def _add_parts(content: v3.Input, parts: Sequence[ContentPart]) -> None:
     for part in parts:
         if isinstance(part, str):
             content.chunks.add(text=part)

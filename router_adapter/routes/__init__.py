@@ -1,1 +1,1 @@
-"""The HTTP routes, one module a dialect."""
+"""The HTTP routes, one module for each API."""

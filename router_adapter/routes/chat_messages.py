@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from router_adapter.jobs import ChatMessage, ImageUrl, Part
+from router_adapter.jobs import ChatMessage, ContentPart, ImageUrl
 from router_adapter.messages import to_json
 from router_adapter.routes.bodies import Body, Items, Json, count_characters
 
@@ -95,7 +95,7 @@ class Message(Body):
         return self.role == "assistant" and not self.tool_calls and any(self.text)
 
     def for_template(self) -> ChatMessage:
-        parts: list[Part] = [
+        parts: list[ContentPart] = [
             part.text if isinstance(part, TextPart) else ImageUrl(part.image_url.url)
             for part in self.content
         ]

@@ -58,7 +58,7 @@ async def json_response(make: Callable[[], object], headers: Mapping[str, str]) 
     return Response(await in_worker(encode), headers=headers, media_type="application/json")
 
 
-def describe_bodies(app: FastAPI, kinds: Sequence[type[Body]]) -> None:
+def add_openapi_schemas(app: FastAPI, kinds: Sequence[type[Body]]) -> None:
     """Adds what `post` refers to, and the API key, to the OpenAPI document."""
     _, schemas = models_json_schema([(k, "validation") for k in kinds], ref_template=_REFERENCE)
     document = app.openapi()

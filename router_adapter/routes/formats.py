@@ -28,7 +28,7 @@ class NamedSchema(Body):
 
 
 class OutputFormat(Body):
-    """Both dialects in one, as each of their clients sends either to both routes."""
+    """TGI's and OpenAI's in one, as each of their clients sends either to both routes."""
 
     type: Literal["text", "json", "json_object", "json_schema", "regex"]
     value: str | Json | None = None

@@ -18,7 +18,7 @@ from router_adapter.routes.endpoints import json_response
 from router_adapter.routes.formats import OutputFormat
 from router_adapter.routes.headers import compute_headers, timing_headers
 from router_adapter.routes.sampling import SamplingBody
-from router_adapter.routes.streams import Dialect, event_stream
+from router_adapter.routes.streams import EventFormat, event_stream
 from router_adapter.service import Service
 from router_adapter.ticket import Ticket
 
@@ -78,8 +78,10 @@ class Reply(ABC):
         service, ticket, jobs = self._service, self._ticket, self._jobs
         characters = sum(job.characters for job in jobs)
         if self._options.stream:
-            dialect = Dialect(self._chunks, RouterError.openai_body, last_line="data: [DONE]\n\n")
-            stream = await event_stream(service, ticket, jobs, dialect)
+            event_format = EventFormat(
+                self._chunks, RouterError.openai_body, last_line="data: [DONE]\n\n"
+            )
+            stream = await event_stream(service, ticket, jobs, event_format)
             stream.headers.update(compute_headers(service, characters))
             return stream
         answers = await service.answers(ticket, *jobs)

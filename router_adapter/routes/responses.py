@@ -18,7 +18,7 @@ from router_adapter.routes.headers import compute_headers, timing_headers
 from router_adapter.routes.openai import speculation
 from router_adapter.routes.responses_input import ResponsesBody
 from router_adapter.routes.stops import StopFilter
-from router_adapter.routes.streams import Dialect, event_stream
+from router_adapter.routes.streams import EventFormat, event_stream
 from router_adapter.routes.tools import CallReader
 from router_adapter.service import Service
 from router_adapter.ticket import Ticket
@@ -35,8 +35,10 @@ def routes(service: Service) -> APIRouter:
         job = await in_worker(_job, service, body)
         reply = await in_worker(_Reply, service, ticket, body)
         if body.stream:
-            dialect = Dialect(reply.events, reply.failure, reply.opening(), names_events=True)
-            stream = await event_stream(service, ticket, [job], dialect)
+            event_format = EventFormat(
+                reply.events, reply.failure, reply.opening(), names_events=True
+            )
+            stream = await event_stream(service, ticket, [job], event_format)
             stream.headers.update(compute_headers(service, job.characters))
             return stream
         (answer,) = await service.answers(ticket, job)

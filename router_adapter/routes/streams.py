@@ -70,7 +70,7 @@ async def _send_in_time(send: Send, message: Message, seconds: float) -> None:
         raise ClientLeftError("the client stopped reading") from error
 
 
-class Dialect(NamedTuple):
+class EventFormat(NamedTuple):
     """How a route writes server-sent events."""
 
     events: Callable[[Update], list[Json]]
@@ -88,26 +88,26 @@ class Dialect(NamedTuple):
 
 
 async def event_stream(
-    service: Service, ticket: Ticket, jobs: list[Job], dialect: Dialect
+    service: Service, ticket: Ticket, jobs: list[Job], event_format: EventFormat
 ) -> Stream:
     """Returns once the jobs are admitted, so that a refusal still gets its status."""
 
     def update_lines(update: Update) -> str:
-        return dialect.lines(dialect.events(update))
+        return event_format.lines(event_format.events(update))
 
     def error_lines(error: RouterError) -> str:
-        return dialect.lines([dialect.error_event(error)]) + dialect.last_line
+        return event_format.lines([event_format.error_event(error)]) + event_format.last_line
 
     async def pieces() -> AsyncGenerator[str]:
         async with aclosing(service.generate(ticket, *jobs)) as updates:
             await anext(updates)
             yield ""
-            if dialect.first_events:
-                yield dialect.lines(dialect.first_events)
+            if event_format.first_events:
+                yield event_format.lines(event_format.first_events)
             async for update in updates:
                 is_long = update.prompt is not None
                 yield await in_worker(update_lines, update) if is_long else update_lines(update)
-        yield dialect.last_line
+        yield event_format.last_line
 
     admitted = pieces()
     await anext(admitted)

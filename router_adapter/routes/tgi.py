@@ -17,7 +17,7 @@ from router_adapter.routes.bodies import Json
 from router_adapter.routes.endpoints import json_response, post
 from router_adapter.routes.formats import OutputFormat
 from router_adapter.routes.headers import compute_headers, timing_headers
-from router_adapter.routes.streams import Dialect, Stream, event_stream
+from router_adapter.routes.streams import EventFormat, Stream, event_stream
 from router_adapter.routes.unsupported import ANSWER_CHANGING_FIELDS
 from router_adapter.service import Service
 from router_adapter.ticket import Ticket
@@ -171,8 +171,10 @@ async def _stream(service: Service, ticket: Ticket, body: GenerateBody) -> Respo
                 events[-1]["details"] = {**_summary(ending), "input_length": ending.prompt_tokens}
         return events
 
-    dialect = Dialect(events_of, RouterError.tgi_body)
-    stream = await event_stream(service, ticket, [await in_worker(_job, service, body)], dialect)
+    event_format = EventFormat(events_of, RouterError.tgi_body)
+    stream = await event_stream(
+        service, ticket, [await in_worker(_job, service, body)], event_format
+    )
     stream.headers.update(compute_headers(service, len(body.inputs)))
     return stream
 

@@ -19,7 +19,7 @@ from tgi_eagle.train.output import replace_draft, weights_hash
 from tgi_eagle.train.settings import Progress, TrainSettings
 from tgi_eagle.train.trainer import Trainer
 
-_WARM_UP_SHARE = 0.03
+_WARMUP_SHARE = 0.03
 _EVALUATIONS = 4  # evenly spaced, the last at the end
 _CHECKPOINT_SECONDS = 60
 
@@ -59,15 +59,15 @@ class Loop:
         total = settings.epochs * int(corpus.lengths[corpus.training].sum())
         batches = corpus.batches(settings.batch_tokens, settings.epochs, settings.seed)
         resumed_at, started = state.done, time.monotonic()
-        last_saved, judging_seconds = started, 0.0
+        last_saved, evaluation_seconds = started, 0.0
         for batch in islice(batches, state.updates, None):
             if state.done >= 1:
                 break
             began = time.monotonic()
             self._update(state, batch, total)
             now = time.monotonic()
-            # It must leave time for one more update as long as this one, and for a judgement.
-            allowed = deadline.at - started - (now - began) - 1.5 * judging_seconds
+            # It must leave time for one more update as long as this one, and for an evaluation.
+            allowed = deadline.at - started - (now - began) - 1.5 * evaluation_seconds
             by_time = resumed_at + (1 - resumed_at) * (now - started) / max(allowed, 1e-9)
             state.done = self.replicas.broadcast_object(
                 min(1.0, max(state.tokens / total, by_time))
@@ -75,7 +75,7 @@ class Loop:
             if (due := int(state.done * _EVALUATIONS)) > state.judgements:
                 state.judgements = due
                 self._keep_if_best(state)
-                judging_seconds = time.monotonic() - now
+                evaluation_seconds = time.monotonic() - now
             best = f", {state.best:.2f} tokens a step" if state.best else ""
             self.progress("Learning", state.done, f"loss {state.loss:.3f}{best}")
             if not self.replicas.rank and state.done < 1 and now - last_saved > _CHECKPOINT_SECONDS:
@@ -86,7 +86,7 @@ class Loop:
     def _update(self, state: TrainState, batch: list[int], total: int) -> None:
         tokens = int(self.corpus.lengths[batch].sum())
         share = max(state.done, min(0.5, 0.5 * tokens / total))
-        rate = self.settings.learning_rate * min(share / _WARM_UP_SHARE, 1 - share)
+        rate = self.settings.learning_rate * min(share / _WARMUP_SHARE, 1 - share)
         own = self.corpus.load(batch[self.replicas.rank :: self.replicas.size])
         state.loss = self.trainer.learn(own, tokens, rate, state.updates)
         if not math.isfinite(state.loss):

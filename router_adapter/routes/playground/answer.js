@@ -33,7 +33,7 @@ export async function showAnswer(panel, stream, signal) {
       // The end-of-turn token took time too, and only the usage counts it.
       if (chunk.usage) meter.tokens = chunk.usage.completion_tokens;
       speculation = chunk.speculation ?? speculation;
-      figures.textContent = describe(meter, speculation, Boolean(finishReason));
+      figures.textContent = formatStats(meter, speculation, Boolean(finishReason));
     }
   } catch (error) {
     if (box.hasChildNodes()) {
@@ -66,7 +66,7 @@ class Meter {
   }
 }
 
-function describe({ tokens, speed }, speculation, isFinished) {
+function formatStats({ tokens, speed }, speculation, isFinished) {
   const figures = [tokens === 1 ? "1 token" : `${tokens} tokens`];
   if (speed) figures.push(`${speed.toFixed(1)} a second`);
   else if (isFinished) figures.push("too short to time");

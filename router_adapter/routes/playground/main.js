@@ -31,13 +31,13 @@ function sayError(error) {
 async function loadInfo(signal) {
   info = await getInfo(signal);
   $("#model").textContent = `Model: ${info.model_id}`;
-  $("#draft").textContent = describeDraft();
+  $("#draft").textContent = draftLabel();
   $("#lookup").hidden = info.draft !== "lookup";
   $("#picture-box").hidden = !takesPictures();
   if (!takesPictures()) $("#question").defaultValue = "Explain how tides work.";
 }
 
-function describeDraft() {
+function draftLabel() {
   if (!info.speculate) return "Speculation is off, so both answers are plain";
   const size = `up to ${info.speculate} ${info.speculate === 1 ? "guess" : "guesses"} a step`;
   if (info.draft === "lookup") return `No draft, so lookup makes ${size}`;

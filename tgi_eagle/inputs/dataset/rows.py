@@ -26,7 +26,7 @@ _ROLES = {
 _IMAGE_MARK = "<image>"
 _LOGGED_SKIPS = 20  # for each reason
 
-Part = str | ImageSource
+RowPart = str | ImageSource
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class _RowReader:
                     return Message(role, [p for part in given for p in self._parts(part)])
         raise ValueError('a message needs "role" and "content", or "from" and "value"')
 
-    def _parts(self, part: Any) -> list[Part]:
+    def _parts(self, part: Any) -> list[RowPart]:
         match part:
             case str(text) | {"type": "text", "text": str(text)}:
                 return self._text(text)
@@ -162,7 +162,7 @@ class _RowReader:
                 refuse_unread_part(kind)
         raise ValueError('a content part must be a "text", an "image_url" or an "image"')
 
-    def _text(self, text: str) -> list[Part]:
+    def _text(self, text: str) -> list[RowPart]:
         try:
             text.encode()
         except UnicodeError as error:
@@ -170,7 +170,7 @@ class _RowReader:
         if not self._has_listed or _IMAGE_MARK not in text:
             return [text]
         first, *rest = text.split(_IMAGE_MARK)
-        parts: list[Part] = [first]
+        parts: list[RowPart] = [first]
         for piece in rest:
             parts += [self._next_listed(), piece.removeprefix("\n")]
         return [part for part in parts if part]
