@@ -102,7 +102,7 @@ def test_a_killed_run_resumes_to_the_same_draft_whose_exports_serve_alike(
         (("--features", "a", "--online"), "--online does not apply to --features"),
         (("--data", "a", "--init", "b", "--layers", 2), "--layers does not apply to --init"),
         (
-            ("--data", "a", "--drafter", "medusa", "--parallel-heads", 1),
+            ("--features", "a", "--drafter", "medusa", "--parallel-heads", 1),
             "--parallel-heads does not",
         ),
     ],

@@ -1,5 +1,6 @@
 """`tgi-eagle capture`: a target's hidden states for a file of chats, to train on later."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,10 +8,8 @@ from typer import Option
 
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.progress import showing_progress
-from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.engine.ranks import load_leader_target
 from tgi_eagle.inputs.dataset.records import read_records
 from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train.settings import MOST_ANSWERS_PER_PROMPT, CaptureSettings
@@ -60,20 +59,35 @@ def capture(
 ) -> None:
     """Store a target's hidden states, for `train --features`."""
     configure_logging(verbose=False)
-    next(read_records(data), None)  # so that a mistyped name costs no model load
-    from tgi_eagle.train.store import Dataset, capture_into
+    check_readable(data)
 
-    with load_leader_target(options) as (target, replicas):
-        quiet = replicas.rank > 0
-        dataset = Dataset.survey(data, Skips(strict, quiet), image_dir)
-        with showing_progress(quiet) as progress:
-            capture_into(out, target, dataset, settings, replicas, progress)
-    sizes = [path.stat().st_size for path in out.glob("*.safetensors")]
-    if not sizes:
-        raise SetupError(f"nothing was captured; rows were skipped: {dataset.skips}")
+    from tgi_eagle.train.commands import run_capture
+
+    quiet = is_quiet_rank()
+    skips = Skips(strict, quiet)
+    files = run_capture(
+        options,
+        data=data,
+        image_dir=image_dir,
+        skips=skips,
+        settings=settings,
+        out=out,
+        progress=showing_progress(quiet),
+    )
     if not quiet:
-        print(f"{out} holds {len(sizes)} answers, in {sum(sizes) / 1e6:,.1f} MB.")
-        report_skips(dataset.skips)
+        megabytes = sum(file.stat().st_size for file in files) / 1e6
+        print(f"{out} holds {len(files)} answers, in {megabytes:,.1f} MB.")
+        report_skips(skips)
+
+
+def check_readable(data: Path) -> None:
+    """So that a mistyped name is refused before the seconds that importing torch takes."""
+    next(read_records(data), None)
+
+
+def is_quiet_rank() -> bool:
+    """Under torchrun, only the first process reports."""
+    return os.getenv("RANK", "0") != "0"
 
 
 def report_skips(skips: Skips) -> None:

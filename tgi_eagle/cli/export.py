@@ -1,6 +1,5 @@
 """`tgi-eagle export`: a draft for vLLM or SGLang."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -32,18 +31,11 @@ def export(
     if out.exists() and not all(map(is_partial, out.iterdir())):
         raise SetupError(f"{out} is not empty; choose another --out")
 
-    from tgi_eagle.drafts.checkpoint import locate_draft, named_target
-    from tgi_eagle.drafts.export import export_draft
-    from tgi_eagle.engine.builder import open_draft
-    from tgi_eagle.loading.stored import open_model
+    from tgi_eagle.train.commands import run_export
 
-    folder = locate_draft(draft)
-    if not (model_id := model_id or named_target(folder)):
-        raise SetupError(f"{draft} does not name its target; give it as --model-id")
-    target = open_model(model_id, revision)
-    loaded = open_draft(replace(options, draft=str(folder)), target)
-    assert loaded is not None
-    caveats = export_draft(loaded, target, layout, out)
+    model_id, caveats = run_export(
+        options, draft=draft, model_id=model_id, revision=revision, layout=layout, out=out
+    )
     print(f"Wrote {out}, for {model_id}.")
     for caveat in caveats:
         print(f"Note: {caveat}.")

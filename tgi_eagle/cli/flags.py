@@ -23,9 +23,11 @@ def finite(value: float | None) -> float | None:
 
 
 def tree_size(text: str) -> int | None:
-    if text != "auto" and not (text.isdecimal() and int(text) <= MAX_SPECULATE):
+    if text == "auto":
+        return None
+    if not (text.isdecimal() and int(text) <= MAX_SPECULATE):
         raise BadParameter(f"{text} is neither auto nor a number from 0 to {MAX_SPECULATE}.")
-    return None if text == "auto" else int(text)
+    return int(text)
 
 
 def numbers(text: str | tuple[int, ...]) -> tuple[int, ...]:
@@ -36,30 +38,30 @@ def numbers(text: str | tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, text.split(",")))
 
 
-def _flag(panel: str, kind: Any, variable: str, meaning: str, **options: Any) -> Any:
+def flag(panel: str | None, kind: Any, variable: str, meaning: str, **options: Any) -> Any:
     return Annotated[kind, Option(envvar=variable, help=meaning, rich_help_panel=panel, **options)]
 
 
 TARGET: Flags = {
-    "model_id": _flag(
+    "model_id": flag(
         "Model", str, "MODEL_ID", "A Hub id or a folder.", show_default=DEFAULT_MODEL_ID
     ),
-    "revision": _flag("Model", str | None, "REVISION", "A Hub branch, tag or commit."),
-    "dtype": _flag(
+    "revision": flag("Model", str | None, "REVISION", "A Hub branch, tag or commit."),
+    "dtype": flag(
         "Model",
         str | None,
         "DTYPE",
         "On a GPU, bfloat16 or float16. On a CPU, bfloat16 or float32, for the weights alone.",
         show_default="bfloat16 on a GPU, else the checkpoint's",
     ),
-    "backend": _flag(
+    "backend": flag(
         "Model",
         str | None,
         "TGI_EAGLE_BACKEND",
         "cuda, cpu or reference.",
         show_default="the first that works",
     ),
-    "max_image_edge": _flag(
+    "max_image_edge": flag(
         "Model",
         int | None,
         "TGI_EAGLE_MAX_IMAGE_EDGE",
@@ -70,14 +72,14 @@ TARGET: Flags = {
     ),
 }
 DRAFT: Flags = {
-    "draft": _flag(
+    "draft": flag(
         "Draft",
         str | None,
         "TGI_EAGLE_DRAFT",
         "A draft's folder or Hub id, lookup or none.",
         show_default="the shipped draft if there is one, else lookup",
     ),
-    "draft_override": _flag(
+    "draft_override": flag(
         "Draft",
         list[str],
         "TGI_EAGLE_DRAFT_OVERRIDE",
@@ -86,7 +88,7 @@ DRAFT: Flags = {
     ),
 }
 TREE: Flags = {
-    "speculate": _flag(
+    "speculate": flag(
         "Draft",
         Any,
         "SPECULATE",
@@ -95,16 +97,16 @@ TREE: Flags = {
         metavar="N|auto",
         show_default="auto",
     ),
-    "tree": _flag("Draft", str | None, "TGI_EAGLE_TREE", "A fixed tree, as JSON paths of ranks."),
+    "tree": flag("Draft", str | None, "TGI_EAGLE_TREE", "A fixed tree, as JSON paths of ranks."),
 }
 RANKS: Flags = {
-    "num_shard": _flag(
+    "num_shard": flag(
         "Model", int, "NUM_SHARD", "GPUs or processes to split it over.", min=1, max=1024
     ),
 }
 GPU: Flags = {
-    "kv_cache_dtype": _flag("GPU", str | None, "KV_CACHE_DTYPE", "fp8_e4m3fn or fp8_e5m2."),
-    "cuda_graphs": _flag(
+    "kv_cache_dtype": flag("GPU", str | None, "KV_CACHE_DTYPE", "fp8_e4m3fn or fp8_e5m2."),
+    "cuda_graphs": flag(
         "GPU",
         Any,
         "CUDA_GRAPHS",
@@ -114,10 +116,10 @@ GPU: Flags = {
     ),
 }
 SERVING: Flags = {
-    "lora_adapters": _flag(
+    "lora_adapters": flag(
         "Model", str | None, "LORA_ADAPTERS", "ID, ID@REVISION or NAME=ID, with commas between."
     ),
-    "cuda_memory_fraction": _flag(
+    "cuda_memory_fraction": flag(
         "GPU",
         float,
         "CUDA_MEMORY_FRACTION",
@@ -126,7 +128,7 @@ SERVING: Flags = {
         max=1,
         callback=finite,
     ),
-    "max_batch_total_tokens": _flag(
+    "max_batch_total_tokens": flag(
         "Shard",
         int | None,
         "MAX_BATCH_TOTAL_TOKENS",
@@ -134,17 +136,17 @@ SERVING: Flags = {
         min=2,
         max=2**31 - 1,
     ),
-    "max_batch_size": _flag(
+    "max_batch_size": flag(
         "Shard", int | None, "MAX_BATCH_SIZE", "Requests in one step.", min=1, max=2**31 - 1
     ),
     # Not from PREFIX_CACHING: TGI's launcher turns that off for vision models, unasked.
-    "prefix_caching": _flag(
+    "prefix_caching": flag(
         "Shard", bool, "TGI_EAGLE_PREFIX_CACHING", "Reuse the start of an earlier prompt."
     ),
-    "image_cache_mib": _flag(
+    "image_cache_mib": flag(
         "Shard", int, "TGI_EAGLE_IMAGE_CACHE_MIB", "For pictures that come again.", min=0
     ),
-    "watermark_gamma": _flag(
+    "watermark_gamma": flag(
         "Shard",
         float,
         "WATERMARK_GAMMA",
@@ -153,10 +155,10 @@ SERVING: Flags = {
         max=1,
         callback=finite,
     ),
-    "watermark_delta": _flag(
+    "watermark_delta": flag(
         "Shard", float, "WATERMARK_DELTA", "What its logits gain.", callback=finite
     ),
-    "max_step_seconds": _flag(
+    "max_step_seconds": flag(
         "Shard", int, "TGI_EAGLE_MAX_STEP_SECONDS", "Then a step counts as stuck.", min=1, max=10**6
     ),
 }
@@ -176,10 +178,11 @@ def gathered(
 
         keyword = inspect.Parameter.KEYWORD_ONLY
         own = inspect.signature(command).parameters.values()
-        parameters = [each.replace(kind=keyword) for each in own if each.name != parameter] + [
-            inspect.Parameter(name, keyword, default=defaults[name], annotation=annotation)
-            for name, annotation in flags.items()
-        ]
+        parameters = [each.replace(kind=keyword) for each in own if each.name != parameter]
+        for name, annotation in flags.items():
+            parameters.append(
+                inspect.Parameter(name, keyword, default=defaults[name], annotation=annotation)
+            )
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
         return wrapper

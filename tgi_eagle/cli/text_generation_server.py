@@ -103,13 +103,9 @@ def download_weights(
 ) -> None:
     """Fetch a model's files, if it is one that can be served."""
     _prepare(logger_level, json_output)
-    from tgi_eagle.engine.builder import resolved
-    from tgi_eagle.loading.adapters import locate_adapter
-    from tgi_eagle.loading.stored import open_model
+    from tgi_eagle.shard.download import download
 
-    if merge_lora or not locate_adapter(model_id, revision).has("adapter_config.json"):
-        options = resolved(ModelOptions(model_id, revision))
-        open_model(options.model_id, options.revision)
+    download(model_id, revision, may_be_adapter=not merge_lora)
     logger.info("The files of %s are in place", model_id)
 
 

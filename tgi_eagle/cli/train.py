@@ -1,8 +1,6 @@
 """`tgi-eagle train`: a draft for a target, from chats or from captured features."""
 
-import os
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,13 +8,20 @@ import psutil
 from typer import Option
 
 from tgi_eagle.cli import flags
-from tgi_eagle.cli.capture import CAPTURE, DATA_HELP, ImageDir, Strict, report_skips
+from tgi_eagle.cli.capture import (
+    CAPTURE,
+    DATA_HELP,
+    ImageDir,
+    Strict,
+    check_readable,
+    is_quiet_rank,
+    report_skips,
+)
 from tgi_eagle.cli.progress import showing_progress
+from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.files import make_writable_folder
 from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
-from tgi_eagle.engine.ranks import load_leader_target
 from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train.settings import (
     CaptureSettings,
@@ -109,66 +114,63 @@ def train(
     strict: Strict = False,
 ) -> None:
     """Train a draft on the target's hidden states. For several devices, start it with torchrun."""
-    started = time.monotonic() - (time.time() - psutil.Process().create_time())
     configure_logging(verbose=False)
     if (data is None) == (features is None):
         raise SetupError("give either --data or --features")
     if features:
-        _refuse(
-            _changed(capture) + ["image_dir"] * bool(image_dir) + ["strict"] * strict, "--features"
-        )
+        _refuse("--features", **_changed(capture), image_dir=image_dir, strict=strict)
     if init:
-        _refuse(_changed(shape) + ["aux_boundaries"] * bool(capture.aux_boundaries), "--init")
+        _refuse("--init", **_changed(shape), aux_boundaries=capture.aux_boundaries)
     else:
-        _refuse(["draft_override"] * bool(options.draft_override), "a new draft")
+        _refuse("a new draft", draft_override=options.draft_override)
     if shape.drafter != "eagle3":
-        _refuse(["aux_boundaries"] * bool(capture.aux_boundaries), f"--drafter {shape.drafter}")
+        _refuse(f"--drafter {shape.drafter}", aux_boundaries=capture.aux_boundaries)
+    if data:
+        check_readable(data)
 
-    from tgi_eagle.core.deadline import NEVER, Deadline
-    from tgi_eagle.drafts.checkpoint import holds_other_model, locate_draft
-    from tgi_eagle.engine.builder import open_draft
-    from tgi_eagle.train.run import Run
-    from tgi_eagle.train.start import check_shape
-    from tgi_eagle.train.store import Dataset
+    from tgi_eagle.train.commands import run_training
 
-    check_shape(shape)
-    if holds_other_model(out):
-        raise SetupError(f"{out} holds a model that is not a draft of ours; choose another --out")
-    if init and (init_folder := locate_draft(init)).resolve() == out.resolve():
-        raise SetupError(f"--out would overwrite --init, {init_folder}; choose another")
-    deadline = (
-        NEVER if max_minutes is None else Deadline(started + 60 * max_minutes - _EXIT_SECONDS)
-    )
-    quiet = os.getenv("RANK", "0") != "0"
+    quiet = is_quiet_rank()
     skips = Skips(strict, quiet)
-    dataset = data and Dataset.survey(data, skips, image_dir)
-    with load_leader_target(options) as (target, replicas), showing_progress(quiet) as progress:
-        if not quiet:
-            make_writable_folder(out)
-        start = open_draft(replace(options, draft=init and str(init_folder)), target) or shape
-        run = Run(
-            target, start, settings, out, work_dir or out / "work", deadline, progress, replicas
-        )
-        if dataset:
-            report = run.from_data(dataset, capture)
-        else:
-            assert features is not None
-            report = run.from_features(features)
+    report = run_training(
+        options,
+        data=data,
+        image_dir=image_dir,
+        skips=skips,
+        capture=capture,
+        features=features,
+        init=init,
+        shape=shape,
+        settings=settings,
+        out=out,
+        work_dir=work_dir or out / "work",
+        deadline=_deadline(max_minutes),
+        progress=showing_progress(quiet),
+    )
     if not quiet:
         _print_report(report, out, settings)
         report_skips(skips)
 
 
-def _changed(values: Any) -> list[str]:
-    return [
-        name for name, default in vars(type(values)()).items() if getattr(values, name) != default
-    ]
+def _deadline(max_minutes: float | None) -> Deadline:
+    """The minutes count from the start of the process."""
+    if max_minutes is None:
+        return NEVER
+    age = time.time() - psutil.Process().create_time()
+    return Deadline(time.monotonic() - age + 60 * max_minutes - _EXIT_SECONDS)
 
 
-def _refuse(names: list[str], other: str) -> None:
-    if names:
-        flag = {"keep_states": "online"}.get(names[0], names[0].replace("_", "-"))
-        raise SetupError(f"--{flag} does not apply to {other}")
+def _changed(values: Any) -> dict[str, bool]:
+    """For each field of a dataclass, whether it differs from its default."""
+    defaults = vars(type(values)())
+    return {name: getattr(values, name) != default for name, default in defaults.items()}
+
+
+def _refuse(other: str, **is_given: object) -> None:
+    for name, given in is_given.items():
+        if given:
+            flag = "online" if name == "keep_states" else name.replace("_", "-")
+            raise SetupError(f"--{flag} does not apply to {other}")
 
 
 def _print_report(report: "TrainReport", out: Path, settings: TrainSettings) -> None:

@@ -9,7 +9,6 @@ from tgi_eagle.cli import flags
 from tgi_eagle.cli.capture import DATA_HELP
 from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.core.shipped import held_out_requests
 from tgi_eagle.inputs.dataset.rows import read_rows
 
 
@@ -28,16 +27,12 @@ def verify(
 ) -> None:
     """Check greedy answers against transformers, and diagnose the draft."""
     configure_logging(verbose=False)
-    rows = data and read_rows(data, limit)
+    rows = read_rows(data, limit) if data else None
 
-    from tgi_eagle.verify.verifier import Verifier
+    from tgi_eagle.verify.command import run_verification
 
-    verifier = Verifier(options, max_new_tokens)
-    if not rows:
-        rows = read_rows(held_out_requests(verifier.target.input_processor.takes_images), limit)
-    is_right = verifier.check_answers(rows)
-    verifier.report_speculation()
-    if readings or (readings is None and verifier.draft_is_foreign):
-        verifier.report_variants()
+    is_right = run_verification(
+        options, rows=rows, limit=limit, max_new_tokens=max_new_tokens, try_variants=readings
+    )
     if not is_right:
         raise Exit(1)
