@@ -1,4 +1,8 @@
-"""Turns tokens into text as they arrive."""
+"""Incremental detokenization: turns tokens into text as they arrive.
+
+`tokenizers.decoders.DecodeStream` is not used: it raises on broken bytes under byte fallback,
+cannot be flushed, and holds back whole characters that share a token with a partial one.
+"""
 
 from typing import Any
 

@@ -1,6 +1,5 @@
 """Streams the values of a JSONL, JSON or Parquet file, each with its line or row number."""
 
-import codecs
 import gzip
 import json
 import re
@@ -38,15 +37,16 @@ def read_records(path: Path) -> Iterator[tuple[int, Any]]:
 
 def _read_json(path: Path, opener: Callable[..., Any]) -> Iterator[tuple[int, Any]]:
     with opener(path, "rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding = "utf-16" if is_utf16 else "utf-8-sig"
+        encoding = json.detect_encoding(file.read(4))
     with opener(path, "rt", encoding=encoding, errors="surrogateescape") as text:
         start = text.read(_CHUNK_CHARACTERS)
         if "\0" in start and not re.match(r'\s*(\[\s*)?\{\s*"', start):
             raise SetupError(f"{path}: expected JSONL or JSON in UTF-8, gzipped or not, or Parquet")
         text.seek(0)
-        is_document = re.match(r"\s*(\[|\{\s*\n)", start)
-        yield from _Document(path, text).values() if is_document else _lines(text)
+        if re.match(r"\s*(\[|\{\s*\n)", start):
+            yield from _Document(path, text).values()
+        else:
+            yield from _lines(text)
 
 
 def _lines(text: TextIO) -> Iterator[tuple[int, Any]]:
@@ -64,7 +64,11 @@ def _problem(error: Exception) -> str:
 
 
 class _Document:
-    """One array, or indented objects one after another. It holds one value at a time."""
+    """One array, or indented objects one after another. It holds one value at a time.
+
+    `json` parses each value. ijson could stream them, but it gives no line numbers, and it ends at
+    a NaN or a bad byte.
+    """
 
     def __init__(self, path: Path, text: TextIO) -> None:
         self._path = path
