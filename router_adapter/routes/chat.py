@@ -82,13 +82,16 @@ class _ChatReply(Reply):
         index, ending, stream = update.choice, update.ending, self._body.stream
         message: Json = {} if index in self._stops else {"role": "assistant"}
         text = self._stops[index].push(update)
-        text, call = self._calls[index].push(text, ending) if self._may_call else (text, None)
+        call = None
+        if self._may_call:
+            text, call = self._calls[index].push(text, ending)
         reason = finish_reason(update)
         if call is None:
             message["content"] = text
         else:
             message |= {"content": None, "tool_calls": [{"index": 0, **call} if stream else call]}
-            reason = "tool_calls" if ending and ending.reason == "eos_token" else reason
+            if ending and ending.reason == "eos_token":
+                reason = "tool_calls"
         return {
             "index": index,
             "delta" if stream else "message": message,

@@ -1,4 +1,4 @@
-"""Sends a reply in pieces, for as long as its client reads them."""
+"""Streaming replies and server-sent events, sent for as long as the client reads them."""
 
 import asyncio
 import json
@@ -80,11 +80,12 @@ class EventFormat(NamedTuple):
     names_events: bool = False  # by their `type`
 
     def lines(self, events: Sequence[Mapping[str, object]]) -> str:
-        return "".join(
-            (f"event: {event['type']}\n" if self.names_events else "")
-            + f"data: {json.dumps(event, separators=(',', ':'))}\n\n"
-            for event in events
-        )
+        lines = []
+        for event in events:
+            if self.names_events:
+                lines.append(f"event: {event['type']}\n")
+            lines.append(f"data: {json.dumps(event, separators=(',', ':'))}\n\n")
+        return "".join(lines)
 
 
 async def event_stream(
@@ -105,8 +106,10 @@ async def event_stream(
             if event_format.first_events:
                 yield event_format.lines(event_format.first_events)
             async for update in updates:
-                is_long = update.prompt is not None
-                yield await in_worker(update_lines, update) if is_long else update_lines(update)
+                if update.prompt is None:
+                    yield update_lines(update)
+                else:  # a scored prompt may take long to write
+                    yield await in_worker(update_lines, update)
         yield event_format.last_line
 
     admitted = pieces()

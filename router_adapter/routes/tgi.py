@@ -150,21 +150,19 @@ def _whole(body: GenerateBody, answers: list[Answer]) -> Json:
 
 async def _stream(service: Service, ticket: Ticket, body: GenerateBody) -> Response:
     given = body.parameters
-    for name, asked in (
-        ("best_of", given.best_of > 1),
-        ("decoder_input_details", given.decoder_input_details),
-    ):
-        if asked:
-            raise InvalidRequestError(f"`{name}` is not supported in a stream")
+    if given.best_of > 1:
+        raise InvalidRequestError("`best_of` is not supported in a stream")
+    if given.decoder_input_details:
+        raise InvalidRequestError("`decoder_input_details` is not supported in a stream")
     indices = count(1)
 
     def events_of(update: Update) -> list[Json]:
-        events: list[Json] = [
-            {"index": next(indices), "token": _token(token)}
-            | ({"top_tokens": _tokens(token.top)} if token.top else {})
-            | {"generated_text": None, "details": None}
-            for token in update.tokens
-        ]
+        events: list[Json] = []
+        for token in update.tokens:
+            event: Json = {"index": next(indices), "token": _token(token)}
+            if token.top:
+                event["top_tokens"] = _tokens(token.top)
+            events.append(event | {"generated_text": None, "details": None})
         if ending := update.ending:
             events[-1]["generated_text"] = _text(body, ending)
             if given.details:
@@ -172,16 +170,16 @@ async def _stream(service: Service, ticket: Ticket, body: GenerateBody) -> Respo
         return events
 
     event_format = EventFormat(events_of, RouterError.tgi_body)
-    stream = await event_stream(
-        service, ticket, [await in_worker(_job, service, body)], event_format
-    )
+    job = await in_worker(_job, service, body)
+    stream = await event_stream(service, ticket, [job], event_format)
     stream.headers.update(compute_headers(service, len(body.inputs)))
     return stream
 
 
 def _job(service: Service, body: GenerateBody) -> Job:
-    model, given, pieces = service.model, body.parameters, [body.inputs]
+    model, given = service.model, body.parameters
     service.check_characters(bodies.count_characters(given.grammar))
+    pieces = [body.inputs]  # text and image URLs in turn
     if model.takes_images:
         pieces = _IMAGE.split(body.inputs, maxsplit=model.max_images + 1)  # enough for a refusal
     return Job(

@@ -74,7 +74,9 @@ def instruction(tools: Sequence[Tool], optional: bool) -> str:
 def call_grammar(tools: Sequence[Tool], optional: bool) -> Grammar:
     """Each schema is a grammar of its own, so that its `$ref`s keep their meaning."""
     starts = [f"call_{index}" for index in range(len(tools))]
-    rules = [f"start: {' | '.join(starts)}{' | TEXT?' * optional}", f"TEXT: /{_NOT_A_CALL}/"]
+    if optional:
+        starts.append("TEXT?")
+    rules = [f"start: {' | '.join(starts)}", f"TEXT: /{_NOT_A_CALL}/"]
     schemas = []
     for index, tool in enumerate(tools):
         function = tool.function
@@ -122,7 +124,8 @@ class CallReader:
         text = held + text
         if not (self.is_call or self._is_text):
             if opening := _ANY_OPENING.match(text):
-                self.is_call, text = True, text[opening.end() :]
+                self.is_call = True
+                text = text[opening.end() :]
                 identity = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
                 call = {**identity, "function": {"name": opening[1]}}
             elif ending is None and _MAY_OPEN.match(text):

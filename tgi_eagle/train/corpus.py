@@ -47,7 +47,8 @@ class FeatureFiles:
                 )
             aux_layer_ids = tuple(manifest.get("aux_boundaries") or ())
             return cls(folder, _names(folder, ["[0-9]*.safetensors"]), Features.load, aux_layer_ids)
-        if not len(names := _names(folder, READERS)):
+        names = _names(folder, READERS)
+        if not len(names):
             raise SetupError(f"{folder} has no {MANIFEST}, and no {' or '.join(READERS)} files")
         aux_layer_ids = find_aux_layer_ids(folder / names[0].decode(), target)
         logger.warning("The states in %s are those at boundaries %s", folder, list(aux_layer_ids))
@@ -69,7 +70,8 @@ class Corpus:
         self.files = files
         self._target = target
         self.lengths = np.zeros(len(files.names), np.int64)  # in answer tokens
-        self._uses = torch.zeros(target.spec.vocab_size, dtype=torch.int64)  # answers a token
+        # [vocab]: how many training answers have each token
+        self._uses = torch.zeros(target.spec.vocab_size, dtype=torch.int64)
         subjects = np.zeros(len(files.names), np.uint64)
         for index in range(len(files.names)):
             features = files[index]
@@ -78,7 +80,8 @@ class Corpus:
             self._uses[features.tokens[features.answer_positions].unique()] += 1
 
         usable = self.lengths > 0
-        chosen = np.unique(subjects[usable])[1::_SUBJECTS_PER_HELD_OUT][:_MOST_HELD_OUT_SUBJECTS]
+        distinct = np.unique(subjects[usable])
+        chosen = distinct[1::_SUBJECTS_PER_HELD_OUT][:_MOST_HELD_OUT_SUBJECTS]
         is_held_out = np.isin(subjects, chosen)
         self.training: Indices = np.flatnonzero(usable & ~is_held_out)
         self.held_out: Indices = np.flatnonzero(usable & is_held_out)
@@ -108,7 +111,8 @@ class Corpus:
 
     def load(self, batch: Sequence[int]) -> list[Features]:
         """With their states, which the target computes now if they were not stored."""
-        samples, target = [self.files[index] for index in batch], self._target
+        target = self._target
+        samples = [self.files[index] for index in batch]
         if not samples or len(samples[0].final):
             return samples
         texts = [sample.as_prompt(target) for sample in samples]

@@ -34,21 +34,35 @@ def _specforge(path: Path) -> _Stored:
     source = io.BytesIO(gzip.decompress(path.read_bytes())) if path.suffix == ".gz" else path
     file = read_pickled(source, path)
     return _Stored(
-        file["input_ids"], file["loss_mask"], file["aux_hidden_state"], file["hidden_state"], True
+        tokens=file["input_ids"],
+        loss_mask=file["loss_mask"],
+        aux=file["aux_hidden_state"],
+        last=file["hidden_state"],
+        last_is_normed=True,
     )
 
 
 def _modelopt(path: Path) -> _Stored:
     file = read_pickled(path, path)
-    states = (file["aux_hidden_states"], file["hidden_states"])
-    is_normed = not file.get("hidden_states_prenorm")
-    return _Stored(file["input_ids"], file.get("loss_mask"), *states, is_normed)
+    return _Stored(
+        tokens=file["input_ids"],
+        loss_mask=file.get("loss_mask"),
+        aux=file["aux_hidden_states"],
+        last=file["hidden_states"],
+        last_is_normed=not file.get("hidden_states_prenorm"),
+    )
 
 
 def _speculators(path: Path) -> _Stored:
     file = load_file(path)
-    states = file["hidden_states"]  # [rows, taps + 1, hidden_size]
-    return _Stored(file["token_ids"], file.get("loss_mask"), states[:, :-1], states[:, -1], False)
+    states = file["hidden_states"]  # [rows, aux layers + 1, hidden_size]
+    return _Stored(
+        tokens=file["token_ids"],
+        loss_mask=file.get("loss_mask"),
+        aux=states[:, :-1],
+        last=states[:, -1],
+        last_is_normed=False,
+    )
 
 
 READERS: dict[str, Callable[[Path], _Stored]] = {
@@ -88,9 +102,10 @@ def _converted(stored: _Stored, target: Target) -> Features:
         raise ValueError("it has tokens outside the target's vocabulary")
     positions = torch.arange(len(tokens))
     mask = positions > 0
+    question = tokens
     if stored.loss_mask is not None:
         mask &= stored.loss_mask.flatten().bool()
-    question = tokens[: int(mask.int().argmax())] if stored.loss_mask is not None else tokens
+        question = tokens[: int(mask.int().argmax())]
     features = Features(
         tokens=tokens,
         rotary_positions=positions.expand(3, -1),
@@ -110,7 +125,8 @@ def find_aux_layer_ids(path: Path, target: Target) -> tuple[int, ...]:
     """The files do not say which states they hold, so the target recomputes a few to compare."""
     features, width = read_foreign(path, target), target.spec.hidden_size
     tokens = features.tokens[:_PROBED_TOKENS].tolist()
-    if (placeholder := getattr(target.config, "image_token_id", None)) in tokens[1:]:
+    placeholder = getattr(target.config, "image_token_id", None)
+    if placeholder in tokens[1:]:
         tokens = tokens[: tokens.index(placeholder, 1)]
     every = range(len(target.spec.layers) + 1)
     ((_, aux),) = hidden_states(target, [features.as_prompt(target, len(tokens))], every)
@@ -119,8 +135,8 @@ def find_aux_layer_ids(path: Path, target: Target) -> tuple[int, ...]:
     aux_layer_ids = []
     for theirs in features.aux[: len(tokens)].float().split(width, dim=1):
         errors = (ours - theirs[:, None]).norm(dim=2) / theirs.norm(dim=1, keepdim=True)
-        error, boundary = errors.median(0).values.min(0)
+        error, layer_id = errors.median(0).values.min(0)
         if not error < _MOST_ERROR:
             raise SetupError(f"{path}: its aux states are not those of {target.model_id}")
-        aux_layer_ids.append(int(boundary))
+        aux_layer_ids.append(int(layer_id))
     return tuple(aux_layer_ids)

@@ -31,7 +31,7 @@ class TrainState:
     updates: int = 0
     tokens: int = 0
     done: float = 0.0  # the share of the schedule
-    judgements: int = 0
+    judgements: int = 0  # evaluations so far; checkpoints hold it under this name
     loss: float = math.nan
     best: float = 0.0  # tokens a step of the draft that has been written
     written: str = ""  # the hash of its weights
@@ -50,7 +50,8 @@ class Loop:
 
     def run(self, saved: dict[str, Any] | None, deadline: Deadline) -> TrainState:
         """The schedule runs out with the epochs or with the time, whichever ends first."""
-        settings, corpus, state = self.settings, self.corpus, TrainState()
+        settings, corpus = self.settings, self.corpus
+        state = TrainState()
         if saved is not None:
             self.trainer.restore(saved)
             state = TrainState(**saved["place"])
@@ -58,8 +59,9 @@ class Loop:
                 state.best = 0.0  # the draft that scored it is no longer there
         total = settings.epochs * int(corpus.lengths[corpus.training].sum())
         batches = corpus.batches(settings.batch_tokens, settings.epochs, settings.seed)
-        resumed_at, started = state.done, time.monotonic()
-        last_saved, evaluation_seconds = started, 0.0
+        resumed_at = state.done
+        started = last_saved = time.monotonic()
+        evaluation_seconds = 0.0
         for batch in islice(batches, state.updates, None):
             if state.done >= 1:
                 break
@@ -69,22 +71,24 @@ class Loop:
             # It must leave time for one more update as long as this one, and for an evaluation.
             allowed = deadline.at - started - (now - began) - 1.5 * evaluation_seconds
             by_time = resumed_at + (1 - resumed_at) * (now - started) / max(allowed, 1e-9)
-            state.done = self.replicas.broadcast_object(
-                min(1.0, max(state.tokens / total, by_time))
-            )
-            if (due := int(state.done * _EVALUATIONS)) > state.judgements:
+            done = min(1.0, max(state.tokens / total, by_time))
+            state.done = self.replicas.broadcast_object(done)
+            due = int(state.done * _EVALUATIONS)
+            if due > state.judgements:
                 state.judgements = due
                 self._keep_if_best(state)
                 evaluation_seconds = time.monotonic() - now
             best = f", {state.best:.2f} tokens a step" if state.best else ""
             self.progress("Learning", state.done, f"loss {state.loss:.3f}{best}")
-            if not self.replicas.rank and state.done < 1 and now - last_saved > _CHECKPOINT_SECONDS:
+            is_save_due = state.done < 1 and now - last_saved > _CHECKPOINT_SECONDS
+            if is_save_due and self.replicas.rank == 0:
                 self._save(state)
                 last_saved = now
         return state
 
     def _update(self, state: TrainState, batch: list[int], total: int) -> None:
         tokens = int(self.corpus.lengths[batch].sum())
+        # The first update would otherwise have a learning rate of zero.
         share = max(state.done, min(0.5, 0.5 * tokens / total))
         rate = self.settings.learning_rate * min(share / _WARMUP_SHARE, 1 - share)
         own = self.corpus.load(batch[self.replicas.rank :: self.replicas.size])
@@ -93,13 +97,15 @@ class Loop:
             raise SetupError(
                 f"the loss is {state.loss} after {state.updates} updates; lower --learning-rate"
             )
-        state.updates, state.tokens = state.updates + 1, state.tokens + tokens
+        state.updates += 1
+        state.tokens += tokens
 
     def _keep_if_best(self, state: TrainState) -> None:
         """With no held-out prompt, the newest counts as the best."""
         if self.replicas.rank:
             return
-        draft, score = self.trainer.draft(), 0.0
+        draft = self.trainer.draft()
+        score = 0.0
         if self.evaluator.recordings:
             try:
                 score = self.evaluator.tokens_per_step(draft, self.settings.speculate)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from tgi_eagle.train.settings import Loss
 
-_HANDOVER = 3.0
+_KL_DECAY = 3.0  # how quickly KL gives way as the distributions come to overlap
 
 
 def cross_entropy(logits: Tensor, teacher: Tensor) -> Tensor:
@@ -21,7 +21,7 @@ def acceptance(logits: Tensor, teacher: Tensor) -> Tensor:
     logprobs = logits.log_softmax(1)
     overlap = torch.minimum(logprobs.exp(), teacher).sum(1)
     divergence = functional.kl_div(logprobs, teacher, reduction="none").sum(1)
-    return torch.lerp(1 - overlap, divergence, (-_HANDOVER * overlap.detach()).exp())
+    return torch.lerp(1 - overlap, divergence, (-_KL_DECAY * overlap.detach()).exp())
 
 
 LOSSES: dict[Loss, Callable[[Tensor, Tensor], Tensor]] = {

@@ -18,7 +18,8 @@ def replace_draft(draft: Draft, out: Path, own: str) -> str:
     """
     backup = None
     if weights_hash(out) not in ("", own):
-        backup = next(path for n in count(1) if not (path := out / f"previous-{n}").exists())
+        candidates = (out / f"previous-{number}" for number in count(1))
+        backup = next(path for path in candidates if not path.exists())
     save_draft(draft, out, backup)
     if backup:
         logger.warning("The draft that was in %s is now in %s", out, backup)

@@ -35,14 +35,16 @@ class Dataset:
 
     @classmethod
     def survey(cls, path: Path, skips: Skips, image_dir: Path | None = None) -> "Dataset":
-        content, rows, answered = hashlib.sha256(), 0, 0
+        content = hashlib.sha256()
+        rows = answered = 0
         for row in stream_rows(path, skips, image_dir):
             content.update(row.digests()[0].encode())
-            rows, answered = rows + 1, answered + row.has_answer
+            rows += 1
+            if row.has_answer:
+                answered += 1
         if not rows:
-            raise SetupError(
-                f"{path}: the file has no usable rows{(skips.counts and f': {skips}') or ''}"
-            )
+            reasons = f": {skips}" if skips.counts else ""
+            raise SetupError(f"{path}: the file has no usable rows{reasons}")
         return cls(path, image_dir, rows, answered, content.hexdigest(), skips)
 
     def __iter__(self) -> Iterator[Row]:
@@ -83,7 +85,8 @@ def capture_into(
     """Writes the files that the folder lacks. Each copy of the target takes a share."""
     manifest = capture_manifest(target, data, settings)
     share_folder(folder, replicas)
-    if conflict := replicas.broadcast_object(not replicas.rank and _claim(folder, manifest)):
+    conflict = _claim(folder, manifest) if replicas.rank == 0 else None
+    if conflict := replicas.broadcast_object(conflict):
         raise SetupError(f"{folder} {conflict}; choose another folder")
     kept = 0 if settings.regenerate else data.answered_rows
     total = kept + (data.rows - kept) * settings.answers_per_prompt
@@ -99,7 +102,8 @@ def capture_into(
                 if (take and settings.keeps_answer(row)) or path(number).exists():
                     continue
                 # By subject, so that only one copy of the vision tower meets each picture.
-                if int(subject := row.digests()[1], 16) % replicas.size == replicas.rank:
+                _, subject = row.digests()
+                if int(subject, 16) % replicas.size == replicas.rank:
                     yield Task(number, row, subject, turn=index + take)
 
     replicas.all_gather_object(None)  # so that no rank counts another's new files
@@ -115,12 +119,12 @@ def capture_into(
 def share_folder(folder: Path, replicas: ProcessGroup) -> None:
     """Makes the folder, and checks that all ranks see the same one."""
     mark = folder / replicas.broadcast_object(f".{secrets.token_hex(8)}")
-    if not replicas.rank:
+    if replicas.rank == 0:
         make_writable_folder(folder)
         mark.touch()
     replicas.broadcast_object(None)
     is_shared = all(replicas.all_gather_object(mark.exists()))
-    if not replicas.rank:
+    if replicas.rank == 0:
         mark.unlink()
     if not is_shared:
         raise SetupError(f"{folder} must be on a file system that every machine shares")
