@@ -13,8 +13,11 @@ run: $(INSTALLED)
 		--image $(DEFAULT)/held-out/cat.jpg --max-new-tokens 128 --compare
 	@printf '\nTo serve this model over HTTP: $(BIN)/tgi-eagle serve\n'
 
+# A file stays on one worker, so that its servers start once. The slow files go first, so that the
+# workers end together.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
+		--dist loadfile --no-loadscope-reorder integration tests
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

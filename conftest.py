@@ -33,4 +33,8 @@ def _cpu_by_default():
 def zoo(tmp_path_factory):
     from tests.support.zoo import Zoo
 
-    return Zoo(tmp_path_factory.mktemp("zoo"))
+    base = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        base = base.parent  # the run's folder, so that the workers share what they build
+    (base / "zoo").mkdir(exist_ok=True)
+    return Zoo(base / "zoo")

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from integration.support.processes import run_command
+from integration.support.processes import run_command, run_forked
 from tests.support.checkpoints import edit_json, picture
 from tests.support.zoo import write_prompts
 from tgi_eagle.bench.report import advice
@@ -135,7 +135,7 @@ def test_a_taken_port_gets_one_line():
 def test_training_never_overwrites_a_model(zoo, tmp_path):
     model = shutil.copytree(zoo.folder("llama"), tmp_path / "model")
     data = write_prompts(tmp_path / "prompts.jsonl", "llama", 2)
-    result = run_command("train", "--model-id", model, "--data", data, "--out", model)
+    result = run_forked("train", "--model-id", model, "--data", data, "--out", model)
     assert_one_line(result, "holds a model that is not a draft")
 
 

@@ -11,7 +11,13 @@ import pytest
 from google.protobuf.json_format import ParseDict
 
 from integration.support.asking import ANIMAL
-from integration.support.processes import SHARD_PROGRAM, metric, run_command, start_shard
+from integration.support.processes import (
+    SHARD_PROGRAM,
+    metric,
+    run_command,
+    run_forked,
+    start_shard,
+)
 from integration.support.strict_router import StrictRouter
 from tgi_eagle.wire import generate_pb2 as v3
 
@@ -61,7 +67,7 @@ def test_a_shard_from_start_to_sigterm_under_the_recorded_calls(zoo, tmp_path):
     env, log = VARIABLES | ours | {"MAX_BATCH_SIZE": "7"}, tmp_path / "log"
     with (
         log.open("w") as file,
-        start_shard(zoo.folder(FAMILY), *flags, env=env, stdout=file) as shard,
+        start_shard(zoo.folder(FAMILY), *flags, cold=True, env=env, stdout=file) as shard,
     ):
         assert (shard.status().speculate, shard.status().max_batch_size) == (3, 7)
         router, requests = replay(shard)
@@ -114,12 +120,12 @@ def test_what_cannot_be_honoured_stops_start_up_by_name(tmp_path, flags, variabl
 
 
 def test_download_weights_accepts_a_model_and_refuses_an_adapter(zoo, tmp_path):
-    def download(model):
+    def download(model, run):
         flags = ("--extension", ".safetensors", *LOGGING, "--merge-lora")
-        return run_command("download-weights", model, *flags, program=SHARD_PROGRAM, env=VARIABLES)
+        return run("download-weights", model, *flags, program=SHARD_PROGRAM, env=VARIABLES)
 
-    done = download(zoo.folder("llama"))
+    done = download(zoo.folder("llama"), run_command)
     assert (done.returncode, logged(done.stdout)[:17]) == (0, "INFO The files of")
     (tmp_path / "adapter_config.json").write_text("{}")
-    refused = download(tmp_path)
+    refused = download(tmp_path, run_forked)
     assert (refused.returncode, "LoRA adapter" in refused.stderr) == (1, True)

@@ -14,7 +14,7 @@ import pytest
 
 from integration.support.asking import chat, chat_body, error_message, expected_text, image_parts
 from integration.support.held_router import held_engine, router, until
-from integration.support.processes import start_tiny_server, wait_until
+from integration.support.processes import start_attached_tiny_server, wait_until
 from router_adapter.images import is_public
 from tests.support.checkpoints import picture
 
@@ -70,7 +70,7 @@ def forbidden():
 @pytest.fixture(scope="module")
 def fetching(zoo):
     flags = ("--allow-image-network", "127.0.0.1/32", "--image-fetch-seconds", 4)
-    with start_tiny_server(zoo, "gemma3", *flags) as server:
+    with start_attached_tiny_server(zoo, "gemma3", *flags) as server:
         yield server
 
 

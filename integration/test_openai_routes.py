@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from integration.support.asking import ANIMAL, TOOL, chat, expected_text, inputs, streamed_text
-from integration.support.processes import start_tiny_server
+from integration.support.processes import start_attached_tiny_server
 from tests.support.checkpoints import chat_parts, picture
 from tests.support.zoo import data_uri, openai_messages
 
@@ -171,7 +171,7 @@ def test_a_template_with_tools_gets_them_as_it_would_from_transformers(zoo):
         tool_history(CALL["arguments"]), [TOOL], add_generation_prompt=True, return_tensors="pt"
     )["input_ids"]
     expected = oracle.model.generate(prompt, max_new_tokens=1, do_sample=False)[0, -1:]
-    with start_tiny_server(zoo, "llama") as server:
+    with start_attached_tiny_server(zoo, "llama") as server:
         messages = tool_history(json.dumps(CALL["arguments"]))
         reply = server.openai.chat.completions.create(
             model="", messages=messages, tools=[TOOL], max_tokens=1, temperature=0

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -13,81 +12,91 @@ import pytest
 import torch
 
 from integration.support.asking import chat, expected_text, inputs
+from integration.support.forking import ForkedProcess
 from integration.support.processes import (
     SHARD_PROGRAM,
-    run_command,
+    free_port,
+    run_forked,
     running,
+    start_attached_server,
     start_server,
     start_tiny_server,
     wait_until,
 )
 from integration.support.tgi import needs_tgi, start_launcher
 from integration.test_supervision import ENDLESS, is_gone
-from integration.test_trainer import CAPTURE, LEARNING, last_loss, on_two_ranks, succeed
+from integration.test_trainer import CAPTURE, LEARNING, last_loss, succeed
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, chat_parts
+from tests.support.checkpoints import VISION_FAMILIES, chat_parts
 from tests.support.zoo import openai_messages, write_prompts
 from tgi_eagle.train.features import Features
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 def text(reply):
     return reply.choices[0].message.content
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_two_ranks_give_one_ranks_tokens_with_a_draft_and_an_adapter(zoo, family, tmp_path):
-    oracles = {"tgi": zoo.oracle(family), "tuned": save_adapter(zoo.oracle(family), tmp_path, 1)}
-    flags = ("--num-shard", 2, "--speculate", 5, "--lora-adapters", f"tuned={tmp_path}")
-    with start_tiny_server(zoo, family, *flags) as server:
-        cases = [
-            (name, chat_parts(seed * (family in VISION_FAMILIES), seed))
-            for seed in range(3)
-            for name in oracles
-        ]
+def check_answers(server, family, oracles):
+    """They are those of transformers, with the adapter and without, and whatever the batch."""
+    cases = [
+        (name, chat_parts(seed * (family in VISION_FAMILIES), seed))
+        for seed in range(3)
+        for name in oracles
+    ]
 
-        def ask(case):
-            return server.openai.chat.completions.create(
-                model=case[0],
-                messages=openai_messages(case[1]),
-                max_tokens=24,
-                temperature=0,
-                logprobs=True,
-            )
+    def ask(case):
+        return server.openai.chat.completions.create(
+            model=case[0],
+            messages=openai_messages(case[1]),
+            max_tokens=24,
+            temperature=0,
+            logprobs=True,
+        )
 
-        with ThreadPoolExecutor(len(cases)) as clients:
-            replies = [*clients.map(ask, cases)]
-        assert [*map(text, replies)] == [
-            expected_text(oracles[name], parts) for name, parts in cases
-        ]
-        assert sum(reply.speculation["accepted"] for reply in replies) > 10
-        alone = ask(cases[-1]).choices[0].logprobs.content
-        assert [e.logprob for e in alone] == [
-            e.logprob for e in replies[-1].choices[0].logprobs.content
-        ]
+    with ThreadPoolExecutor(len(cases)) as clients:
+        replies = [*clients.map(ask, cases)]
+    assert [*map(text, replies)] == [expected_text(oracles[name], parts) for name, parts in cases]
+    assert sum(reply.speculation["accepted"] for reply in replies) > 10
+    alone = ask(cases[-1]).choices[0].logprobs.content
+    assert [e.logprob for e in alone] == [
+        e.logprob for e in replies[-1].choices[0].logprobs.content
+    ]
 
-        assert [model.id for model in server.openai.models.list()][1:] == ["tuned"]
-        body = {
-            "inputs": inputs(cases[1][1]),
-            "parameters": {"max_new_tokens": 24, "adapter_id": "tuned"},
-        }
-        assert server.http.post("/generate", json=body).json()["generated_text"] == text(replies[1])
-        with pytest.raises(
-            openai.UnprocessableEntityError, match="no adapter 'tunde'; loaded: tuned"
-        ):
-            ask(("tunde", ["a"]))
+    assert [model.id for model in server.openai.models.list()][1:] == ["tuned"]
+    body = {
+        "inputs": inputs(cases[1][1]),
+        "parameters": {"max_new_tokens": 24, "adapter_id": "tuned"},
+    }
+    assert server.http.post("/generate", json=body).json()["generated_text"] == text(replies[1])
+    with pytest.raises(openai.UnprocessableEntityError, match="no adapter 'tunde'; loaded: tuned"):
+        ask(("tunde", ["a"]))
+
+
+def with_adapter(zoo, family, folder):
+    """The oracles by their served names, and the flags that serve them."""
+    oracles = {"tgi": zoo.oracle(family), "tuned": save_adapter(zoo.oracle(family), folder, 1)}
+    flags = ("--draft", zoo.trained_draft(family), "--speculate", 5)
+    return oracles, (*flags, "--lora-adapters", f"tuned={folder}")
+
+
+def test_serve_runs_two_ranks_with_a_draft_and_an_adapter_and_ends_them(zoo, tmp_path):
+    oracles, flags = with_adapter(zoo, "llama", tmp_path)
+    with start_server("--model-id", zoo.folder("llama"), "--num-shard", 2, *flags) as server:
+        check_answers(server, "llama", oracles)
         ranks = server.rank_processes
         server.process.terminate()
         assert server.process.wait(60) == 0
-        assert (len(ranks), all(map(is_gone, ranks)), "error" in server.log.read_text()) == (
-            2,
-            True,
-            False,
-        )
+        assert len(ranks) == 2 and all(map(is_gone, ranks))
+        assert "error" not in server.log.read_text()
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_two_ranks_give_one_ranks_tokens_with_a_draft_and_an_adapter(zoo, family, tmp_path):
+    oracles, flags = with_adapter(zoo, family, tmp_path)
+    with start_attached_server(zoo.folder(family), *flags, ranks=2) as server:
+        check_answers(server, family, oracles)
+        server.shard.process.terminate()
+        assert [rank.wait(60) for rank in server.shard.processes] == [0, 0]
 
 
 def test_when_a_rank_dies_or_freezes_requests_fail_and_all_ranks_are_replaced(zoo):
@@ -125,7 +134,11 @@ def test_ranks_that_are_started_apart_meet_over_tcp_and_miss_each_other(zoo, tmp
         first, second = (
             stack.enter_context(
                 running(
-                    command, cwd=tmp_path, stderr=log, env=os.environ | variables | {"RANK": rank}
+                    command,
+                    ForkedProcess,
+                    cwd=tmp_path,
+                    stderr=log,
+                    env=os.environ | variables | {"RANK": rank},
                 )
             )
             for rank in "01"
@@ -182,7 +195,7 @@ def test_capture_and_online_training_with_a_sharded_target(zoo, tmp_path):
         write_prompts(tmp_path / "rows.jsonl", "gemma3", 12),
         *CAPTURE,
     )
-    on_two_ranks("capture", *given, "--num-shard", 2, "--out", tmp_path / "states")
+    succeed("capture", *given, "--num-shard", 2, "--out", tmp_path / "states", ranks=2)
     features = Features.load(min((tmp_path / "states").glob("*.safetensors")))
     expected = zoo.oracle("gemma3").run(
         chat_parts(1, 100), features.tokens[features.answer_positions].tolist()
@@ -190,11 +203,11 @@ def test_capture_and_online_training_with_a_sharded_target(zoo, tmp_path):
     torch.testing.assert_close(features.final.float(), expected.final, atol=1e-3, rtol=2**-7)
 
     learning = (*given, *LEARNING, "--online", "--epochs", 3)
-    two = on_two_ranks("train", *learning, "--num-shard", 2, "--out", tmp_path / "two")
+    two = succeed("train", *learning, "--num-shard", 2, "--out", tmp_path / "two", ranks=2)
     assert last_loss(two) == pytest.approx(
         last_loss(succeed("train", *learning, "--out", tmp_path / "one")), abs=2e-3
     )
-    alone = run_command("train", *learning, "--num-shard", 2, "--out", tmp_path / "none")
+    alone = run_forked("train", *learning, "--num-shard", 2, "--out", tmp_path / "none")
     assert (alone.returncode, "start this command with torchrun" in alone.stderr) == (1, True)
 
 

@@ -1,14 +1,14 @@
 """The trainer's commands as real processes: several ranks, a kill, and the way out to a server."""
 
 import re
-import subprocess
 import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from integration.support.processes import run_command, running, wait_until
+from integration.support.forking import ForkedProcess
+from integration.support.processes import run_command, run_forked, running, wait_until
 from tests.support.checkpoints import chat_parts
 from tests.support.zoo import write_prompts
 from tgi_eagle import api
@@ -18,15 +18,15 @@ LEARNING = ("--batch-tokens", 256, "--learning-rate", 0.02)
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
 
 
-def succeed(*arguments, **options):
-    result = run_command(*arguments, **options)
+def succeed(*arguments, run=run_forked, **options):
+    result = run(*arguments, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
-def on_two_ranks(*arguments):
+def under_torchrun(*arguments):
     ranks = (*TORCHRUN, "--nproc-per-node", 2, "-m", "tgi_eagle.cli")
-    return succeed(*ranks, *arguments, program=sys.executable)
+    return succeed(*ranks, *arguments, run=run_command, program=sys.executable)
 
 
 def last_loss(report):
@@ -46,17 +46,16 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def features(model, data):
-    report = on_two_ranks(
-        "capture", *model, "--data", data, *CAPTURE, "--out", data.parent / "states"
-    )
+    out = data.parent / "states"
+    report = succeed("capture", *model, "--data", data, *CAPTURE, "--out", out, ranks=2)
     assert re.fullmatch(r".*states holds \d\d answers, in [\d.]+ MB.\n(Rows .*\n)?", report)
-    return data.parent / "states"
+    return out
 
 
 def test_two_ranks_online_agree_with_one_offline(model, data, features, tmp_path):
     settings = (*model, *LEARNING, "--epochs", 2, "--mix-hidden-states", 0.2)
     one = succeed("train", *settings, "--features", features, "--out", tmp_path / "one")
-    two = on_two_ranks("train", *settings, "--data", data, *CAPTURE, "--out", tmp_path / "two")
+    two = under_torchrun("train", *settings, "--data", data, *CAPTURE, "--out", tmp_path / "two")
     assert last_loss(two) == pytest.approx(last_loss(one), abs=1e-3)
     drafts = [load_file(tmp_path / name / "model.safetensors") for name in ("one", "two")]
     torch.testing.assert_close(*drafts, atol=2e-3, rtol=2**-6)  # bfloat16
@@ -65,15 +64,14 @@ def test_two_ranks_online_agree_with_one_offline(model, data, features, tmp_path
 def test_a_killed_run_resumes_to_the_same_draft_whose_exports_serve_alike(
     model, features, tmp_path
 ):
-    eager = (
+    eager = tmp_path / "eager.py"
+    eager.write_text(
         "import tgi_eagle.train.loop as m; m._CHECKPOINT_SECONDS = 0; import tgi_eagle.cli.__main__"
     )
     train = ("train", *model, *LEARNING, "--epochs", 12, "--features", features, "--out")
     whole = succeed(*train, tmp_path / "whole")
     draft = tmp_path / "draft"
-    with running(
-        [sys.executable, "-c", eager, *train, draft], stdout=subprocess.DEVNULL
-    ) as process:
+    with running([eager, *train, draft], ForkedProcess) as process:
         wait_until(lambda: (draft / "model.safetensors").exists())
         process.kill()
     assert list(draft.glob("work/checkpoint-*.pt"))
@@ -108,5 +106,5 @@ def test_a_killed_run_resumes_to_the_same_draft_whose_exports_serve_alike(
     ],
 )
 def test_flags_that_cannot_be_honoured_are_refused(tmp_path, flags, message):
-    result = run_command("train", "--out", tmp_path, *flags)
+    result = run_forked("train", "--out", tmp_path, *flags)
     assert (result.returncode, result.stderr.startswith(f"error: {message}")) == (1, True)

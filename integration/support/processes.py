@@ -1,9 +1,13 @@
+"""Starts the commands: cold, as a user does, or forked, which is much quicker."""
+
+import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +18,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from integration.support.forking import ForkedProcess
 from tgi_eagle.wire import eagle_pb2, eagle_pb2_grpc, generate_pb2_grpc
 from tgi_eagle.wire.transport import CHANNEL_OPTIONS
 
@@ -29,6 +34,24 @@ def run_command(*arguments, program=TGI_EAGLE, **options):
     )
 
 
+def run_forked(*arguments, program=TGI_EAGLE, ranks=1, **options):
+    """As `run_command`. Of several `ranks`, it gives all their output, and the first failure."""
+    command = [program, *arguments]
+    with (
+        tempfile.NamedTemporaryFile("r") as out,
+        tempfile.NamedTemporaryFile("r") as err,
+        forked_ranks(command, ranks, stdout=out, stderr=err, **options) as processes,
+    ):
+        codes = [process.wait(PATIENCE_SECONDS) for process in processes]
+        code = next((code for code in codes if code), 0)
+        return subprocess.CompletedProcess(command, code, out.read(), err.read())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -38,8 +61,8 @@ def wait_until(condition, seconds=60):
 
 
 @contextmanager
-def running(command, **options):
-    with subprocess.Popen([*map(str, command)], **options) as process:
+def running(command, start=subprocess.Popen, **options):
+    with start([*map(str, command)], **options) as process:
         try:
             yield process
         finally:
@@ -48,6 +71,23 @@ def running(command, **options):
                 process.wait(30)
             finally:
                 process.kill()
+
+
+@contextmanager
+def forked_ranks(command, ranks, env=os.environ, **options):
+    """A process for each rank, with the variables that torchrun would give it."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        processes = []
+        for rank in reversed(range(ranks)):  # so that the first is stopped first
+            variables = dict(env)
+            if ranks > 1:
+                variables |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                variables |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+                variables["TGI_EAGLE_RENDEZVOUS"] = f"file://{folder}/rendezvous"
+                variables["GLOO_SOCKET_IFNAME"] = "lo"
+            process = running(command, ForkedProcess, env=variables, **options)
+            processes.insert(0, stack.enter_context(process))
+        yield processes
 
 
 class Shard:
@@ -78,17 +118,22 @@ def metric(exposition, name, **labels):
 
 
 @contextmanager
-def start_shard(model, *flags, **options):
-    """`text-generation-server serve`. Yields its client, with the process as `process`."""
-    with tempfile.TemporaryDirectory() as folder:  # pytest's folders are too long for a socket
+def start_shard(model, *flags, ranks=1, cold=False, **options):
+    """`text-generation-server serve`. Yields its client, with `processes` and the first of them."""
+    # Pytest's folders are too long for a socket.
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         command = [SHARD_PROGRAM, "serve", model, "--uds-path", f"{folder}/shard", *flags]
-        with running(command, **options) as process:
-            path = Path(folder, "shard-0")
-            wait_until(lambda: path.exists() or process.poll() is not None, PATIENCE_SECONDS)
-            assert process.poll() is None
-            shard = Shard(path)
-            shard.process = process
-            yield shard
+        if cold:
+            processes = [stack.enter_context(running(command, **options))]
+        else:
+            processes = stack.enter_context(forked_ranks(command, ranks, **options))
+        process = processes[0]
+        path = Path(folder, "shard-0")
+        wait_until(lambda: path.exists() or process.poll() is not None, PATIENCE_SECONDS)
+        assert process.poll() is None
+        shard = Shard(path)
+        shard.process, shard.processes = process, processes
+        yield shard
 
 
 @dataclass
@@ -100,6 +145,7 @@ class Server:
     url: str
     http: httpx.Client
     is_ours: bool
+    attached: Shard | None = None  # a shard that the router did not start
 
     @cached_property
     def openai(self):
@@ -113,10 +159,14 @@ class Server:
 
     @property
     def shard_process(self):
+        if self.attached:
+            return psutil.Process(self.attached.process.pid)
         return self.rank_processes[0]
 
     @property
     def shard(self):
+        if self.attached:
+            return self.attached
         arguments = self.shard_process.cmdline()
         return Shard(Path(arguments[arguments.index("--uds-path") + 1] + "-0"))
 
@@ -154,3 +204,21 @@ def start_tiny_server(zoo, family, *flags):
     model, draft = zoo.folder(family), zoo.trained_draft(family)
     size = () if "--speculate" in flags else ("--speculate", 4)  # `auto` goes by the clock
     return start_server("--model-id", model, "--draft", draft, *size, *flags)
+
+
+@contextmanager
+def start_attached_server(model, *shard_flags, router_flags=(), ranks=1):
+    """A router before a forked shard, for tests that are not about how `serve` runs its shard."""
+    address = f"127.0.0.1:{free_port()}"
+    shard_flags = (*shard_flags, "--tcp-address", address, "--sharded")
+    with (
+        start_shard(model, *shard_flags, ranks=ranks) as shard,
+        start_server("--shard-address", address, *router_flags) as server,
+    ):
+        server.attached = shard
+        yield server
+
+
+def start_attached_tiny_server(zoo, family, *router_flags):
+    shard_flags = ("--draft", zoo.trained_draft(family), "--speculate", 4)
+    return start_attached_server(zoo.folder(family), *shard_flags, router_flags=router_flags)

@@ -1,8 +1,10 @@
 """Builds each tiny model, its oracle and its trained draft once, when first asked."""
 
 import base64
+import fcntl
 import json
 import shutil
+from contextlib import contextmanager
 
 from tests.support.checkpoints import VISION_FAMILIES, chat_parts, edit_json, save_checkpoint
 from tests.support.oracle import Oracle
@@ -41,18 +43,28 @@ def write_prompts(path, family, count):
 
 
 class Zoo:
+    """Several processes may share one `root`."""
+
     def __init__(self, root):
         self._root = root
         self._targets, self._oracles = {}, {}
 
+    @contextmanager
+    def _locked(self, name):
+        """Yields the path of that name, which no other process is building meanwhile."""
+        with (self._root / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield self._root / name
+
     def folder(self, family):
-        folder = self._root / family
-        return folder if folder.exists() else save_checkpoint(folder, family)
+        with self._locked(family) as folder:
+            return folder if folder.exists() else save_checkpoint(folder, family)
 
     def folder_for_tgi(self, family):
         """The same model, with what TGI's router reads, and room for its counts of images."""
-        folder = self._root / f"{family}-for-tgi"
-        if not folder.exists():
+        with self._locked(f"{family}-for-tgi") as folder:
+            if folder.exists():
+                return folder
             shutil.copytree(self.folder(family), folder)
             template = (folder / "chat_template.jinja").read_text()
             edit_json(folder / "tokenizer_config.json", chat_template=template)
@@ -75,10 +87,14 @@ class Zoo:
         return self._oracles[family]
 
     def trained_draft(self, family, **shape):
-        out = self._root / "-".join([family, "draft", *(f"{k}={v}" for k, v in shape.items())])
-        if not (out / "config.json").exists():
-            data = Dataset.survey(write_prompts(self._root / "rows.jsonl", family, 100), Skips())
-            start = DraftShape(draft_vocab_size=240, **shape)
-            run = Run(self.target(family), start, TINY_TRAINING, out, self._root / "work")
-            run.from_data(data, TINY_CAPTURE)
+        name = "-".join([family, "draft", *(f"{k}={v}" for k, v in shape.items())])
+        # A family's drafts share their prompts and features, so they are trained in turn.
+        with self._locked(f"{family}-work") as work:
+            out = self._root / name
+            if not (out / "config.json").exists():
+                work.mkdir(exist_ok=True)
+                data = Dataset.survey(write_prompts(work / "rows.jsonl", family, 100), Skips())
+                start = DraftShape(draft_vocab_size=240, **shape)
+                run = Run(self.target(family), start, TINY_TRAINING, out, work)
+                run.from_data(data, TINY_CAPTURE)
         return out
