@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from tgi_eagle.backends import create_backend
-from tgi_eagle.bench.results import Question, Timed
+from tgi_eagle.bench.results import BenchRequest, Timed
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.loading.target import Target, load_target
@@ -94,9 +94,9 @@ _peer = cache(_Peer)
 
 
 @torch.inference_mode()
-def ask_llama_cpp(kind: str, options: ModelOptions, question: Question) -> Timed:
+def ask_llama_cpp(kind: str, options: ModelOptions, request: BenchRequest) -> Timed:
     peer = _peer(kind, options)
-    target, prompt = peer.target, peer.target.input_processor.encode_chat(question.messages)
+    target, prompt = peer.target, peer.target.input_processor.encode_chat(request.messages)
     rows = torch.tensor(prompt.tokens)
     if prompt.images:
         prompt.overlay_images(rows := target.decoder.embed(rows), 0)
@@ -104,7 +104,7 @@ def ask_llama_cpp(kind: str, options: ModelOptions, question: Question) -> Timed
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(peer.context), False)
     asked, tokens = time.monotonic(), [peer.run(rows)]
     first = time.monotonic()
-    while len(tokens) < question.max_new_tokens and tokens[-1] not in target.eos_token_ids:
+    while len(tokens) < request.max_new_tokens and tokens[-1] not in target.eos_token_ids:
         tokens.append(peer.run(torch.tensor(tokens[-1:])))
     last, text = time.monotonic(), target.tokenizer.decode(tokens, skip_special_tokens=True)
     return Timed(text, len(tokens), asked, first, last)

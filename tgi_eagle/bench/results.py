@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tgi_eagle.inputs.chat import Message
 
 
-class Question(NamedTuple):
+class BenchRequest(NamedTuple):
     location: str
     messages: list[Message[bytes]]
     max_new_tokens: int

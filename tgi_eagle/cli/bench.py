@@ -11,7 +11,7 @@ from rich.console import Console
 from typer import BadParameter, Option
 
 from tgi_eagle.bench import report
-from tgi_eagle.bench.results import Case, Question
+from tgi_eagle.bench.results import BenchRequest, Case
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.capture import DATA_HELP
 from tgi_eagle.core.errors import SetupError
@@ -109,7 +109,7 @@ def bench(
         return
     _check(plan, options)
     questions = [
-        Question(row.location, row.read_question(), plan.max_new_tokens, plan.temperature, seed)
+        BenchRequest(row.location, row.read_question(), plan.max_new_tokens, plan.temperature, seed)
         for seed, row in enumerate(read_rows(plan.data or _usual_data(options), plan.limit))
     ]
     if plan.out:
@@ -139,8 +139,8 @@ def _check(plan: Plan, options: ModelOptions) -> None:
 
 
 def _by_context(
-    questions: list[Question], plan: Plan, options: ModelOptions
-) -> dict[int | None, list[Question]]:
+    questions: list[BenchRequest], plan: Plan, options: ModelOptions
+) -> dict[int | None, list[BenchRequest]]:
     if not plan.context:
         return {None: questions}
     from tgi_eagle.bench.padding import padded
@@ -154,24 +154,24 @@ async def _run(
     options: ModelOptions,
     plan: Plan,
     sizes: list[int | None],
-    by_context: dict[int | None, list[Question]],
+    by_context: dict[int | None, list[BenchRequest]],
 ) -> None:
-    from tgi_eagle.bench.contest import Contest
+    from tgi_eagle.bench.runner import Runner
 
     console, cases = Console(highlight=False, markup=False, width=max(120, Console().width)), []
     async with AsyncExitStack() as stack:
-        contest = await Contest.open(stack, options, sizes, plan.rivals)
-        model = contest.served[0].shard.model
+        runner = await Runner.start(stack, options, sizes, plan.rivals)
+        model = runner.online[0].shard.model
         setting = {"model_id": model.model_id, "backend": model.backend, "threads": model.threads}
         print(f"{model.model_id} on the {model.backend} backend, {model.threads} threads\n")
         for context, questions in by_context.items():
             for streams in plan.streams:
                 cases.append(case := Case(streams, context))
-                await contest.run(case, questions, plan.rounds, plan.cached)
+                await runner.run(case, questions, plan.rounds, plan.cached)
                 console.print(report.table(case))
         print(*map(report.advice, cases), sep="\n")
         if plan.serving:
-            print(await contest.second_questions(next(iter(by_context.values()))))
+            print(await runner.second_questions(next(iter(by_context.values()))))
     if plan.out:
         asked = {
             "max_new_tokens": plan.max_new_tokens,

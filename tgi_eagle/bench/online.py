@@ -1,4 +1,4 @@
-"""A contender of ours: a shard behind a router, asked over HTTP."""
+"""An online contender: a shard behind a router, asked over HTTP."""
 
 import asyncio
 import base64
@@ -18,39 +18,39 @@ from router_adapter.server import HttpServer, bind
 from router_adapter.service import Service
 from router_adapter.settings import Settings
 from router_adapter.shard_client import ShardClient
-from tgi_eagle.bench.results import Question, Result, Timed
+from tgi_eagle.bench.results import BenchRequest, Result, Timed
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.shard.main import shard_program
 
-MOST_STREAMS = 1024
+MAX_STREAMS = 1024
 
 
 @dataclass(frozen=True)
-class Served:
+class OnlineContender:
     name: str
     shard: ShardClient
     http: httpx.AsyncClient
 
-    async def measure(self, questions: Sequence[Question], result: Result, cached: bool) -> None:
+    async def measure(self, requests: Sequence[BenchRequest], result: Result, cached: bool) -> None:
         if cached:
-            for question in questions:
-                await self.ask(question._replace(max_new_tokens=1))
+            for request in requests:
+                await self.ask(request._replace(max_new_tokens=1))
         else:
             await self.shard.clear()
         before = await self._totals()
-        result.groups.append(await asyncio.gather(*map(self.ask, questions)))
+        result.groups.append(await asyncio.gather(*map(self.ask, requests)))
         result.shard_totals += await self._totals() - before
         result.peak_memory_bytes = (await self.shard.status()).peak_memory_bytes
 
-    async def ask(self, question: Question) -> Timed:
+    async def ask(self, request: BenchRequest) -> Timed:
         body = {
             "messages": [
-                {"role": m.role, "content": [*map(_part, m.parts)]} for m in question.messages
+                {"role": m.role, "content": [*map(_part, m.parts)]} for m in request.messages
             ],
-            "max_tokens": question.max_new_tokens,
-            "temperature": question.temperature,
-            "seed": question.seed,
+            "max_tokens": request.max_new_tokens,
+            "temperature": request.temperature,
+            "seed": request.seed,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -62,7 +62,7 @@ class Served:
         lines = [line.removeprefix(b"data: ") for line in b"".join(chunks).splitlines()]
         events = [json.loads(line) for line in lines if line.endswith(b"}")]
         if error := events[-1].get("error"):
-            raise SetupError(f"{question.location}: {error['message']}")
+            raise SetupError(f"{request.location}: {error['message']}")
         text = "".join(
             choice["delta"]["content"] for event in events for choice in event["choices"]
         )
@@ -78,13 +78,11 @@ class Served:
 
 
 @asynccontextmanager
-async def serve(name: str, options: ModelOptions) -> AsyncIterator[Served]:
+async def start_online(name: str, options: ModelOptions) -> AsyncIterator[OnlineContender]:
     async with launch(shard_program(options)) as batcher:
         with bind("127.0.0.1", 0) as listener:
-            listener.listen(MOST_STREAMS)
-            server = HttpServer(
-                Service(batcher, Settings(max_concurrent_requests=2 * MOST_STREAMS))
-            )
+            listener.listen(MAX_STREAMS)
+            server = HttpServer(Service(batcher, Settings(max_concurrent_requests=2 * MAX_STREAMS)))
             serving = asyncio.create_task(server.serve([listener]))
             url, limits = (
                 f"http://127.0.0.1:{listener.getsockname()[1]}",
@@ -94,7 +92,7 @@ async def serve(name: str, options: ModelOptions) -> AsyncIterator[Served]:
                 async with httpx.AsyncClient(
                     base_url=url, timeout=None, trust_env=False, limits=limits
                 ) as http:
-                    yield Served(name, batcher.shard, http)
+                    yield OnlineContender(name, batcher.shard, http)
             finally:
                 server.should_exit = True
                 await serving

@@ -1,4 +1,4 @@
-"""Starts the contenders, and has them take turns on the same questions."""
+"""Starts the contenders, and has them take turns on the same requests."""
 
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -9,10 +9,10 @@ from statistics import median
 
 from rich.console import Console
 
-from tgi_eagle.bench.outside import Outside, ask_engine, ask_transformers, outside
+from tgi_eagle.bench.offline import OfflineContender, ask_engine, ask_transformers, start_offline
+from tgi_eagle.bench.online import OnlineContender, start_online
 from tgi_eagle.bench.report import SPECULATING
-from tgi_eagle.bench.results import Case, Question, Result, Timed
-from tgi_eagle.bench.served import Served, serve
+from tgi_eagle.bench.results import BenchRequest, Case, Result, Timed
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.inputs.chat import Message
 
@@ -21,51 +21,58 @@ _SECOND_QUESTION = "Which colours stand out most, and where?"
 
 
 @dataclass(frozen=True)
-class Contest:
-    served: list[Served]  # plain decoding comes first
-    outside: list[Outside]
+class Runner:
+    online: list[OnlineContender]  # plain decoding comes first
+    offline: list[OfflineContender]
 
     @classmethod
-    async def open(
+    async def start(
         cls,
         stack: AsyncExitStack,
         options: ModelOptions,
         sizes: Sequence[int | None],
-        rivals: Sequence[str],
-    ) -> "Contest":
+        offline_names: Sequence[str],
+    ) -> "Runner":
         """One after another, since a shard times its steps as it starts."""
-        served = [await stack.enter_async_context(serve("plain", options.without_draft()))]
+        online = [await stack.enter_async_context(start_online("plain", options.without_draft()))]
         for size in sizes:
-            starting = serve(f"{SPECULATING}{size or 'auto'}", replace(options, speculate=size))
-            served.append(await stack.enter_async_context(starting))
+            starting = start_online(
+                f"{SPECULATING}{size or 'auto'}", replace(options, speculate=size)
+            )
+            online.append(await stack.enter_async_context(starting))
         answerers = {"transformers": ask_transformers, "engine alone": ask_engine}
         own = replace(options, speculate=sizes[0], num_shard=1)
         others = [
             stack.enter_context(
-                outside(name, answerers.get(name) or partial(_ask_llama_cpp, name), own)
+                start_offline(name, answerers.get(name) or partial(_ask_llama_cpp, name), own)
             )
-            for name in rivals
+            for name in offline_names
         ]
-        return cls(served, others)
+        return cls(online, others)
 
-    async def run(self, case: Case, questions: list[Question], rounds: int, cached: bool) -> None:
+    async def run(
+        self, case: Case, requests: list[BenchRequest], rounds: int, cached: bool
+    ) -> None:
         """Fills the case in."""
-        contenders: list[Served | Outside] = [*self.served, *self.outside * (case.streams == 1)]
+        contenders: list[OnlineContender | OfflineContender] = [
+            *self.online,
+            *self.offline * (case.streams == 1),
+        ]
         has_images = any(
-            isinstance(p, bytes) for q in questions for m in q.messages for p in m.parts
+            isinstance(p, bytes) for q in requests for m in q.messages for p in m.parts
         )
         case.results = [
             Result(each.name, skips_the_tower=has_images and each.name.startswith("llama.cpp"))
             for each in contenders
         ]
-        short = questions[0]._replace(
-            max_new_tokens=min(_WARM_UP_TOKENS, questions[0].max_new_tokens)
+        short = requests[0]._replace(
+            max_new_tokens=min(_WARM_UP_TOKENS, requests[0].max_new_tokens)
         )
         for contender in contenders:
             await contender.measure([short], Result(""), cached)
 
-        progress, waiting = Console(stderr=True), cycle(questions)
-        groups = rounds * -(-len(questions) // case.streams)
+        progress, waiting = Console(stderr=True), cycle(requests)
+        groups = rounds * -(-len(requests) // case.streams)
         for number in range(groups):
             if progress.is_terminal:
                 progress.print(f"{case}: {number + 1} of {groups}", style="dim", highlight=False)
@@ -75,17 +82,17 @@ class Contest:
                 index = turn % len(contenders)
                 await contenders[index].measure(group, case.results[index], cached)
 
-    async def second_questions(self, questions: list[Question]) -> str:
+    async def second_questions(self, requests: list[BenchRequest]) -> str:
         """How much sooner the first token comes for a picture that is not new."""
-        contender, waits = self.served[1], []
-        for question in questions:
-            *earlier, last = question.messages
+        contender, waits = self.online[1], []
+        for request in requests:
+            *earlier, last = request.messages
             if pictures := [part for part in last.parts if not isinstance(part, str)]:
                 again = [*earlier, Message[bytes](last.role, [*pictures, _SECOND_QUESTION])]
                 await contender.shard.clear()
                 asked = [
-                    question._replace(messages=m, max_new_tokens=1)
-                    for m in (question.messages, again)
+                    request._replace(messages=m, max_new_tokens=1)
+                    for m in (request.messages, again)
                 ]
                 waits.append(
                     [(timed := await contender.ask(each)).first - timed.asked for each in asked]
@@ -99,7 +106,7 @@ class Contest:
         )
 
 
-def _ask_llama_cpp(name: str, options: ModelOptions, question: Question) -> Timed:
+def _ask_llama_cpp(name: str, options: ModelOptions, request: BenchRequest) -> Timed:
     from tgi_eagle.bench.llama_cpp_peer import ask_llama_cpp
 
-    return ask_llama_cpp(name.split()[-1], options, question)
+    return ask_llama_cpp(name.split()[-1], options, request)

@@ -1,4 +1,4 @@
-"""Contenders without a server. Each runs in a process of its own, one greedy request at a time."""
+"""Offline contenders: each runs in a process of its own, one greedy request at a time."""
 
 import asyncio
 import multiprocessing
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
-from tgi_eagle.bench.results import Question, Result, Timed
+from tgi_eagle.bench.results import BenchRequest, Result, Timed
 from tgi_eagle.core.errors import RequestError, SetupError, one_line
 from tgi_eagle.core.memory import peak_memory_bytes
 from tgi_eagle.core.options import ModelOptions
@@ -19,21 +19,21 @@ if TYPE_CHECKING:
     from tgi_eagle.engine.engine import Engine
     from tgi_eagle.verify.baseline import Baseline
 
-Answerer = Callable[[ModelOptions, Question], Timed]
+Answerer = Callable[[ModelOptions, BenchRequest], Timed]
 
 
 @dataclass(frozen=True)
-class Outside:
+class OfflineContender:
     name: str
     answer: Answerer
     options: ModelOptions
     process: Executor
 
-    async def measure(self, questions: Sequence[Question], result: Result, cached: bool) -> None:
-        (question,) = questions
+    async def measure(self, requests: Sequence[BenchRequest], result: Result, cached: bool) -> None:
+        (request,) = requests
         try:
             timed = await asyncio.wrap_future(
-                self.process.submit(self.answer, self.options, question)
+                self.process.submit(self.answer, self.options, request)
             )
         except Exception as error:  # its process may even have been killed for its memory
             raise SetupError(f"{self.name} failed: {one_line(error)}") from error
@@ -42,9 +42,9 @@ class Outside:
 
 
 @contextmanager
-def outside(name: str, answer: Answerer, options: ModelOptions) -> Iterator[Outside]:
+def start_offline(name: str, answer: Answerer, options: ModelOptions) -> Iterator[OfflineContender]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        yield Outside(name, answer, options, process)
+        yield OfflineContender(name, answer, options, process)
 
 
 class _Clock:
@@ -72,11 +72,11 @@ def _baseline(options: ModelOptions) -> "Baseline":
     )
 
 
-def ask_transformers(options: ModelOptions, question: Question) -> Timed:
+def ask_transformers(options: ModelOptions, request: BenchRequest) -> Timed:
     baseline = _baseline(options)
     asked, clock = time.monotonic(), _Clock()
-    inputs = baseline.inputs(question.messages)
-    tokens = baseline.greedy(inputs, question.max_new_tokens, streamer=clock)
+    inputs = baseline.inputs(request.messages)
+    tokens = baseline.greedy(inputs, request.max_new_tokens, streamer=clock)
     return Timed(baseline.text(tokens), len(tokens), asked, clock.times[1], clock.times[-1])
 
 
@@ -87,14 +87,14 @@ def _engine(options: ModelOptions) -> "Engine":
     return load_engine(options)
 
 
-def ask_engine(options: ModelOptions, question: Question) -> Timed:
+def ask_engine(options: ModelOptions, request: BenchRequest) -> Timed:
     from tgi_eagle.engine.request import Request
 
     engine = _engine(options)
     engine.reset_caches()
     asked, times = time.monotonic(), []
-    prompt = engine.target.input_processor.encode_chat(question.messages)
-    engine.add(Request(prompt, question.max_new_tokens))
+    prompt = engine.target.input_processor.encode_chat(request.messages)
+    engine.add(Request(prompt, request.max_new_tokens))
     completion = None
     while completion is None:
         for output in engine.step():
