@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 from tests.support.checkpoints import chat_parts, picture
 from tests.support.driving import make_request
@@ -63,3 +64,15 @@ def test_generate_continues_a_final_answer(zoo, model):
         output = oracle.model.generate(**inputs, max_new_tokens=8, do_sample=False)
         answer = model.generate(turns, max_new_tokens=8, continue_final_message=given)
         assert answer.tokens == output[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+def test_captured_tensors_can_be_trained_on(model):
+    chats = [chat_parts(1, 7), "Hello"]
+    model.generate(chats[0], max_new_tokens=1)  # its image's features are now in the cache
+    for capture in model.capture([*chats, chat_parts(1, 8)]):
+        head = torch.nn.Linear(capture.aux[0].numel(), capture.logits.shape[1])
+        predicted = head(capture.aux.flatten(1))
+        loss = cross_entropy(predicted, capture.tokens) + (predicted * capture.logits).mean()
+        loss.backward()
+        assert head.weight.grad.abs().sum() > 0
+        assert not capture.positions.is_inference()
