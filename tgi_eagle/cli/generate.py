@@ -1,112 +1,119 @@
-"""`tgi-eagle generate`: one streamed answer."""
+"""`tgi-eagle generate`: one streamed answer, or a batch job."""
 
-import asyncio
-import re
-import secrets
 import sys
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from rich.console import Console
-from rich.style import Style
-from typer import Argument, Option
+from typer import Argument, BadParameter, Exit, Option
 
-from router_adapter.jobs import ChatMessage, Job, Sampling, Update
-from router_adapter.launcher import launch
-from tgi_eagle.bench.timing import TimedAnswer, timed_answer
 from tgi_eagle.cli import flags
-from tgi_eagle.core.errors import SetupError
+from tgi_eagle.cli.capture import DATA_HELP
+from tgi_eagle.cli.progress import showing_progress
+from tgi_eagle.core.errors import RequestError, SetupError
 from tgi_eagle.core.files import read_file
 from tgi_eagle.core.logs import configure_logging
-from tgi_eagle.core.options import LOOKUP, ModelOptions
-from tgi_eagle.shard.main import shard_program
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.generate.batch import run_batch_job
+from tgi_eagle.generate.settings import GenerateSettings
+from tgi_eagle.generate.single import stream_answer
+from tgi_eagle.generate.sources import ChatFile, Item, picture_items
+from tgi_eagle.inputs.schema import schema_text
 
-_DRAFTED = Style(color="green")
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+def _batch_flag(meaning: str, **options: Any) -> Any:
+    return Option(help=meaning, rich_help_panel="Batch job", **options)
 
 
 @flags.model_options(flags.TARGET, flags.RANKS, flags.DRAFT, flags.TREE, flags.GPU)
 def generate(
     options: ModelOptions,
-    prompt: Annotated[str, Argument(help="What to ask.")],
+    prompt: Annotated[
+        str | None, Argument(help="What to ask; with a folder as --data, about each picture.")
+    ] = None,
     image: Annotated[list[Path] | None, Option(help="A picture to ask about; may repeat.")] = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    schema: Annotated[
+        str | None, Option(metavar="FILE|JSON", help="A JSON schema that answers must follow.")
+    ] = None,
     max_new_tokens: Annotated[int, Option(min=1)] = 256,
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.0,
     seed: Annotated[int | None, Option(min=0, max=2**64 - 1, help="For sampling.")] = None,
     compare: Annotated[
         bool, Option("--compare", help="Answer again without the draft, and compare.")
     ] = False,
+    data: Annotated[Path | None, _batch_flag(f"{DATA_HELP} Or a folder of pictures.")] = None,
+    out: Annotated[
+        Path | None, _batch_flag("A JSONL file for the answers. Repeat a command to resume.")
+    ] = None,
+    image_dir: Annotated[
+        Path | None, _batch_flag("What image paths start from.", show_default="the data's folder")
+    ] = None,
 ) -> None:
-    """Stream one answer, with the accepted draft tokens in green."""
+    """Stream one answer, with the accepted draft tokens in green, or answer all of --data."""
     configure_logging(verbose=False)
     if seed is not None and not temperature:
         raise SetupError("--seed applies to sampling, so it needs a --temperature above 0")
-    job = Job(
-        messages=[ChatMessage("user", [*map(read_file, image or []), prompt])],
+    settings = GenerateSettings(
         max_new_tokens=max_new_tokens,
-        sampling=Sampling(
-            do_sample=temperature != 0,
-            temperature=temperature or 1.0,
-            seed=secrets.randbits(64) if seed is None else seed,
-        ),
+        temperature=temperature,
+        seed=seed,
+        system=system or None,
+        schema=None if schema is None else _read_schema(schema),
     )
-    asyncio.run(_generate(options, job, compare))
+    if data is None:
+        if out or image_dir:
+            raise SetupError("--out and --image-dir are for a batch job, so they need --data")
+        if prompt is None:
+            raise BadParameter("give a PROMPT, or --data and --out.")
+        stream_answer(options, settings, [*map(read_file, image or []), prompt], compare)
+        return
+    if image or compare:
+        raise SetupError("--image and --compare are for one answer, and do not go with --data")
+    if options.num_shard > 1:
+        raise SetupError("a batch job runs in one process, so --num-shard must be 1")
+    if out is None:
+        raise SetupError("--data needs --out, a JSONL file for the answers")
+    _run_job(options, settings, _items(data, prompt, image_dir, out), out)
 
 
-async def _generate(options: ModelOptions, job: Job, compare: bool) -> None:
-    notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    if notes.is_terminal:
-        notes.print(f"Loading {options.model_id} (downloaded on first use)...", style="dim")
-    async with launch(shard_program(options)) as batcher:
-        status = batcher.shard.model
-        if compare and not status.speculate:
-            raise SetupError("--compare needs a draft, and none is at work")
-        answer = await timed_answer(batcher, job, _Printer().show)
-        print("\n" if sys.stdout.isatty() else "", flush=True)
-        source = "lookup" if status.draft == LOOKUP else "the draft"
-        if status.speculate and answer.speculation:
-            notes.print(
-                f"{answer.speculation.tokens_per_step:.2f} tokens a step: ",
-                f"{answer.speculation.accepted} of {len(answer.tokens)} tokens came from {source}",
-                sep="",
+def _read_schema(given: str) -> str:
+    if given.lstrip().startswith("{"):
+        return schema_text(given)
+    try:
+        return schema_text(Path(given))
+    except RequestError as error:
+        raise SetupError(f"{given}: {error}") from error
+
+
+def _items(data: Path, prompt: str | None, image_dir: Path | None, out: Path) -> Iterable[Item]:
+    if not data.exists():
+        raise SetupError(f"{data}: No such file or directory")
+    if out.exists() and out.samefile(data):
+        raise SetupError("--out must not be the same as --data")
+    if not data.is_dir():
+        if prompt is not None:
+            raise SetupError(
+                "a PROMPT is for a folder of pictures, since a file's rows hold their own; "
+                "give an instruction for all rows as --system, and one picture as --image"
             )
-        notes.print(_speed(f"With {source}" if status.speculate else "Without the draft", answer))
-    if compare:
-        async with launch(shard_program(options.without_draft())) as batcher:
-            plain = await timed_answer(batcher, job)
-        notes.print(_speed(f"Without {source}", plain))
-        notes.print(_verdict(answer, plain), style="bold")
+        return ChatFile(data, image_dir)
+    if not prompt:
+        raise SetupError(f"{data} is a folder, so give a PROMPT to ask about each picture")
+    if image_dir:
+        raise SetupError("--image-dir is for a file of chats, and --data is a folder")
+    return picture_items(data, prompt, out)
 
 
-def _speed(label: str, answer: TimedAnswer) -> str:
-    return (
-        f"{label + ':':<18} {answer.tokens_per_second:5.1f} tokens a second, "
-        f"first token after {answer.first_token_seconds:.2f} s"
-    )
-
-
-def _verdict(answer: TimedAnswer, plain: TimedAnswer) -> str:
-    same = "the same answer" if answer.tokens == plain.tokens else "but the answers DIFFER"
-    if not plain.tokens_per_second:
-        return f"Too short to time, {same}"
-    return f"{answer.tokens_per_second / plain.tokens_per_second:.2f} times the speed, {same}"
-
-
-class _Printer:
-    """Writes directly: this runs between two steps, and rich's layout would slow them."""
-
-    def __init__(self) -> None:
-        console = Console()
-        self._terminal = console.is_terminal
-        self._colour = console.color_system is not None and not console.no_color
-        self._started = False
-
-    def show(self, update: Update) -> None:
-        pieces = [(token.text, token.drafted) for token in update.tokens if not token.special]
-        for text, drafted in [*pieces, (update.ending.unsent if update.ending else "", False)]:
-            text = text if self._started else text.lstrip()
-            self._started |= bool(text)
-            if self._terminal:  # a model's text must not command the terminal
-                text = _CONTROL_CHARACTERS.sub("\ufffd", text)
-            sys.stdout.write(_DRAFTED.render(text) if drafted and self._colour else text)
-        sys.stdout.flush()
+def _run_job(
+    options: ModelOptions, settings: GenerateSettings, items: Iterable[Item], out: Path
+) -> None:
+    try:
+        with showing_progress() as progress:
+            summary = run_batch_job(options, settings, items, out, progress)
+    except KeyboardInterrupt:
+        print("Stopped. Repeat the command to resume.", file=sys.stderr)
+        raise
+    print(summary)
+    if len(summary.failures) == len(summary.rows):
+        raise Exit(1)
