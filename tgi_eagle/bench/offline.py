@@ -102,5 +102,12 @@ def ask_engine(options: ModelOptions, request: BenchRequest) -> Timed:
             completion = output.completion
     if completion.error:
         raise RequestError(completion.error)
-    counts = (completion.stats.steps, completion.stats.accepted)
-    return Timed(completion.text, len(completion.tokens), asked, times[0], times[-1], *counts)
+    return Timed(
+        text=completion.text,
+        tokens=len(completion.tokens),
+        asked=asked,
+        first=times[0],
+        last=times[-1],
+        steps=completion.stats.steps,
+        accepted=completion.stats.accepted,
+    )

@@ -19,11 +19,10 @@ from router_adapter.service import Service
 from router_adapter.settings import Settings
 from router_adapter.shard_client import ShardClient
 from tgi_eagle.bench.results import BenchRequest, Result, Timed
+from tgi_eagle.bench.settings import MAX_STREAMS
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.shard.main import shard_program
-
-MAX_STREAMS = 1024
 
 
 @dataclass(frozen=True)
@@ -84,10 +83,8 @@ async def start_online(name: str, options: ModelOptions) -> AsyncIterator[Online
             listener.listen(MAX_STREAMS)
             server = HttpServer(Service(batcher, Settings(max_concurrent_requests=2 * MAX_STREAMS)))
             serving = asyncio.create_task(server.serve([listener]))
-            url, limits = (
-                f"http://127.0.0.1:{listener.getsockname()[1]}",
-                httpx.Limits(max_keepalive_connections=0),
-            )
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            limits = httpx.Limits(max_keepalive_connections=0)
             try:
                 async with httpx.AsyncClient(
                     base_url=url, timeout=None, trust_env=False, limits=limits

@@ -11,7 +11,7 @@ from tgi_eagle.bench.results import Case, Result
 from tgi_eagle.core.files import write_atomically
 
 SPECULATING = "speculate "  # how the names of those contenders begin
-_WORTH_IT = 1.05
+_MIN_USEFUL_SPEEDUP = 1.05
 
 
 def table(case: Case) -> Table:
@@ -48,7 +48,8 @@ def advice(case: Case) -> str:
     if not plain.decoding_speed:
         return f"{case}: the answers were too short to time."
     best = max(ours, key=lambda result: result.decoding_speed)
-    if (gain := min(_ratio(best, plain), best.tokens_per_step)) < _WORTH_IT:  # more is noise
+    gain = min(_ratio(best, plain), best.tokens_per_step)  # any gain beyond that is noise
+    if gain < _MIN_USEFUL_SPEEDUP:
         return f"{case}: speculation gives {gain:.2f}x at best. Leave it off, with --draft none."
     others = [r for r in case.results[1:] if r not in ours]
     return (

@@ -59,9 +59,8 @@ class Result:
 
     @property
     def tokens_per_step(self) -> float:
-        return 1 + sum(a.accepted for a in self.answers) / max(
-            1, sum(a.steps for a in self.answers)
-        )
+        steps = sum(answer.steps for answer in self.answers)
+        return 1 + sum(answer.accepted for answer in self.answers) / max(1, steps)
 
     @property
     def step_milliseconds(self) -> dict[str, float] | None:
@@ -88,5 +87,5 @@ class Case:
     results: list[Result] = field(default_factory=list)  # plain decoding comes first
 
     def __str__(self) -> str:
-        padded = f", {self.context} prompt tokens" if self.context else ""
-        return f"{self.streams} stream{'s' * (self.streams > 1)}{padded}"
+        streams = "1 stream" if self.streams == 1 else f"{self.streams} streams"
+        return f"{streams}, {self.context} prompt tokens" if self.context else streams

@@ -1,5 +1,6 @@
 """Starts the contenders, and has them take turns on the same requests."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
@@ -9,7 +10,13 @@ from statistics import median
 
 from rich.console import Console
 
-from tgi_eagle.bench.offline import OfflineContender, ask_engine, ask_transformers, start_offline
+from tgi_eagle.bench.offline import (
+    Answerer,
+    OfflineContender,
+    ask_engine,
+    ask_transformers,
+    start_offline,
+)
 from tgi_eagle.bench.online import OnlineContender, start_online
 from tgi_eagle.bench.report import SPECULATING
 from tgi_eagle.bench.results import BenchRequest, Case, Result, Timed
@@ -34,33 +41,29 @@ class Runner:
         offline_names: Sequence[str],
     ) -> "Runner":
         """One after another, since a shard times its steps as it starts."""
-        online = [await stack.enter_async_context(start_online("plain", options.without_draft()))]
+        shards = {"plain": options.without_draft()}
         for size in sizes:
-            starting = start_online(
-                f"{SPECULATING}{size or 'auto'}", replace(options, speculate=size)
-            )
-            online.append(await stack.enter_async_context(starting))
-        answerers = {"transformers": ask_transformers, "engine alone": ask_engine}
-        own = replace(options, speculate=sizes[0], num_shard=1)
-        others = [
-            stack.enter_context(
-                start_offline(name, answerers.get(name) or partial(_ask_llama_cpp, name), own)
-            )
+            shards[f"{SPECULATING}{size or 'auto'}"] = replace(options, speculate=size)
+        online = [
+            await stack.enter_async_context(start_online(name, shard_options))
+            for name, shard_options in shards.items()
+        ]
+        offline_options = replace(options, speculate=sizes[0], num_shard=1)
+        offline = [
+            stack.enter_context(start_offline(name, _answerer(name), offline_options))
             for name in offline_names
         ]
-        return cls(online, others)
+        return cls(online, offline)
 
     async def run(
         self, case: Case, requests: list[BenchRequest], rounds: int, cached: bool
     ) -> None:
         """Fills the case in."""
-        contenders: list[OnlineContender | OfflineContender] = [
-            *self.online,
-            *self.offline * (case.streams == 1),
-        ]
-        has_images = any(
-            isinstance(p, bytes) for q in requests for m in q.messages for p in m.parts
-        )
+        contenders: list[OnlineContender | OfflineContender] = list(self.online)
+        if case.streams == 1:
+            contenders += self.offline
+        messages = [message for request in requests for message in request.messages]
+        has_images = any(isinstance(part, bytes) for each in messages for part in each.parts)
         case.results = [
             Result(each.name, skips_the_tower=has_images and each.name.startswith("llama.cpp"))
             for each in contenders
@@ -72,7 +75,7 @@ class Runner:
             await contender.measure([short], Result(""), cached)
 
         progress, waiting = Console(stderr=True), cycle(requests)
-        groups = rounds * -(-len(requests) // case.streams)
+        groups = rounds * math.ceil(len(requests) / case.streams)
         for number in range(groups):
             if progress.is_terminal:
                 progress.print(f"{case}: {number + 1} of {groups}", style="dim", highlight=False)
@@ -90,12 +93,11 @@ class Runner:
             if pictures := [part for part in last.parts if not isinstance(part, str)]:
                 again = [*earlier, Message[bytes](last.role, [*pictures, _SECOND_QUESTION])]
                 await contender.shard.clear()
-                asked = [
-                    request._replace(messages=m, max_new_tokens=1)
-                    for m in (request.messages, again)
-                ]
                 waits.append(
-                    [(timed := await contender.ask(each)).first - timed.asked for each in asked]
+                    [
+                        await _time_to_first_token(contender, request._replace(messages=messages))
+                        for messages in (request.messages, again)
+                    ]
                 )
         if not waits:
             return "No request has a picture to ask a second question about."
@@ -104,6 +106,17 @@ class Runner:
             f"The first token takes {first:.3f} s for a new picture, and {second:.3f} s "
             f"for a second question: {first / second:.1f} times sooner."
         )
+
+
+async def _time_to_first_token(contender: OnlineContender, request: BenchRequest) -> float:
+    timed = await contender.ask(request._replace(max_new_tokens=1))
+    return timed.first - timed.asked
+
+
+def _answerer(name: str) -> Answerer:
+    if name.startswith("llama.cpp"):
+        return partial(_ask_llama_cpp, name)
+    return ask_transformers if name == "transformers" else ask_engine
 
 
 def _ask_llama_cpp(name: str, options: ModelOptions, request: BenchRequest) -> Timed:
