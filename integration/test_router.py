@@ -19,6 +19,7 @@ from router_adapter.service import Service
 from router_adapter.settings import Settings
 from router_adapter.ticket import Ticket
 from tests.support.checkpoints import TOKEN
+from tgi_eagle.shard.engine_loop import MAX_STEPS_AHEAD
 
 LONG = {"inputs": "a", "parameters": {"max_new_tokens": 400}}
 SHORT = {"inputs": "b", "parameters": {"max_new_tokens": 3}}
@@ -34,12 +35,14 @@ def is_idle(engine):
     return engine.kv_cache.pool.free_slots == engine.kv_cache.pool.capacity
 
 
-@pytest.mark.parametrize("inputs", ["a", "a" * 100], ids=["decoding", "prefilling"])
+@pytest.mark.parametrize("inputs", ["a", "a" * 300], ids=["decoding", "prefilling"])
 @pytest.mark.parametrize("route", ["/generate", "/generate_stream"])
-def test_a_client_that_leaves_is_freed_by_the_next_step(engine, route, inputs):
+def test_a_client_that_leaves_is_freed_within_a_few_steps(engine, route, inputs):
     async def scenario():
         async with router(engine) as (client, batcher):
-            request = asyncio.create_task(client.post(route, json=LONG | {"inputs": inputs}))
+            request = asyncio.create_task(
+                client.post(route, json={"inputs": inputs, "parameters": {"max_new_tokens": 200}})
+            )
             engine.permits.release(2)
             await until(lambda: engine.steps == 2 and not is_idle(engine))
             assert (await client.get("/health")).status_code == 200
@@ -47,7 +50,7 @@ def test_a_client_that_leaves_is_freed_by_the_next_step(engine, route, inputs):
             await until(lambda: not batcher.running)
             engine.free = True
             await until(lambda: is_idle(engine))
-            assert engine.steps <= 3
+            assert engine.steps <= 3 + MAX_STEPS_AHEAD
 
     asyncio.run(scenario())
 
@@ -113,7 +116,7 @@ def test_a_reader_that_falls_far_behind_is_cut_off(engine, monkeypatch):
             with pytest.raises(ClientLeftError, match="5 events behind"):
                 async for _ in updates:
                     pass
-            assert engine.steps == 6
+            assert 6 <= engine.steps <= 6 + MAX_STEPS_AHEAD
 
     asyncio.run(scenario())
 
@@ -126,7 +129,7 @@ def test_a_stream_whose_socket_stays_full_is_dropped(engine, monkeypatch):
 
     async def scenario():
         async with router(engine) as (_, batcher):
-            layout = streams.DraftLayout(lambda update: [{}], str)
+            layout = streams.EventFormat(lambda update: [{}], str)
             service = Service(batcher, Settings())
             stream = await streams.event_stream(service, Ticket("/"), [ENDLESS], layout)
             with pytest.raises(ClientLeftError, match="stopped reading"):

@@ -2,7 +2,8 @@
 
 import json
 import re
-from itertools import cycle
+from contextlib import suppress
+from itertools import cycle, repeat
 
 import jsonschema
 import psutil
@@ -168,6 +169,35 @@ def test_a_grammar_that_turns_slow_fails_its_own_request_alone(
     finish(engine, slow, other)
     assert re.search(message, slow.error)
     assert_same_answer(other, answer(make_engine(engine.target), other.request))
+
+
+@pytest.mark.parametrize("depth", [0, 3])
+def test_steps_go_on_without_an_answer_whose_mask_is_late_and_it_loses_nothing(zoo, depth):
+    compiler, first = fresh_compiler(zoo)
+    request = constrained(zoo, compiler.compile("regex", "[a-z]{40}"), do_sample=True)
+    other_request = make_request(zoo.target("llama"), ["b"], 30, speculate=0)
+    plain = answer(make_engine(zoo.target("llama")), request)
+    engine = make_engine(zoo.target("llama"), ScriptedDrafter([plain], repeat(depth)))
+    late = add(engine, request)
+    while len(late.answer) < 3:
+        engine.step()
+    # Stopped between two masks, so the next step has one for its root and none for a child.
+    assert late.sampler.grammar.has_mask(within_seconds=4)
+    workers = first.children(recursive=True)
+    for worker in workers:
+        with suppress(psutil.NoSuchProcess):
+            worker.suspend()
+    try:
+        before = len(late.answer)
+        assert len(answer(engine, other_request).answer) == 30
+        assert (len(late.answer), late.error) == (before + 1, None)
+    finally:
+        for worker in workers:
+            with suppress(psutil.NoSuchProcess):
+                worker.resume()
+    finish(engine, late)
+    assert_same_answer(late, plain)
+    assert len(late.answer) == 1 + late.stats.steps + late.stats.accepted
 
 
 def test_a_crash_in_one_answer_spares_another_with_the_same_grammar(compiler):

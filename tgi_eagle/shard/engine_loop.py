@@ -67,6 +67,7 @@ class EngineLoop:
         self._streams: dict[int, OutputStream] = {}  # those in the engine, by its ids
         self._calls: set[_WaitingCall] = set()
         self._steps_ended = 0
+        self._steps_at_last_call = 0
         self._router_turn_ends = 0.0
         self._uncollected_ns = 0
         self._is_stopping = False
@@ -125,6 +126,7 @@ class EngineLoop:
             if errors := [stream.step_error for stream in streams if stream.step_error]:
                 raise StepError(errors[0])
             outputs = [_take(stream, take_all=burst_seconds > 0) for stream in streams]
+            self._steps_at_last_call = self._steps_ended
             nanoseconds, self._uncollected_ns = self._uncollected_ns, 0
             self._changed.notify()
         return outputs, nanoseconds
@@ -163,14 +165,15 @@ class EngineLoop:
                 pause = self._router_turn_ends - time.monotonic()
                 if not self._streams:
                     self._end_calls([call for call in self._calls if call.has_urgent_output])
-                elif self._calls or (pause <= 0 and self._backlog() < MAX_STEPS_AHEAD):
+                elif self._calls or (pause <= 0 and self._steps_ahead() < MAX_STEPS_AHEAD):
                     break
                 self._changed.wait(pause if pause > 0 else None)
             self.busy_since = time.monotonic()
             return True
 
-    def _backlog(self) -> int:
-        return max(len(stream.outputs) for stream in self._streams.values())
+    def _steps_ahead(self) -> int:
+        uncollected = max(len(stream.outputs) for stream in self._streams.values())
+        return max(uncollected, self._steps_ended - self._steps_at_last_call)
 
     def _run_command(self) -> None:
         command, future = self._commands.popleft()
