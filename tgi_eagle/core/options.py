@@ -13,7 +13,7 @@ DEFAULT_IMAGE_CACHE_MIB = 256
 
 
 def default_aux_layer_ids(layers: int) -> tuple[int, ...]:
-    """EAGLE-3's usual taps. A very shallow target gets its first, middle and last boundaries."""
+    """EAGLE-3's usual aux layers. A very shallow target gets its first, middle and last states."""
     if layers < 7:
         return (0, (layers + 1) // 2, layers)
     return (2, layers // 2, layers - 3)
@@ -26,9 +26,7 @@ class ModelOptions:
     dtype: str | None = None
     backend: str | None = None
     max_image_edge: int | None = None
-    draft: str | None = (
-        None  # a folder, a Hub id, LOOKUP or NO_DRAFT; None: the shipped one, if any
-    )
+    draft: str | None = None  # a folder, a Hub id, LOOKUP or NO_DRAFT; None: the shipped one
     draft_name: str | None = None  # what to call it, once `draft` has become a folder
     speculate: int | None = None  # draft nodes a step; None: as many as pay
     tree: str | None = None  # a fixed one, as JSON

@@ -76,7 +76,10 @@ def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
     config = draft.config
     logger.info(
         "Draft %s: %s in the %s layout, aux boundaries %s",
-        *(folder, config.kind, draft.layout, list(config.aux_layer_ids)),
+        folder,
+        config.kind,
+        draft.layout,
+        list(config.aux_layer_ids),
     )
     for assumption in draft.assumptions:
         logger.info("Assumed: %s", assumption)
@@ -93,23 +96,9 @@ def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
 def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> Engine:
     is_off = options.speculate == 0 or options.draft == NO_DRAFT
     drafter = None if is_off else _drafter(options, target, draft)
-    backend, context = target.backend, target.spec.max_positions
     slot_bytes = target.decoder.slot_bytes + (drafter.slot_bytes if drafter else 0)
-    free_bytes, _ = target.decoder.memory()
-    tokens = options.max_batch_total_tokens or default_cache_tokens(
-        context, slot_bytes, free_bytes // (2 if backend.is_async else 1)
-    )
-    limits = Limits(
-        tokens,
-        max_total_tokens=min(context, tokens),
-        speculate=0 if is_off else options.speculate or AUTO_SPECULATE,
-        max_prefill_tokens=_GPU_PREFILL_TOKENS if backend.is_async else Limits.max_prefill_tokens,
-        max_batch_size=options.max_batch_size,
-        prefix_caching=options.prefix_caching,
-        fills_memory=options.fills_memory
-        and backend.is_async
-        and not options.max_batch_total_tokens,
-    )
+    nodes = 0 if is_off else options.speculate or AUTO_SPECULATE
+    limits = _limits(options, target, slot_bytes, nodes)
     planner, draft_name = None, NO_DRAFT
     if is_off:
         logger.info("No draft: decoding is plain")
@@ -119,7 +108,7 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
             _advise_on_drafts(target)
         sources = "lookup" if draft is None else "the draft"
         if options.speculate is None:
-            planner = TreePlanner(time_steps(target), spare_nodes=not backend.is_async)
+            planner = TreePlanner(time_steps(target), spare_nodes=not target.backend.is_async)
             sources = "lookup" if draft is None else "the draft and lookup"
             logger.info("Speculating as far as it pays, by %s", sources)
         else:
@@ -127,6 +116,7 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
     try:
         engine = Engine(target, drafter, limits, planner, draft_name=draft_name)
     except (RuntimeError, MemoryError) as error:
+        tokens = limits.cache_tokens
         raise SetupError(
             f"a cache of {tokens} tokens ({tokens * slot_bytes / 1e9:.1f} GB) does not "
             "fit in memory; lower --max-batch-total-tokens"
@@ -134,6 +124,23 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
     if limits.fills_memory:
         fill_memory(engine, limits.max_prefill_tokens)
     return engine
+
+
+def _limits(options: ModelOptions, target: Target, slot_bytes: int, nodes: int) -> Limits:
+    context, is_gpu = target.spec.max_positions, target.backend.is_async
+    free_bytes, _ = target.decoder.memory()
+    if is_gpu:
+        free_bytes //= 2  # the rest is for steps, until warm-up has measured them
+    tokens = options.max_batch_total_tokens or default_cache_tokens(context, slot_bytes, free_bytes)
+    return Limits(
+        cache_tokens=tokens,
+        max_total_tokens=min(context, tokens),
+        speculate=nodes,
+        max_prefill_tokens=_GPU_PREFILL_TOKENS if is_gpu else Limits.max_prefill_tokens,
+        max_batch_size=options.max_batch_size,
+        prefix_caching=options.prefix_caching,
+        fills_memory=options.fills_memory and is_gpu and not options.max_batch_total_tokens,
+    )
 
 
 def _drafter(options: ModelOptions, target: Target, draft: Draft | None) -> Drafter | None:
@@ -163,11 +170,11 @@ def _with_default_draft(options: ModelOptions, settings: dict[str, Any]) -> Mode
     text = text if isinstance(text, dict) else settings
     shape = text.get("num_hidden_layers"), text.get("hidden_size"), text.get("vocab_size")
     for draft in shipped_drafts():
-        if draft.target_model_id.lower() == options.model_id.lower() or (
-            draft.target_shape == shape  # first, since a fingerprint needs the weights
-            and draft.target_fingerprint
-            == open_model(options.model_id, options.revision).fingerprint
-        ):
+        is_its_target = draft.target_model_id.lower() == options.model_id.lower()
+        if not is_its_target and draft.target_shape == shape:  # a fingerprint needs the weights
+            fingerprint = open_model(options.model_id, options.revision).fingerprint
+            is_its_target = draft.target_fingerprint == fingerprint
+        if is_its_target:
             return replace(options, draft=str(draft.folder), draft_name=draft.name)
     return replace(options, draft=LOOKUP, draft_name=_FALLBACK)
 

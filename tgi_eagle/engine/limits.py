@@ -10,10 +10,10 @@ _USUAL_CACHE_TOKENS = 16_384
 
 @dataclass(frozen=True)
 class Limits:
-    cache_tokens: int
+    cache_tokens: int  # the size of the KV cache
     max_total_tokens: int  # of one request, prompt and answer
     speculate: int = 0  # draft nodes a step: the default, and the most that a request may ask for
-    max_prefill_tokens: int = 256  # prompt tokens a step, which running answers wait for
+    max_prefill_tokens: int = 256  # of chunked prefill; running answers wait for each chunk
     max_batch_size: int | None = None
     prefix_caching: bool = True
     fills_memory: bool = False  # the cache takes what the largest step leaves, so follows its size

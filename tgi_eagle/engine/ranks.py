@@ -1,4 +1,4 @@
-"""Sorts a command's processes into those that lead a copy of the target and those that follow."""
+"""Tensor parallel ranks: the leader of each copy of the target, and its workers."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ Readiness = Callable[[int], AbstractContextManager[None]]  # held by a rank whil
 def tensor_parallel_leader(
     options: ModelOptions, ready: Readiness = lambda rank: nullcontext()
 ) -> Iterator["Ranks"]:
-    """Only a leader gets inside. A follower serves its slice until it is dismissed, and exits."""
+    """Only a leader gets inside. A worker serves its partition until it is shut down, and exits."""
     from tgi_eagle.backends import device_kind
     from tgi_eagle.core.ranks import join_ranks
 
@@ -49,7 +49,7 @@ def load_leader_target(options: ModelOptions) -> Iterator[tuple["Target", "Proce
 
 def _run_worker(options: ModelOptions, group: "ProcessGroup", ready: Readiness) -> NoReturn:
     from tgi_eagle.backends import create_backend
-    from tgi_eagle.layers.decoder import worker_loop
+    from tgi_eagle.layers.tensor_parallel import worker_loop
     from tgi_eagle.loading.target import load_stack
 
     _, stack, _ = load_stack(options, create_backend(options.backend, options), group)

@@ -59,10 +59,10 @@ class SamplingParams:
     @property
     def samples(self) -> bool:
         """As in TGI, any setting that shapes the distribution turns sampling on."""
-        return self.do_sample or self.temperature != 1 or self.narrows
+        return self.do_sample or self.temperature != 1 or self.truncates
 
     @property
-    def narrows(self) -> bool:
+    def truncates(self) -> bool:
         return (self.min_p, self.top_k, self.top_p, self.typical_p) != (0, 0, 1, 1)
 
     @property

@@ -1,4 +1,4 @@
-"""Chooses one token from one row of logits, so that no result depends on the batch."""
+"""The sampler: chooses one token from one row of logits, so that no result depends on the batch."""
 
 import math
 from collections import Counter
@@ -38,7 +38,7 @@ class MinTokens(NamedTuple):
 class Sampler:
     def __init__(
         self,
-        options: SamplingParams,
+        params: SamplingParams,
         prompt_tokens: list[int],
         top_n: int,
         grammar: Constraint | None = None,
@@ -46,7 +46,7 @@ class Sampler:
         min_tokens: MinTokens | None = None,
     ) -> None:
         self._logits_ops = logits_ops or LogitsOps()
-        self._options = options
+        self._params = params
         self.grammar = None if grammar is None else grammar.copy()
         self._previous = prompt_tokens[-1]
         self._top_n = top_n
@@ -56,17 +56,17 @@ class Sampler:
         min_tokens = min_tokens or MinTokens()
         self._min_length = len(prompt_tokens) + min_tokens.length
         self._stop_ids = torch.tensor(list(min_tokens.stop_token_ids), dtype=torch.long)
-        self._bias_ids = torch.tensor(list(options.logit_bias), dtype=torch.long)
-        self._biases = torch.tensor(list(options.logit_bias.values()), dtype=torch.float32)
+        self._bias_ids = torch.tensor(list(params.logit_bias), dtype=torch.long)
+        self._biases = torch.tensor(list(params.logit_bias.values()), dtype=torch.float32)
 
     @property
     def changes_logits(self) -> bool:
-        """Whether the next choices need more than a temperature and a narrowing."""
-        options = self._options
+        """Whether the next choices need more than a temperature and top-k or the like."""
+        params = self._params
         return (
             self.grammar is not None
-            or options.reads_history
-            or bool(options.logit_bias)
+            or params.reads_history
+            or bool(params.logit_bias)
             or self._length < self._min_length
         )
 
@@ -84,13 +84,13 @@ class Sampler:
         return choice
 
     def _pick(self, logits: Tensor) -> Choice:
-        options, logits_ops = self._options, self._logits_ops
-        temperature = options.temperature if options.samples else 1.0
-        if options.watermark is not None:
-            logits = _watermarked(logits, self._previous, options.watermark)
-        if options.logit_bias:
+        params, logits_ops = self._params, self._logits_ops
+        temperature = params.temperature if params.samples else 1.0
+        if params.watermark is not None:
+            logits = _apply_watermark(logits, self._previous, params.watermark)
+        if params.logit_bias:
             logits = logits.index_add(0, self._bias_ids, self._biases)
-        scores = self._penalised(logits)
+        scores = self._apply_penalties(logits)
         if self.grammar is not None:
             scores = self.grammar.masked(scores)
         if self._length < self._min_length:
@@ -98,45 +98,47 @@ class Sampler:
         if not (ranked := logits_ops.top_k_logprobs(scores, 1, temperature)):
             return Choice(NO_TOKEN, math.nan, [])
 
-        token_ids = None  # of `scores`, once that has been narrowed
-        if options.samples and options.narrows:
-            token_ids, scores = _narrowed((scores - scores[ranked[0][0]]) / temperature, options)
+        token_ids = None  # of `scores`, once that has been truncated
+        if params.samples and params.truncates:
+            token_ids, scores = _truncated((scores - scores[ranked[0][0]]) / temperature, params)
             ranked, temperature = logits_ops.top_k_logprobs(scores, 1), 1.0
         ((best, best_logprob),) = ranked
         index = best
-        if options.samples:
+        if params.samples:
             noisy = logits_ops.add_gumbel_noise(
-                scores, temperature, options.seed, self._length, token_ids
+                scores, temperature, params.seed, self._length, token_ids
             )
             index = logits_ops.top_k_logprobs(noisy, 1)[0][0]
 
-        def described(index: int) -> tuple[int, float]:
+        def with_logprob(index: int) -> tuple[int, float]:
             logprob = best_logprob
             if index != best:
                 values = scores.numpy()
                 logprob += (float(values[index]) - float(values[best])) / temperature
             # Rounded as the protocol rounds it, so that every caller sees one value.
-            return index if token_ids is None else int(token_ids[index]), c_float(logprob).value
+            token = index if token_ids is None else int(token_ids[index])
+            return token, c_float(logprob).value
 
         top = logits_ops.top_k_logprobs(scores, self._top_n, temperature) if self._top_n else []
-        return Choice(*described(index), [described(each) for each, _ in top])
+        token, logprob = with_logprob(index)
+        return Choice(token, logprob, [with_logprob(each) for each, _ in top])
 
-    def _penalised(self, logits: Tensor) -> Tensor:
-        options = self._options
-        if options.repetition_penalty != 1 or options.tgi_frequency_penalty:
+    def _apply_penalties(self, logits: Tensor) -> Tensor:
+        params = self._params
+        if params.repetition_penalty != 1 or params.tgi_frequency_penalty:
             ids, counts = _as_tensors(self._counts)
-            seen, penalty = logits[ids], options.repetition_penalty
+            seen, penalty = logits[ids], params.repetition_penalty
             seen = torch.where(seen < 0, seen * penalty, seen / penalty)
-            seen -= options.tgi_frequency_penalty * counts / self._length
+            seen -= params.tgi_frequency_penalty * counts / self._length
             logits = logits.index_put((ids,), seen)
-        if self._answer_counts and (options.frequency_penalty or options.presence_penalty):
+        if self._answer_counts and (params.frequency_penalty or params.presence_penalty):
             ids, counts = _as_tensors(self._answer_counts)
-            penalties = options.frequency_penalty * counts + options.presence_penalty
+            penalties = params.frequency_penalty * counts + params.presence_penalty
             logits = logits.index_put((ids,), logits[ids] - penalties)
         return logits
 
 
-def _watermarked(logits: Tensor, previous: int, watermark: Watermark) -> Tensor:
+def _apply_watermark(logits: Tensor, previous: int, watermark: Watermark) -> Tensor:
     """Favours a share of the vocabulary that the previous token picks (Kirchenbauer et al.)."""
     generator = torch.Generator().manual_seed(_WATERMARK_KEY * previous)
     green = torch.randperm(len(logits), generator=generator)[: int(len(logits) * watermark.gamma)]
@@ -153,14 +155,14 @@ def _as_tensors(counts: Counter[int]) -> tuple[Tensor, Tensor]:
     return torch.tensor(list(counts)), torch.tensor(list(counts.values()), dtype=torch.float32)
 
 
-def _narrowed(scores: Tensor, options: SamplingParams) -> tuple[Tensor, Tensor]:
+def _truncated(scores: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
     """The ids and scores of the tokens that min-p, top-k, top-p and typical-p leave, in turn."""
     token_ids = torch.arange(len(scores))
     for applies, keep, setting in (
-        (options.min_p > 0, _min_p, options.min_p),
-        (0 < options.top_k < len(scores), _top_k, options.top_k),
-        (options.top_p < 1, _top_p, options.top_p),
-        (options.typical_p < 1, _typical, options.typical_p),
+        (params.min_p > 0, _min_p, params.min_p),
+        (0 < params.top_k < len(scores), _top_k, params.top_k),
+        (params.top_p < 1, _top_p, params.top_p),
+        (params.typical_p < 1, _typical, params.typical_p),
     ):
         if applies:
             kept = keep(scores, setting)

@@ -1,4 +1,4 @@
-"""Remembers pictures by their content, so that a second question skips the vision tower."""
+"""The feature cache: knows pictures by content, so that a second question skips the tower."""
 
 import hashlib
 import threading

@@ -1,4 +1,4 @@
-"""Turns text and images into the prompts that transformers would build."""
+"""The input processor: turns text and images into the prompts that transformers would build."""
 
 import re
 from collections.abc import Sequence

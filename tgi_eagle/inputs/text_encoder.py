@@ -53,8 +53,9 @@ class TextEncoder:
             unknown = self._tokenizer.convert_ids_to_tokens(max(tokens))
             raise RequestError(f"the model has no embedding for the token {unknown}")
         if truncate is not None and len(tokens) > truncate:
-            keep_bos = truncate > 1 and tokens[0] == self._tokenizer.bos_token_id
-            tokens = tokens[:keep_bos] + tokens[len(tokens) - truncate + keep_bos :]
+            if truncate > 1 and tokens[0] == self._tokenizer.bos_token_id:
+                return tokens[:1] + tokens[1 - truncate :]
+            return tokens[len(tokens) - truncate :]
         return tokens
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:

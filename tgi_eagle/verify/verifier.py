@@ -9,7 +9,7 @@ import torch
 
 from tgi_eagle.core.errors import RequestError, SetupError, one_line
 from tgi_eagle.core.options import USUAL_SPECULATE, ModelOptions
-from tgi_eagle.drafts.config import EagleConfig
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.overrides import parse_overrides, spell_override
 from tgi_eagle.engine.builder import build_engine, open_draft, open_target, resolved
 from tgi_eagle.engine.engine import Engine
@@ -31,6 +31,9 @@ _MARKS: tuple[Mark, ...] = ("identical", "rounding tie", "wrong")
 class Verdict(NamedTuple):
     mark: Mark
     detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.mark} ({self.detail})" if self.detail else self.mark
 
 
 class Verifier:
@@ -68,7 +71,7 @@ class Verifier:
             except RequestError as error:
                 raise SetupError(f"{row.location}: {error}") from error
             marks[max((verdict.mark for verdict in verdicts.values()), key=_MARKS.index)] += 1
-            said = (f"{way} {v.mark}{v.detail and f' ({v.detail})'}" for way, v in verdicts.items())
+            said = (f"{way} {verdict}" for way, verdict in verdicts.items())
             print(f"{row.location}: {', '.join(said)}", flush=True)
         print(f"\nAgainst transformers: {', '.join(f'{marks[m]} {m}' for m in _MARKS)}")
         return not marks["wrong"]
@@ -107,8 +110,8 @@ class Verifier:
         except ArithmeticError as error:
             raise SetupError(str(error)) from error
         print(f"\nReadings of this {draft.layout} draft, by tokens a step:")
-        for place, (changes, tokens_per_step) in enumerate(tried):
-            if place < _SHOWN_VARIANTS or not changes:
+        for rank, (changes, tokens_per_step) in enumerate(tried):
+            if rank < _SHOWN_VARIANTS or not changes:
                 print(f"  {tokens_per_step:.2f}  {' '.join(_spelt(changes)) or 'as loaded'}")
         if best.changes:
             settings = _spelt(parse_overrides(self._options.draft_override) | best.changes)
@@ -118,13 +121,11 @@ class Verifier:
 
     def _check(self, row: Row) -> dict[str, Verdict]:
         messages = row.read_question()
-        prompt, inputs = (
-            self.target.input_processor.encode_chat(messages),
-            self._baseline.inputs(messages),
-        )
+        prompt = self.target.input_processor.encode_chat(messages)
+        inputs = self._baseline.inputs(messages)
         plain = _answer(self._plain, Request(prompt, self._max_new_tokens))
         self._answers.append((prompt, plain))
-        verdicts = {"plain": self._judge(inputs, prompt, plain)}
+        verdicts = {"plain": self._compare(inputs, prompt, plain)}
         if self._engine.limits.speculate:
             drafted = _answer(self._engine, Request(prompt, self._max_new_tokens))
             if drafted == plain:
@@ -132,10 +133,10 @@ class Verifier:
             elif self.target.backend.name == "cpu":  # whose logits are equal bit for bit
                 verdicts["speculative"] = Verdict("wrong", "it differs from plain decoding")
             else:
-                verdicts["speculative"] = self._judge(inputs, prompt, drafted)
+                verdicts["speculative"] = self._compare(inputs, prompt, drafted)
         return verdicts
 
-    def _judge(self, inputs: Any, prompt: Prompt, answer: list[int]) -> Verdict:
+    def _compare(self, inputs: Any, prompt: Prompt, answer: list[int]) -> Verdict:
         if inputs["input_ids"][0].tolist() != prompt.tokens:
             return Verdict("wrong", "the prompt's tokens differ")
         shortfalls = self._baseline.shortfalls(inputs, answer)
