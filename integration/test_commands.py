@@ -95,9 +95,8 @@ def test_bench_is_willing_to_advise_against_speculation(seconds, said):
 
 @pytest.mark.parametrize("shape", ["135m", pytest.param("8b", marks=pytest.mark.gpu)])
 def test_bench_times_passes_on_random_weights(shape):
-    result = run_command(
-        "bench", "--synthetic", shape, "--backend", "cuda" if shape == "8b" else "cpu"
-    )
+    run, backend = (run_command, "cuda") if shape == "8b" else (run_forked, "cpu")
+    result = run("bench", "--synthetic", shape, "--backend", backend)
     assert re.search(r"Plain pass .*% of the bandwidth\nVerify  7 .*\nDraft ", result.stdout), (
         result.stderr
     )

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -11,17 +12,18 @@ from huggingface_hub import InferenceClient
 from PIL import Image
 
 from integration.support.asking import ANIMAL, chat
-from integration.support.processes import run_command, start_server
+from integration.support.processes import run_command, start_attached_server, start_server
 from integration.support.tgi import needs_tgi, start_launcher
 from tests.support.driving import answer, assert_same_answer, make_request
 from tests.support.zoo import data_uri, openai_messages
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.core.shipped import DEFAULT_MODEL_ID, HELD_OUT_REQUESTS, shipped_draft
-from tgi_eagle.engine.builder import load_engine
+from tgi_eagle.engine.builder import load_engine, open_target, resolved
 from tgi_eagle.inputs.dataset.rows import read_rows
 from tgi_eagle.loading.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoint
 
 CAT = HELD_OUT_REQUESTS.with_name("cat.jpg")
+DESCRIBE = "Describe this in detail."
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -50,9 +52,24 @@ def processed(processor, question, images, **options):
     return processor(text=text, images=pictures, return_tensors="pt", **options)
 
 
+class Greedy(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+
+
+def greedy(model, inputs, tokens):
+    output = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)[0].tolist()
+    length = inputs["input_ids"].shape[1]
+    return Greedy(output[:length], output[length:])
+
+
 def greedy_text(model, tokenizer, inputs, tokens):
-    output = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
-    return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return tokenizer.decode(greedy(model, inputs, tokens).answer, skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def about_the_cat(processor, model):
+    return greedy(model, processed(processor, DESCRIBE, [CAT], size={"longest_edge": 512}), 64)
 
 
 @needs_tgi
@@ -77,16 +94,20 @@ def test_smolvlm_behind_tgi_says_what_transformers_says(processor, model):
             assert server.shard.metric("tgi_eagle_depth_accepted_total", prompt=prompt) > 5
 
 
-def test_the_default_server_says_what_transformers_says(processor, model):
+def test_the_default_server_says_what_transformers_says(processor, model, about_the_cat):
+    sky = "Why is the sky blue?"
+    cases = [
+        ([CAT.read_bytes(), DESCRIBE], about_the_cat),
+        ([sky], greedy(model, processed(processor, sky, []), 64)),
+    ]
     with start_server() as server:
-        for question, images in [("Describe this in detail.", [CAT]), ("Why is the sky blue?", [])]:
-            inputs = processed(processor, question, images, size={"longest_edge": 512})
-            messages = openai_messages([*(path.read_bytes() for path in images), question])
+        for parts, expected in cases:
             reply = server.openai.chat.completions.create(
-                model="tgi", messages=messages, max_tokens=64, temperature=0
+                model="tgi", messages=openai_messages(parts), max_tokens=64, temperature=0
             )
-            assert reply.choices[0].message.content == greedy_text(model, processor, inputs, 64)
-            assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]
+            text = processor.decode(expected.answer, skip_special_tokens=True)
+            assert reply.choices[0].message.content == text
+            assert reply.usage.prompt_tokens == len(expected.prompt)
             assert reply.speculation["accepted"] > 0
 
         form = {"type": "json_schema", "json_schema": {"name": "animal", "schema": ANIMAL}}
@@ -95,11 +116,12 @@ def test_the_default_server_says_what_transformers_says(processor, model):
         assert server.metric("tgi_eagle_tower_calls_total") == 1
 
 
-def test_smolvlm_on_three_ranks_says_what_transformers_says(processor, model):
-    inputs = processed(processor, "Describe this in detail.", [CAT], size={"longest_edge": 512})
-    with start_server("--num-shard", 3, "--speculate", 4) as server:
-        reply = chat(server, [CAT.read_bytes(), "Describe this in detail."], max_tokens=32)
-    assert reply.choices[0].message.content == greedy_text(model, processor, inputs, 32)
+def test_smolvlm_on_three_ranks_says_what_transformers_says(processor, about_the_cat):
+    flags = ("--max-image-edge", 512, "--speculate", 4)
+    with start_attached_server(DEFAULT_MODEL_ID, *flags, ranks=3) as server:
+        reply = chat(server, [CAT.read_bytes(), DESCRIBE], max_tokens=32)
+    expected = processor.decode(about_the_cat.answer[:32], skip_special_tokens=True)
+    assert reply.choices[0].message.content == expected
     assert reply.speculation["accepted"] > 5
 
 
@@ -121,7 +143,7 @@ def test_llama_cpp_is_timed_on_the_same_answer(tmp_path):
 
 
 def test_a_named_smolvlm_tiles_pictures_as_its_processor_does(processor):
-    target = load_engine(ModelOptions(DEFAULT_MODEL_ID)).target
+    target = open_target(resolved(ModelOptions(DEFAULT_MODEL_ID)))
     prompt = make_request(target, [CAT.read_bytes(), "What?"]).prompt
     assert prompt.tokens == processed(processor, "What?", [CAT])["input_ids"][0].tolist()
     assert len(prompt.images[0].positions) == 13 * 64

@@ -1,7 +1,7 @@
 """Runs a console script in a process that is forked from one with torch already imported.
 
 That saves the many seconds of a cold start. It cannot show a fault in the order of imports, or in
-the interpreter's exit, so each command also has a test that starts it cold.
+the interpreter's exit, so some tests of the shard and of the trainer start them cold.
 """
 
 import multiprocessing
