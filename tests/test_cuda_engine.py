@@ -1,5 +1,6 @@
 """The whole engine on the cuda backend: padded graphs, and trees and choices made on the device."""
 
+import math
 import shutil
 from dataclasses import replace
 
@@ -119,20 +120,22 @@ def test_a_step_reads_back_once(zoo, place, sampling):
 
 @pytest.mark.interpreted
 @pytest.mark.parametrize("sampling", SAMPLINGS[:2], ids=["greedy", "seeded"])
-def test_a_tree_from_the_device_has_the_chances_that_the_host_finds(zoo, sampling, monkeypatch):
-    monkeypatch.setattr("tgi_eagle.speculate.tree_search._USUAL_FLOOR", 1e-9)
+def test_a_tree_from_the_device_has_the_probabilities_that_the_host_finds(
+    zoo, sampling, monkeypatch
+):
+    monkeypatch.setattr("tgi_eagle.speculate.tuning.MIN_EXPANDED_PROB", 1e-9)
     found = []
     for target in (cuda_target(zoo, "qwen2_5_vl", "cpu"), zoo.target("qwen2_5_vl", "reference")):
         engine, trees = drafting_engine(zoo, "qwen2_5_vl", target, 8), []
-        engine.head.record_step = lambda given, seconds, trees=trees: trees.extend(given)
+        engine._runner.record_step = lambda verified, trees=trees: trees.extend(verified.trees)
         sequence = add(engine, make_request(target, chat_parts(1), 30, sampling=sampling))
         while sequence.stats.steps < 2:
             engine.step()
         found.append(
             [
                 {
-                    tuple(tree.tokens[n] for n in path): c
-                    for path, c in zip(tree.paths, tree.chances, strict=True)
+                    tuple(tree.tokens[n] for n in path): math.exp(logprob)
+                    for path, logprob in zip(tree.paths, tree.logprobs, strict=True)
                 }
                 for tree in trees[-2:]
             ]
@@ -183,8 +186,9 @@ def test_other_ways_of_drafting_change_no_token(zoo, kind):
         engine = build_engine(ModelOptions(speculate=None if kind == "auto" else 3), target, draft)
     sequence = answer(engine, make_request(target, chat_parts(0), 10))
     assert token_ids(sequence) == zoo.oracle("gemma3").greedy(chat_parts(0), 10)
-    assert sequence.stats.drafted
-    assert (engine.head.drafter is None) == (kind == "NaN")
+    assert (engine.head.failures, sequence.stats.drafted > 0) == (
+        (1, False) if kind == "NaN" else (0, True)
+    )
 
 
 def test_an_eight_bit_cache_takes_the_checkpoints_scales(zoo, tmp_path):
@@ -224,22 +228,24 @@ def test_the_cache_takes_what_memory_is_left(zoo, monkeypatch):
         load_draft(zoo.trained_draft("gemma3"), target),
         ModelOptions(speculate=2, fills_memory=True),
     )
-    target.backend.peak_scratch = lambda: 4 << 20
-    target.backend.free_memory = lambda: 13 << 20
-    engine = build_engine(options, target, draft)
-    # Less the scratch with its margin, the images, the graphs, and two copies of a layer's context.
-    assert engine.limits.cache_tokens == (((13 - 5 - 2 - 1) << 20) - 2 * 512 * 256) // (5 * 256)
-    assert (engine.statistics.prompt_tokens, engine.kv_cache.pool.free_slots) == (
-        0,
-        engine.kv_cache.pool.capacity,
-    )
-    assert (
-        build_engine(replace(options, max_batch_total_tokens=99), target, draft).limits.cache_tokens
-        == 99
-    )
-    target.backend.free_memory = lambda: 8 << 20
+    mib = 1 << 20
+
+    def cache_bytes(free, scratch):
+        """What the two networks' caches really take, on a device with so much to spare."""
+        target.backend.free_memory = lambda: free
+        target.backend.peak_scratch = lambda: scratch
+        engine = build_engine(options, target, draft)
+        pool = engine.kv_cache.pool
+        assert (engine.statistics.prompt_tokens, pool.free_slots) == (0, pool.capacity)
+        return engine.kv_cache.target.entries.nbytes + engine.head.drafter._cache.entries.nbytes
+
+    # The caches, a step and the images' features fit together, and little is left idle.
+    for free, scratch in ((40 * mib, 4 * mib), (80 * mib, 16 * mib)):
+        assert 0.85 * free < cache_bytes(free, scratch) + scratch + 2 * mib < free
+    given = replace(options, max_batch_total_tokens=99)
+    assert build_engine(given, target, draft).limits.cache_tokens == 99
     with pytest.raises(SetupError, match="too little for a cache"):
-        build_engine(options, target, draft)
+        cache_bytes(free=8 * mib, scratch=4 * mib)
 
 
 @pytest.mark.gpu

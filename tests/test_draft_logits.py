@@ -13,7 +13,7 @@ from tests.support.draft_case import CLOSE, Case
 from tests.support.driving import random_draft
 from tgi_eagle.backends.cpu import CpuBackend
 from tgi_eagle.core.step import StepBuilder
-from tgi_eagle.drafts.config import EagleConfig
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 

@@ -27,6 +27,7 @@ from tgi_eagle.engine.replay import Recording, replay
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
+from tgi_eagle.speculate.proposal import build_tree
 from tgi_eagle.speculate.tree_search import parse_paths
 
 SEEDED = {"seed": 3, "temperature": 0.8}
@@ -36,13 +37,13 @@ PATHS = "[[0], [1], [2], [0, 0], [0, 1], [2, 0], [0, 0, 0], [0, 1, 1]]"
 def proposals(zoo, folder, parts):
     """Each step's tree of PATHS, with the target's final state that chose its root."""
     target, trees = zoo.target("llama"), {}
-    drafter = create_drafter(load_draft(folder, target), target, parse_paths(PATHS))
+    drafter = create_drafter(load_draft(folder, target), target, parse_paths(PATHS), quantize=False)
     propose = drafter.propose
 
     def noting(budgets):
-        (tree,) = propose(budgets)
-        trees[len(budgets[0].sequence.tokens) - 1] = tree
-        return [tree]
+        proposal, tokens = propose(budgets), budgets[0].sequence.tokens
+        trees[len(tokens) - 1] = build_tree(tokens[-1], proposal.read()[0], target.spec.vocab_size)
+        return proposal
 
     drafter.propose = noting
     request = make_request(target, parts)
@@ -159,8 +160,7 @@ def test_a_replay_counts_what_the_engine_counts(zoo, shape):
 
 def looked_up(tokens, nodes=5):
     context = SequenceData(Prompt(tokens[:2]), tokens, PageTable(16), None)
-    (tree,) = LookupDrafter().propose([TreeBudget(context, nodes, nodes)])
-    return tree.tokens[1:]
+    return LookupDrafter().propose([TreeBudget(context, nodes, nodes)]).tokens.tolist()
 
 
 def test_lookup_continues_the_longest_match():

@@ -1,6 +1,7 @@
 """`--speculate auto` in an engine. test_planner_decisions.py checks what it decides."""
 
 from dataclasses import replace
+from itertools import repeat
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.support.driving import (
     make_request,
     trained_drafter,
 )
+from tests.support.scripted import ScriptedDrafter
 from tgi_eagle.speculate.costs import StepCosts
 from tgi_eagle.speculate.planner import TreePlanner
 
@@ -49,3 +51,19 @@ def test_auto_changes_no_bit_in_a_changing_batch(zoo, family):
         0,
         engine.kv_cache.pool.capacity,
     )
+
+
+@pytest.mark.parametrize(("others", "speculates"), [(0, True), (7, False)])
+def test_a_node_must_repay_the_wait_of_requests_that_do_not_speculate(zoo, others, speculates):
+    target = zoo.target("llama")
+    request = make_request(target, chat_parts(0), 40)
+    costs = StepCosts({rows: max(4.0, rows) for rows in (1, 2, 4, 8, 64)})
+    planner = TreePlanner(costs, clock=lambda: 0.0)
+    learn = planner.learn
+    planner.learn = lambda seconds, read_back: learn(None, read_back)  # real times are left out
+    drafter = ScriptedDrafter([answer(make_engine(target), request)], repeat(1))
+    engine = make_engine(target, drafter, speculate=2, planner=planner)
+    running = [add(engine, request)]
+    running += [add(engine, replace(request, speculate=0)) for _ in range(others)]
+    finish(engine, *running)
+    assert (running[0].stats.accepted > 10) == speculates

@@ -1,5 +1,6 @@
 """`--speculate auto`, in a world whose clock and whose draft's luck the test dictates."""
 
+import math
 import random
 from statistics import mean
 from unittest import mock
@@ -15,6 +16,7 @@ from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.planner import TreePlanner
 from tgi_eagle.speculate.selection import select_nodes
+from tgi_eagle.speculate.step_trees import StepTrees
 
 
 def roofline(rows):
@@ -47,8 +49,9 @@ class World:
             for depth, token in enumerate(
                 self._texts[budget.sequence][len(budget.sequence.tokens) :][: budget.nodes]
             ):
-                tree.add(depth, token if self._rng.random() < self.luck else -1, 0.8 ** (depth + 1))
-        return trees
+                guess = token if self._rng.random() < self.luck else -1
+                tree.add(depth, guess, (depth + 1) * math.log(0.8))
+        return StepTrees({b.sequence: tree for b, tree in zip(budgets, trees, strict=True)})
 
     def _draft_extend(self, context):
         unseen = (len(context.tokens) - self._seen.get(context, 0)) % 64
@@ -66,12 +69,12 @@ class World:
         nodes, tokens, seconds, self.drafts = [], [], [], 0
         for _ in range(steps):
             started, before = self.now, sum(len(c.tokens) for c in contexts)
-            trees = self._planner.plan(budgets, streams, self._propose)
+            trees = self._planner.plan(budgets, streams, self._propose).on_host
             nodes.append(sum(len(tree) - 1 for tree in trees.values()))
             for context in contexts:
                 self._follow(context, trees.get(context) or Tree(0))
             self.now += self.cost(streams + nodes[-1]) * self._rng.uniform(0.9, 1.1)
-            self._planner.learn(self.now - started)
+            self._planner.learn(self.now - started, read_back={})
             tokens.append(sum(len(c.tokens) for c in contexts) - before)
             seconds.append(self.now - started)
         late = slice(steps // 2, None)
@@ -159,10 +162,10 @@ def test_under_load_a_fruitless_lookup_backs_off_until_it_is_of_use(streams, lea
     world = World(memory_bound, has_draft=False)
     world.cost = memory_bound
     with mock.patch.object(
-        LookupDrafter, "propose", autospec=True, side_effect=LookupDrafter.propose
-    ) as propose:
+        LookupDrafter, "chain", autospec=True, side_effect=LookupDrafter.chain
+    ) as chain:
         world.run(streams, 400)
-    assert least <= propose.call_count <= most
+    assert least <= chain.call_count / streams <= most
     assert world.run(streams, 200, period=20)[1] > 3
 
 

@@ -10,6 +10,7 @@ from tests.support.driving import answer, make_engine, make_request, random_draf
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.drafts.kinds.eagle.drafter import EagleDrafter
 from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
+from tgi_eagle.speculate.proposal import Proposal
 from tgi_eagle.train.features import Features
 from tgi_eagle.train.unroll import Answers, unroll
 
@@ -40,11 +41,9 @@ class GuidedDrafter(EagleDrafter):
         return [(self._truth[position + 1] ^ 1, 0.0), (self._truth[position + 1], 0.0)]
 
     def propose(self, budgets):
-        (tree,) = super().propose(budgets)
-        cut, kept = type(tree)(tree.tokens[0]), 2 * (len(self.logits) % DEPTH)
-        for node in range(1, min(len(tree), 1 + kept)):
-            cut.add(tree.parent(node), tree.tokens[node])
-        return [cut]
+        whole = super().propose(budgets)
+        kept = min(whole.counts[0], 2 * (len(self.logits) % DEPTH))
+        return Proposal(*(tensor[:kept] for tensor in whole.tensors), counts=[kept])
 
 
 class Case:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from tgi_eagle.core.step import Step, StepBuilder
-from tgi_eagle.core.tree import Tree
 from tgi_eagle.engine.sequence import Sequence
 from tgi_eagle.layers.decoder import Decoder
-from tgi_eagle.speculate.device_trees import DeviceTree, with_device_trees
+from tgi_eagle.speculate.drafter import SequenceData
+from tgi_eagle.speculate.step_trees import StepTrees
 
 
 @dataclass(frozen=True)
@@ -18,28 +18,31 @@ class Rows:
     sequence: Sequence
     first: int
     chain: int
-    tree: Tree | None  # its root is the chain's last row
+    tree_size: int  # with its root, which is the chain's last row; 0 for no tree
 
     @property
     def tree_rows(self) -> range:
         root = self.first + self.chain - 1
-        return range(root, root + (0 if self.tree is None else len(self.tree)))
+        return range(root, root + self.tree_size)
 
 
-def build_step(batch: list[Rows], decoder: Decoder, spare_slot: int) -> tuple[Step, Tensor]:
+def build_step(
+    batch: list[Rows], trees: StepTrees, decoder: Decoder, spare_slot: int
+) -> tuple[Step, Tensor]:
     """The step, and its rows' embeddings."""
     builder = StepBuilder()
+    root_rows: dict[SequenceData, int] = {}
     for rows in batch:
         sequence, start = rows.sequence, rows.sequence.num_computed_tokens
         table, prompt, end = sequence.table, sequence.prompt, start + rows.chain
         spans = [span for span in prompt.bidirectional if span.start < end and start < span.stop]
         tokens, adapter = sequence.tokens[start:end], rows.sequence.request.adapter
         builder.add_chain(table, prompt.rotary, start, tokens, spans, adapter)
-        if rows.tree is not None:
-            builder.add_nodes(table, prompt.rotary, end - 1, rows.tree, first=1)
+        if rows.tree_size > 1:
+            root_rows[sequence] = len(builder) - 1
+            builder.add_nodes(table, prompt.rotary, end - 1, trees.layout(sequence), first=1)
     step = builder.build(decoder.backend.upload)
-    if unseen := [(r.tree_rows.start, r.tree) for r in batch if isinstance(r.tree, DeviceTree)]:
-        step = with_device_trees(step, unseen, decoder.backend)
+    step = trees.complete(step, root_rows, decoder.backend, decoder.spec.vocab_size)
 
     # After a prefix hit, the first row runs again. Its slot is in a page that others read.
     if reruns := [rows.first for rows in batch if rows.sequence.next_page_is_shared]:

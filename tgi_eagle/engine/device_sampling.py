@@ -4,6 +4,8 @@ It follows `Sampler`, for the requests that have no penalty, bias or mask.
 """
 
 import math
+from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -14,48 +16,43 @@ from tgi_eagle.core.step import Step
 from tgi_eagle.engine.batch import Rows
 from tgi_eagle.engine.request import SamplingParams
 from tgi_eagle.engine.sampling import NO_TOKEN, Choice, Outcomes
-from tgi_eagle.speculate.device_trees import DeviceTree
 
 _BLOCK_ROWS = 64  # sorting and noise take many times the memory of the logits
 
 
 def sample_and_sync(
-    batch: list[Rows], step: Step, logits: Tensor, backend: Backend
-) -> list[Outcomes]:
-    """`logits` has a line for each row of a tree. This also resolves the device's trees."""
+    batch: list[Rows], step: Step, logits: Tensor, backend: Backend, also: Sequence[Tensor]
+) -> tuple[list[Outcomes], list[list[float]]]:
+    """`logits` has a line for each row of a tree. The same read brings the values of `also`."""
     if not len(logits):
-        return [[] for _ in batch]
+        return [[] for _ in batch], []
     options = [rows.sequence.request.sampling for rows in batch for _ in rows.tree_rows]
     positions = step.logical_positions[backend.indices([i for r in batch for i in r.tree_rows])] + 1
     top_n = min(max(rows.sequence.request.top_n_tokens for rows in batch), logits.shape[1])
     blocks = (slice(first, first + _BLOCK_ROWS) for first in range(0, len(logits), _BLOCK_ROWS))
-    choices = [_choose(logits[b], options[b], positions[b], top_n, backend) for b in blocks]
-
-    trees = [rows.tree for rows in batch if isinstance(rows.tree, DeviceTree)]
-    chosen, *parts = _read_back(
-        [torch.cat(choices), *(t for e in trees for t in (e.nodes, e.scores))]
+    choices = torch.cat(
+        [_choose(logits[b], options[b], positions[b], top_n, backend) for b in blocks]
     )
-    for tree, nodes, scores in zip(trees, parts[::2], parts[1::2], strict=True):
-        tree.resolve(nodes, [score for (score,) in scores])
 
+    numbers, *values = _read_back([choices, *also])
+    width = choices.shape[1]
+    lines = [numbers[start : start + width] for start in range(0, len(numbers), width)]
     outcomes: list[Outcomes] = []
     first = 0
     for rows in batch:
-        own, request = slice(first, first := first + len(rows.tree_rows)), rows.sequence.request
+        own, wanted = slice(first, first + rows.tree_size), rows.sequence.request.top_n_tokens
+        first = own.stop
         if rows.sequence.sampler.changes_logits:
             outcomes.append(logits[own].cpu())
         else:
-            outcomes.append([_as_choice(line, top_n, request.top_n_tokens) for line in chosen[own]])
-    return outcomes
+            outcomes.append([_as_choice(line, top_n, wanted) for line in lines[own]])
+    return outcomes, values
 
 
-def _read_back(tensors: list[Tensor]) -> list[list[list[float]]]:
-    """Each as a list of lines."""
+def _read_back(tensors: list[Tensor]) -> list[list[float]]:
+    """Each flattened, with one wait for the device."""
     numbers = iter(torch.cat([tensor.flatten().double() for tensor in tensors]).tolist())
-    return [
-        [[next(numbers) for _ in range(t.numel() // len(t))] for _ in range(len(t))]
-        for t in tensors
-    ]
+    return [list(islice(numbers, tensor.numel())) for tensor in tensors]
 
 
 def _as_choice(line: list[float], top_n: int, wanted: int) -> Choice:
@@ -76,8 +73,9 @@ def _choose(
             (o.samples, o.temperature, min(o.top_k or vocab_size, vocab_size), o.top_p, o.typical_p)
             for o in options
         ]
-        samples, heat, top_k, top_p, typical_p = backend.upload(torch.tensor(settings)).T[..., None]
-        scores = (logits - best) / heat
+        by_setting = backend.upload(torch.tensor(settings)).T[..., None]
+        samples, temperature, top_k, top_p, typical_p = by_setting
+        scores = (logits - best) / temperature
         if any(each.min_p for each in options):
             min_p = backend.upload(torch.tensor([each.min_p for each in options]))[:, None]
             scores = scores.masked_fill(scores < min_p.log(), -math.inf)

@@ -17,8 +17,14 @@ from tgi_eagle.engine.statistics import EngineStats
 from tgi_eagle.layers.decoder import Decoder
 from tgi_eagle.speculate.drafter import TreeBudget
 from tgi_eagle.speculate.head import SpeculativeHead
+from tgi_eagle.speculate.step_trees import StepTrees
 
 _SCORED_ROWS = 64  # of a prompt at a time, since each has a whole vocabulary of logits
+
+
+class Drafted(NamedTuple):
+    batch: list[Rows]
+    trees: StepTrees
 
 
 class Verified(NamedTuple):
@@ -39,7 +45,7 @@ class ModelRunner:
         self._is_decoding = False
         self._started = self._drafted = self._verified = self._last_step_ended = 0.0
 
-    def draft(self, work: list[Work]) -> list[Rows]:
+    def draft(self, work: list[Work]) -> Drafted:
         self._started = time.perf_counter()
         self._is_decoding = all(item.sequence.is_decoding for item in work)
         budgets = [
@@ -47,24 +53,25 @@ class ModelRunner:
             for sequence, tokens, nodes in work
             if tokens == sequence.num_uncomputed_tokens
         ]
-        proposed = self._head.propose(budgets, sum(item.tokens for item in work))
-        trees = dict(zip((budget.sequence for budget in budgets), proposed, strict=True))
+        trees = self._head.propose(budgets, sum(item.tokens for item in work))
         batch, first = [], 0
         for sequence, tokens, _ in work:
-            tree = trees.get(sequence)
-            batch.append(Rows(sequence, first, tokens, tree))
-            first += tokens if tree is None else tokens + len(tree) - 1
+            has_tree = tokens == sequence.num_uncomputed_tokens
+            rows = Rows(sequence, first, tokens, len(trees.layout(sequence)) if has_tree else 0)
+            batch.append(rows)
+            first = rows.tree_rows.stop if has_tree else first + tokens
         self._drafted = time.perf_counter()
-        return batch
+        return Drafted(batch, trees)
 
     def verify(
-        self, batch: list[Rows], cache: KVCache, observed_layers: tuple[int, ...]
+        self, drafted: Drafted, cache: KVCache, observed_layers: tuple[int, ...]
     ) -> Verified | None:
         """Runs the target. The aux states begin with `observed_layers`. None: out of memory."""
         decoder, backend = self._decoder, self._decoder.backend
+        batch, trees = drafted
         outcomes: Collection[Outcomes]
         try:
-            step, embeddings = build_step(batch, decoder, cache.spare_slot)
+            step, embeddings = build_step(batch, trees, decoder, cache.spare_slot)
             aux_layer_ids = observed_layers + self._head.aux_layer_ids
             hidden, aux = decoder(embeddings, step, cache, aux_layer_ids)
             for rows in batch:
@@ -74,13 +81,21 @@ class ModelRunner:
                 hidden = hidden.index_select(0, backend.indices(wanted))
             logits = self._head.logits(hidden)
             if backend.is_async:
-                outcomes = sample_and_sync(batch, step, logits, backend)
+                outcomes, values = sample_and_sync(
+                    batch, step, logits, backend, trees.tensors_to_read
+                )
             else:
-                outcomes = logits.split_with_sizes([len(rows.tree_rows) for rows in batch])
+                outcomes = logits.split_with_sizes([rows.tree_size for rows in batch])
+                values = [tensor.tolist() for tensor in trees.tensors_to_read]
         except torch.OutOfMemoryError:
             return None
+        read = self._head.read_trees(trees, values)
+        verified_trees = [
+            read.get(rows.sequence) or Tree(rows.sequence.tokens[-1]) if rows.tree_size else None
+            for rows in batch
+        ]
         self._verified = time.perf_counter()
-        return Verified(batch, [rows.tree for rows in batch], outcomes, aux)
+        return Verified(batch, verified_trees, outcomes, aux)
 
     def record_step(self, verified: Verified) -> None:
         """Tells the planner and the statistics, once the step's tokens are out."""
@@ -89,8 +104,7 @@ class ModelRunner:
         self._last_step_ended = ended
         if pause < seconds:  # the work between two steps is part of the cost, unless it was idle
             seconds += pause
-        trees = [tree for tree in verified.trees if tree is not None]
-        self._head.record_step(trees, seconds if self._is_decoding else None)
+        self._head.record_step(seconds if self._is_decoding else None)
         if self._is_decoding:
             totals = self._statistics
             totals.decoding_steps += 1

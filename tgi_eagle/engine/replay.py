@@ -16,8 +16,8 @@ from tgi_eagle.engine.statistics import TreeCounts
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.acceptance import accept
-from tgi_eagle.speculate.device_trees import DeviceTree
 from tgi_eagle.speculate.drafter import Committed, Drafter, SequenceData, TreeBudget
+from tgi_eagle.speculate.proposal import build_tree
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,10 @@ def replay(
     counts = TreeCounts()
     with target.backend.stepping():
         while playing := [each for each in playing if each.remaining]:
-            drafter.extend([each.commit(drafter.aux_layer_ids) for each in playing])
+            if drafter.aux_layer_ids:
+                drafter.extend([each.commit(drafter.aux_layer_ids) for each in playing])
             budgets = [TreeBudget(each.sequence, nodes, depth=nodes) for each in playing]
-            for each, tree in zip(playing, drafter.propose(budgets), strict=True):
-                if isinstance(tree, DeviceTree):
-                    tree.resolve(tree.nodes.tolist(), tree.scores.tolist())
+            for each, proposed in zip(playing, drafter.propose(budgets).read(), strict=True):
+                tree = build_tree(each.sequence.tokens[-1], proposed, target.spec.vocab_size)
                 counts.add(tree, each.follow(tree))
     return counts

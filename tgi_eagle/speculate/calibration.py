@@ -1,5 +1,6 @@
 """Calibration: corrects a draft's probabilities by how often it has been right."""
 
+import math
 from collections.abc import Sequence
 
 from tgi_eagle.core.tree import ROOT, Tree
@@ -13,9 +14,9 @@ def node_probs_of(tree: Tree) -> NodeProbs:
     paths: list[TokenPath] = [()]
     node_probs: NodeProbs = {}
     for node in range(1, len(tree)):
-        parent = tree.parent(node)
+        parent = tree.parents[node]
         paths.append((*paths[parent], tree.tokens[node]))
-        node_probs[paths[node]] = tree.path_probs[node] / (tree.path_probs[parent] or 1.0)
+        node_probs[paths[node]] = math.exp(min(tree.logprobs[node] - tree.logprobs[parent], 0.0))
     return node_probs
 
 

@@ -3,14 +3,17 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from torch import Tensor
 
 from tgi_eagle.core.options import MAX_SPECULATE
 from tgi_eagle.core.pages import PageTable
-from tgi_eagle.core.tree import Tree
 from tgi_eagle.inputs.prompt import Prompt
+from tgi_eagle.speculate.proposal import Proposal
+
+if TYPE_CHECKING:
+    from tgi_eagle.speculate.lookup import Matcher
 
 
 class Noise(NamedTuple):
@@ -20,11 +23,23 @@ class Noise(NamedTuple):
     temperature: float
 
 
+class DraftOutput(NamedTuple):
+    """A network's output for some rows."""
+
+    state: Tensor  # [rows, width], from which their children's guesses are made
+    logits: Tensor  # [rows, draft vocab]
+
+
 @dataclass
 class DraftState:
     """What drafters keep for one sequence. It is replaced when the sequence loses its pages."""
 
-    is_stale: bool = False  # the drafter missed tokens, and cannot catch up
+    is_stale: bool = False  # the drafter failed for it, and cannot catch up
+    # The aux states that the drafter has yet to see, and their logical positions.
+    pending_aux: list[Tensor] = field(default_factory=list)  # each [tokens, aux width]
+    pending: range = range(0)
+    root: DraftOutput | None = None  # the network's one row for the newest token
+    matcher: "Matcher | None" = None  # prompt lookup's
 
 
 @dataclass(eq=False)
@@ -46,18 +61,11 @@ class Committed(NamedTuple):
     aux: Tensor  # [tokens, aux layers * hidden_size]
 
 
-class DraftOutput(NamedTuple):
-    """A network's output for some rows."""
-
-    state: Tensor  # [rows, width], from which their children's guesses are made
-    logits: Tensor  # [rows, draft vocab]
-
-
 class TreeBudget(NamedTuple):
     sequence: SequenceData
     nodes: int  # below the root
     depth: int
-    floor: float | None = None  # the least chance at which a node is worth going on from
+    floor: float | None = None  # the least probability at which a node is worth expanding
 
 
 class Drafter(Protocol):
@@ -80,9 +88,12 @@ class Drafter(Protocol):
         return 0
 
     def extend(self, committed: Sequence[Committed]) -> None:
-        """Takes note of tokens. Every committed token passes through here, in order."""
+        """Takes note of tokens. Every committed token passes through here, in order.
+
+        If this or `propose` raises for a batch, it is called again for each sequence alone.
+        """
         return
 
     @abstractmethod
-    def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
-        """One tree for each sequence, rooted at its last token."""
+    def propose(self, budgets: Sequence[TreeBudget]) -> Proposal:
+        """One tree for each budget, in order, below its sequence's last token."""

@@ -2,53 +2,48 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from tgi_eagle.core.tree import ROOT, Tree
+from tgi_eagle.core.tree import Tree
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.device_trees import DeviceTree
+from tgi_eagle.speculate import tuning
+from tgi_eagle.speculate.breaker import CircuitBreaker
 from tgi_eagle.speculate.drafter import Committed, Drafter, SequenceData, TreeBudget
-from tgi_eagle.speculate.planner import MAX_DRAFTED, TreePlanner
+from tgi_eagle.speculate.planner import TreePlanner
+from tgi_eagle.speculate.proposal import Proposal, build_tree
+from tgi_eagle.speculate.step_trees import StepTrees
 
 logger = logging.getLogger(__name__)
 
-_FAILURES_TO_GIVE_UP = 3  # with no tree proposed in between
-_LONGEST_REST = 64  # tokens
-
-
-@dataclass
-class _Backlog:
-    """The aux states that the drafter has yet to see, and their logical positions."""
-
-    start: int
-    end: int
-    states: list[Tensor] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return self.end - self.start
-
 
 class SpeculativeHead:
-    """A draft can only cost speed: when it fails, its sequences go on with trees of one node."""
+    """A draft can only cost speed: a sequence for which it fails goes on without it."""
 
     def __init__(
         self, target: Target, drafter: Drafter | None, planner: TreePlanner | None
     ) -> None:
         self.drafter = drafter
         self.planner = planner  # without one, every tree is as large as allowed
-        self.rows_per_pass = _LONGEST_REST  # of catching up, unless one sequence alone has more
-        self.failures = 0
-        self._failures_in_a_row = 0
+        # Of catching up, unless one sequence alone has more.
+        self.rows_per_pass = tuning.MAX_PENDING_TOKENS
         self._decoder = target.decoder
-        self._backlogs: WeakKeyDictionary[SequenceData, _Backlog] = WeakKeyDictionary()
+        self._breaker = CircuitBreaker()
+        self._read_back: dict[SequenceData, Tree] = {}  # in the step under way
 
     @property
     def is_active(self) -> bool:
         return self.drafter is not None or self.planner is not None
+
+    @property
+    def is_drafting(self) -> bool:
+        """Whether there is a drafter, and failures have not paused it."""
+        return self.drafter is not None and not self._breaker.is_paused
+
+    @property
+    def failures(self) -> int:
+        return self._breaker.failures
 
     @property
     def aux_layer_ids(self) -> tuple[int, ...]:
@@ -56,111 +51,152 @@ class SpeculativeHead:
 
     def lookahead(self, nodes: int) -> int:
         """The slots after the root that drafting and verifying a tree of this size may write."""
-        drafted = nodes if self.planner is None else min(nodes, MAX_DRAFTED)
+        drafted = nodes if self.planner is None else min(nodes, tuning.MAX_DRAFTED)
         return nodes if self.drafter is None else max(nodes, self.drafter.lookahead(drafted))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The target's logits `[rows, vocab_size]`."""
         return self._decoder.logits(hidden)
 
-    def extend(self, committed: Sequence[Committed]) -> None:
-        """The drafter gets a prompt's at once, since its pages are wanted by others.
+    def propose(self, budgets: Sequence[TreeBudget], rows: int) -> StepTrees:
+        """`rows` is the size that the step would have with no tree."""
+        wanted = [budget for budget in budgets if budget.nodes]
+        draft = self._draft if self.is_drafting else None
+        if wanted and self.planner is not None:
+            return self.planner.plan(budgets, rows, draft)
+        return draft(wanted) if wanted and draft else StepTrees()
 
-        It gets an answer's when it is next asked, so that a resting draft costs few passes.
+    def read_trees(
+        self, trees: StepTrees, values: Sequence[Sequence[float]]
+    ) -> dict[SequenceData, Tree]:
+        """All that are fit to be accepted from, given the values of `trees.tensors_to_read`."""
+        if trees.proposal is None:
+            return trees.on_host
+        self._read_back = self._checked_trees(trees.unread, trees.proposal, values)
+        return trees.on_host | self._read_back
+
+    def record_step(self, seconds: float | None) -> None:
+        """Call it when a step's tokens are out, with its time if it ran no prompt."""
+        if self.planner is not None:
+            self.planner.learn(seconds, self._read_back)
+        self._read_back = {}
+        self._breaker.end_step()
+
+    def extend(self, committed: Sequence[Committed]) -> None:
+        """The drafter gets a prompt's aux states at once, since others may want its pages.
+
+        It gets an answer's when it is next asked, so that an idle draft costs few passes.
         """
-        if self.drafter is None:
-            return
         prompts: list[SequenceData] = []
         answers: list[SequenceData] = []
         for sequence, start, aux in committed:
-            backlog = self._backlogs.get(sequence)
-            if backlog is None or backlog.end != start:  # or it has lost its pages since
-                backlog = self._backlogs[sequence] = _Backlog(start, start)
-            backlog.states.append(aux)
-            backlog.end += aux.shape[0]
-            (prompts if start < len(sequence.prompt.tokens) else answers).append(sequence)
-        if any(len(self._backlogs[sequence]) >= _LONGEST_REST for sequence in answers):
+            state = sequence.draft
+            if self.drafter is None or state.is_stale:
+                continue
+            first = state.pending.start if state.pending else start
+            state.pending = range(first, start + aux.shape[0])
+            if start < len(sequence.prompt.tokens):
+                state.pending_aux.append(aux)
+                prompts.append(sequence)
+            else:
+                state.pending_aux.append(aux.clone())  # a view would keep the whole step's alive
+                answers.append(sequence)
+        if any(len(each.draft.pending) >= tuning.MAX_PENDING_TOKENS for each in answers):
             self.draft_extend(answers)
         self.draft_extend(prompts)
 
     def uncached(self, sequence: SequenceData) -> int:
-        """How many of its committed tokens still lack their entries in the drafter's cache."""
+        """How many of its committed tokens still lack their entries in the drafter's KV cache."""
         has_cache = self.drafter is not None and self.drafter.slot_bytes > 0
-        return len(self._backlogs.get(sequence, ())) if has_cache else 0
-
-    def propose(self, budgets: Sequence[TreeBudget], rows: int) -> list[Tree]:
-        """`rows` is the size that the step would have with no tree."""
-        trees: dict[SequenceData, Tree] = {}
-        if wanted := [budget for budget in budgets if budget.nodes]:
-            if self.planner is None:
-                trees = dict(zip((b.sequence for b in wanted), self._draft(wanted), strict=True))
-            else:
-                trees = self.planner.plan(budgets, rows, self._draft if self.drafter else None)
-        return [trees.get(b.sequence) or Tree(b.sequence.tokens[-1]) for b in budgets]
-
-    def record_step(self, trees: Iterable[Tree], seconds: float | None) -> None:
-        """Call it when a step's tokens are out, with its time if it ran no prompt."""
-        if on_device := [tree for tree in trees if isinstance(tree, DeviceTree)]:
-            if any(tree.has_failed for tree in on_device):
-                self._note_failure(ArithmeticError("the draft's logits are not finite"))
-            else:
-                self._failures_in_a_row = 0
-        if self.planner is not None:
-            self.planner.learn(seconds)
+        return len(sequence.draft.pending) if has_cache else 0
 
     def draft_extend(self, sequences: Iterable[SequenceData]) -> None:
         """Shows the drafter what it has yet to see of these."""
         committed: list[Committed] = []
         rows = 0
         for sequence in sequences:
-            backlog = self._backlogs.pop(sequence, None)
-            if backlog is None or sequence.draft.is_stale:
+            positions, states = sequence.draft.pending, sequence.draft.pending_aux
+            if not positions:
                 continue
-            if rows + len(backlog) > self.rows_per_pass:
-                self._run_extend(committed)
+            sequence.draft.pending, sequence.draft.pending_aux = range(0), []
+            if rows + len(positions) > self.rows_per_pass:
+                self._guarded_extend(committed)
                 committed, rows = [], 0
-            states = backlog.states
             aux = states[0] if len(states) == 1 else torch.cat(states)
-            committed.append(Committed(sequence, backlog.start, aux))
-            rows += len(backlog)
-        self._run_extend(committed)
+            committed.append(Committed(sequence, positions.start, aux))
+            rows += len(positions)
+        self._guarded_extend(committed)
 
-    def _run_extend(self, committed: list[Committed]) -> None:
+    def _guarded_extend(self, committed: list[Committed]) -> None:
         if self.drafter is None or not committed:
             return
         try:
             self.drafter.extend(committed)
+            return
         except Exception as error:
+            self._record_error([item.sequence for item in committed], error)
+        if len(committed) > 1:
             for item in committed:
-                item.sequence.draft.is_stale = True
-            self._note_failure(error)
+                self._guarded_extend([item])
 
-    def _draft(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
+    def _draft(self, budgets: Sequence[TreeBudget]) -> StepTrees:
         self.draft_extend(budget.sequence for budget in budgets)
-        trees: dict[SequenceData, Tree] = {}
-        if self.drafter is not None and (
-            able := [b for b in budgets if not b.sequence.draft.is_stale]
-        ):
+        able = [budget for budget in budgets if not budget.sequence.draft.is_stale]
+        proposal = self._guarded_propose(able)
+        if proposal is None:
+            return StepTrees()
+        sequences = [budget.sequence for budget in able if not budget.sequence.draft.is_stale]
+        if proposal.is_async and any(proposal.counts):
+            unread = dict(zip(sequences, proposal.counts, strict=True))
+            return StepTrees(unread=unread, proposal=proposal)
+        return StepTrees(self._checked_trees(sequences, proposal))
+
+    def _guarded_propose(self, budgets: list[TreeBudget]) -> Proposal | None:
+        """It leaves out the sequences for which the drafter fails, and marks them stale."""
+        if self.drafter is None or not budgets:
+            return None
+        try:
+            proposal = self.drafter.propose(budgets)
+            _check_shapes(proposal, budgets)
+            return proposal
+        except Exception as error:
+            self._record_error([budget.sequence for budget in budgets], error)
+        if len(budgets) == 1:
+            return None
+        parts = [part for budget in budgets if (part := self._guarded_propose([budget]))]
+        return Proposal.concat(parts) if parts else None
+
+    def _record_error(self, sequences: list[SequenceData], error: Exception) -> None:
+        if len(sequences) == 1:
+            self._breaker.record_failure(sequences[0], error)
+        else:
+            logger.warning("The draft failed for a batch, and tries each request alone: %r", error)
+
+    def _checked_trees(
+        self,
+        sequences: Iterable[SequenceData],
+        proposal: Proposal,
+        values: Sequence[Sequence[float]] | None = None,
+    ) -> dict[SequenceData, Tree]:
+        trees = {}
+        for sequence, nodes in zip(sequences, proposal.read(values), strict=True):
             try:
-                proposed = zip(able, self.drafter.propose(able), strict=True)
-                trees = {budget.sequence: self._checked(tree, budget) for budget, tree in proposed}
-                if not any(isinstance(tree, DeviceTree) for tree in trees.values()):
-                    self._failures_in_a_row = 0
-            except Exception as error:
-                self._note_failure(error)
-        return [trees.get(b.sequence) or Tree(b.sequence.tokens[-1]) for b in budgets]
+                tree = build_tree(sequence.tokens[-1], nodes, self._decoder.spec.vocab_size)
+                if proposal.is_async and max(map(len, tree.paths)) > tuning.MAX_DEVICE_LEVELS:
+                    raise ValueError("the draft's tree is deeper than its rows were laid out for")
+            except (ArithmeticError, ValueError) as error:
+                self._breaker.record_failure(sequence, error)
+            else:
+                self._breaker.record_tree()
+                trees[sequence] = tree
+        return trees
 
-    def _checked(self, tree: Tree, budget: TreeBudget) -> Tree:
-        if tree.tokens[ROOT] != budget.sequence.tokens[-1] or len(tree) > 1 + budget.nodes:
-            raise ValueError("the draft's tree has the wrong root or too many nodes")
-        if not 0 <= min(tree.tokens) <= max(tree.tokens) < self._decoder.spec.vocab_size:
-            raise ValueError("the draft proposed a token outside the vocabulary")
-        return tree
 
-    def _note_failure(self, error: Exception) -> None:
-        logger.error("The draft failed, so this step is plain", exc_info=error)
-        self.failures += 1
-        self._failures_in_a_row += 1
-        if self._failures_in_a_row == _FAILURES_TO_GIVE_UP:
-            logger.error("The draft failed %d times in a row and is now off", _FAILURES_TO_GIVE_UP)
-            self.drafter = None
+def _check_shapes(proposal: Proposal, budgets: Sequence[TreeBudget]) -> None:
+    if any(not 0 <= n <= b.nodes for n, b in zip(proposal.counts, budgets, strict=True)):
+        raise ValueError("the draft's tree has too many nodes")
+    shape = (sum(proposal.counts),)
+    if any(tensor.shape != shape for tensor in proposal.tensors):
+        raise ValueError("the draft's tensors do not hold as many nodes as it counts")
+    if proposal.tokens.dtype != torch.int64 or proposal.parents.dtype != torch.int64:
+        raise ValueError("the draft's tokens and parents must be int64")

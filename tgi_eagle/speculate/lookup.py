@@ -1,12 +1,13 @@
 """Prompt lookup: proposes what followed the last time that the newest tokens came up."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
 
 from tgi_eagle.core.tree import ROOT, Tree
 from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.drafter import Drafter, SequenceData, TreeBudget
+from tgi_eagle.speculate.proposal import Proposal
 
 
 class _MatchProbs:
@@ -27,7 +28,7 @@ class _MatchProbs:
         self._probs[length] += (outcome - self._probs[length]) / self._trials[length]
 
 
-class _Matcher:
+class Matcher:
     """Follows the longest earlier match of one sequence's end."""
 
     def __init__(self, sequence: SequenceData) -> None:
@@ -69,21 +70,21 @@ class _Matcher:
 class LookupDrafter(Drafter):
     def __init__(self) -> None:
         self._match_probs = _MatchProbs()
-        self._matchers: WeakKeyDictionary[SequenceData, _Matcher] = WeakKeyDictionary()
 
-    def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
-        return [self._chain(budget) for budget in budgets]
+    def propose(self, budgets: Sequence[TreeBudget]) -> Proposal:
+        return Proposal.from_trees([self.chain(budget) for budget in budgets])
 
-    def _chain(self, budget: TreeBudget) -> Tree:
-        sequence, tokens = budget.sequence, budget.sequence.tokens
-        if (matcher := self._matchers.get(sequence)) is None:
-            matcher = self._matchers[sequence] = _Matcher(sequence)
+    def chain(self, budget: TreeBudget, min_prob: float = 0.0) -> Tree:
+        state, tokens = budget.sequence.draft, budget.sequence.tokens
+        if state.matcher is None:
+            state.matcher = Matcher(budget.sequence)
+        matcher = state.matcher
         matcher.read(tokens, self._match_probs)
         tree, node, prob = Tree(tokens[-1]), ROOT, 1.0
         period = len(tokens) - matcher.source  # a match that runs into its own copy repeats
         for ahead in range(min(budget.nodes, budget.depth) if matcher.length else 0):
             prob *= self._match_probs.prob(matcher.length + ahead)
-            if prob < (budget.floor or 0):
+            if prob <= min_prob:
                 break
-            node = tree.add(node, tokens[matcher.source + ahead % period], prob)
+            node = tree.add(node, tokens[matcher.source + ahead % period], math.log(prob))
         return tree

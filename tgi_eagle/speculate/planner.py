@@ -4,10 +4,11 @@ The proposers offer candidate nodes for all sequences, `select_nodes` takes as m
 step's tokens and time then correct the estimates behind that choice.
 """
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
 from operator import itemgetter
@@ -24,7 +25,6 @@ from tgi_eagle.speculate.calibration import (
     tree_of,
 )
 from tgi_eagle.speculate.costs import StepCosts
-from tgi_eagle.speculate.device_trees import DeviceTree
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.proposers import (
     Clock,
@@ -35,11 +35,9 @@ from tgi_eagle.speculate.proposers import (
     StepEstimate,
 )
 from tgi_eagle.speculate.selection import select_nodes
+from tgi_eagle.speculate.step_trees import StepTrees
 
 Candidate = tuple[float, SequenceData, TokenPath]  # a node, after its probability of acceptance
-
-
-MAX_DRAFTED = tuning.MAX_DRAFTED
 
 
 class _Probe(Enum):
@@ -76,30 +74,31 @@ class TreePlanner:
         self._steps = 0
         self._plan: _Plan | None = None
 
-    def plan(
-        self, budgets: Sequence[TreeBudget], rows: int, draft: Propose | None
-    ) -> dict[SequenceData, Tree]:
+    def plan(self, budgets: Sequence[TreeBudget], rows: int, draft: Propose | None) -> StepTrees:
         """`rows` is the size that the step would have with no tree.
 
         `budgets` includes the sequences that want no nodes, since they wait for the others'.
         """
         plan = self._plan = self._begin(budgets, rows)
         if plan.probe is _Probe.NO_TREES:
-            return {}
+            return StepTrees()
         step = self._estimate(plan)
         budgets = [budget for budget in budgets if budget.nodes]
 
         chains = self._lookup.propose(step, budgets)
         drafts = Offer()
-        if draft is not None and (unmatched := self._without_long_matches(budgets, chains)):
+        if draft is not None:
+            unmatched = self._without_long_matches(budgets, chains.trees.on_host)
             drafts = self._draft.propose(step, unmatched, draft)
         plan.proposing_seconds = chains.seconds + drafts.seconds
-        plan.drafted = drafts.trees
+        plan.drafted = drafts.trees.on_host
 
-        whole = {own: tree for own, tree in drafts.trees.items() if isinstance(tree, DeviceTree)}
-        plan.rows += sum(len(tree) - 1 for tree in whole.values())
+        unread = drafts.trees.unread  # these are verified whole
+        plan.rows += sum(unread.values())
         candidates = self._candidates(
-            [b for b in budgets if b.sequence not in whole], drafts, chains
+            [budget for budget in budgets if budget.sequence not in unread],
+            drafted=drafts.trees.on_host,
+            chains=chains.trees.on_host,
         )
         seconds = step.seconds(range(plan.rows, plan.rows + len(candidates) + 1))
         nodes, gain = select_nodes([prob for prob, _, _ in candidates], seconds, step.token_rate)
@@ -109,15 +108,18 @@ class TreePlanner:
             nodes += max(tuning.PROBE_MIN_EXTRA_NODES, extra)
         selected = candidates[:nodes]
         plan.rows += len(selected)
-        return whole | _trees_of(selected)
+        return replace(drafts.trees, on_host=_trees_of(selected))
 
-    def learn(self, seconds: float | None) -> None:
-        """Call it when the step's tokens are out. None is for a step whose time tells nothing."""
+    def learn(self, seconds: float | None, read_back: Mapping[SequenceData, Tree]) -> None:
+        """Call it when the step's tokens are out, with the trees that were unread until then.
+
+        `seconds` is None for a step whose time tells nothing.
+        """
         plan, self._plan = self._plan, None
         if plan is None:
             return
-        if plan.drafted:
-            self._draft.learn(plan.drafted, plan.starts)
+        if plan.drafted or read_back:
+            self._draft.learn({**plan.drafted, **read_back}, plan.starts)
         if seconds is None:
             return
         verifying = max(seconds - plan.proposing_seconds, 1e-6)
@@ -156,23 +158,30 @@ class TreePlanner:
             is_probe=plan.probe is _Probe.LARGER_TREES,
         )
 
-    def _without_long_matches(self, budgets: list[TreeBudget], chains: Offer) -> list[TreeBudget]:
+    def _without_long_matches(
+        self, budgets: list[TreeBudget], chains: Mapping[SequenceData, Tree]
+    ) -> list[TreeBudget]:
         enough = tuning.LOOKUP_SUFFICES * self._draft.expected_tokens(tuning.LOOKUP_SUFFICES_NODES)
         matched = {
-            own for own, chain in chains.trees.items() if sum(chain.path_probs[1:]) >= enough
+            sequence
+            for sequence, chain in chains.items()
+            if sum(map(math.exp, chain.logprobs[1:])) >= enough
         }
         return [budget for budget in budgets if budget.sequence not in matched]
 
     def _candidates(
-        self, budgets: list[TreeBudget], drafts: Offer, chains: Offer
+        self,
+        budgets: list[TreeBudget],
+        drafted: Mapping[SequenceData, Tree],
+        chains: Mapping[SequenceData, Tree],
     ) -> list[Candidate]:
         """The likeliest first. The sorts are stable, so a child never overtakes its parent."""
         candidates: list[Candidate] = []
         for sequence, nodes, _, _ in budgets:
             node_probs: NodeProbs = {}
-            if tree := drafts.trees.get(sequence):
+            if tree := drafted.get(sequence):
                 node_probs = self._draft.calibrated(sequence, tree)
-            if chain := chains.trees.get(sequence):
+            if chain := chains.get(sequence):
                 node_probs = merge_probs(node_probs, node_probs_of(chain))
             if node_probs:
                 ranked = sorted(path_probs_of(node_probs).items(), key=itemgetter(1), reverse=True)

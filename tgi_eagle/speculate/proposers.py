@@ -16,9 +16,10 @@ from tgi_eagle.speculate.calibration import Calibration, NodeProbs, node_probs_o
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.selection import select_nodes
+from tgi_eagle.speculate.step_trees import StepTrees
 
 Clock = Callable[[], float]
-Propose = Callable[[Sequence[TreeBudget]], list[Tree]]
+Propose = Callable[[Sequence[TreeBudget]], StepTrees]
 
 
 class StepEstimate(NamedTuple):
@@ -34,7 +35,7 @@ class StepEstimate(NamedTuple):
 
 @dataclass
 class Offer:
-    trees: dict[SequenceData, Tree] = field(default_factory=dict)
+    trees: StepTrees = field(default_factory=StepTrees)
     seconds: float = 0.0  # that it took to make them
 
 
@@ -50,12 +51,8 @@ class LookupProposer:
             return Offer()
         self._backoff.record_try(step.number, retry=False)
         started = self._clock()
-        floor = tuning.LOOKUP_MIN_PROB
-        chains = self._drafter.propose(
-            [TreeBudget(each.sequence, each.nodes, each.depth, floor) for each in budgets]
-        )
-        pairs = zip(budgets, chains, strict=True)
-        trees = {budget.sequence: chain for budget, chain in pairs if len(chain) > 1}
+        chains = {b.sequence: self._drafter.chain(b, tuning.LOOKUP_MIN_PROB) for b in budgets}
+        trees = StepTrees({sequence: chain for sequence, chain in chains.items() if len(chain) > 1})
         return Offer(trees, self._clock() - started)
 
     def record_gain(self, step: StepEstimate, gain: float) -> None:
@@ -92,6 +89,8 @@ class DraftProposer:
 
     def propose(self, step: StepEstimate, budgets: Sequence[TreeBudget], draft: Propose) -> Offer:
         count = len(budgets)
+        if not count:
+            return Offer()
         # These are of the whole batch, with each sequence's tree of the same size.
         probs = [count * prob for prob in self._mean_probs]
         seconds = step.seconds(range(step.rows, step.rows + count * len(probs) + 1, count))
@@ -112,7 +111,7 @@ class DraftProposer:
         wanted = [TreeBudget(b.sequence, min(b.nodes, nodes), b.depth, floor) for b in budgets]
 
         started = self._clock()
-        trees = dict(zip((b.sequence for b in wanted), draft(wanted), strict=True))
+        trees = draft(wanted)
         offer = Offer(trees, self._clock() - started)
         self._record_cost(step, cost, offer)
         return offer
@@ -147,6 +146,6 @@ class DraftProposer:
             return
         rate = tuning.DRAFT_RETIMING_RATE if is_retiming else tuning.DRAFT_COST_RATE
         seconds = min(offer.seconds, tuning.DRAFT_COST_MAX_RATIO * cost.step)
-        levels = max([1, *(max(map(len, tree.paths)) for tree in offer.trees.values())])
+        levels = max([1, *(max(map(len, tree.paths)) for tree in offer.trees.on_host.values())])
         cost.step += rate * (seconds - cost.step)
         cost.level += rate * (seconds / levels - cost.level)

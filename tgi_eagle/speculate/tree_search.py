@@ -75,7 +75,7 @@ class TreeSearch:
         tree = Tree(self.expanded.tokens[ROOT])
         nodes: dict[tuple[int, ...], int] = {(): ROOT}
         for score, path in self._best:
-            nodes[path] = tree.add(nodes[path[:-1]], path[-1], math.exp(score))
+            nodes[path] = tree.add(nodes[path[:-1]], path[-1], score)
         return tree
 
 
@@ -95,9 +95,7 @@ class FixedSearch:
             for path in self._paths:
                 if path[:-1] == above and path[-1] < len(options):
                     token, score = options[path[-1]]
-                    node = self._tree.add(
-                        place, token, self._tree.path_probs[place] * math.exp(score)
-                    )
+                    node = self._tree.add(place, token, self._tree.logprobs[place] + score)
                     if path in inner:
                         self.expanded.add(parent, token)
                         self._places.append((path, node))

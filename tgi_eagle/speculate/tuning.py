@@ -70,3 +70,9 @@ DRAFT_COST_RATE = 0.1
 DRAFT_RETIMING_RATE = 0.5  # while it is backed off, its times are seldom taken
 DRAFT_COST_MAX_RATIO = 2  # of observed to predicted time; one stall must not count for much
 DRAFT_BACKOFF_STEPS = 16  # for each sequence, since a larger batch's try costs more and tells more
+MAX_PENDING_TOKENS = 64  # an idle draft then catches up, which bounds the aux states that wait
+
+# Failures
+
+FAILED_REQUESTS_TO_PAUSE = 3  # with no good tree in between; fewer may be the requests' own fault
+PAUSE_STEPS = 1000  # some seconds, in which a shortage of memory can pass

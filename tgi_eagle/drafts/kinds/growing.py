@@ -1,18 +1,19 @@
 """What the drafters with a network share: growing trees from its guesses, a level at a time."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from tgi_eagle.core.tree import Tree
+from tgi_eagle.core.tree import ROOT, Tree
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.drafter import Committed, Drafter, DraftOutput, SequenceData, TreeBudget
+from tgi_eagle.speculate.proposal import Proposal
 from tgi_eagle.speculate.tree_search import FixedSearch, Paths, Search, TreeSearch
 
 
@@ -21,6 +22,14 @@ class Growth:
     sequence: SequenceData
     search: Search
     guesses: list[DraftOutput]  # one row for each node of `search.expanded` that has run
+    has_failed: bool = False
+
+    def result(self) -> Tree:
+        if not self.has_failed:
+            return self.search.result()
+        tree = Tree(self.sequence.tokens[-1])
+        tree.add(ROOT, 0, logprob=math.nan)
+        return tree
 
 
 class GrowingDrafter(Drafter):
@@ -33,7 +42,6 @@ class GrowingDrafter(Drafter):
         self._token_list: list[int] = draft.token_ids.tolist()
         self._backend = target.backend
         self._target_norm = target.decoder.final_norm if draft.config.reads_final_state else None
-        self._roots: WeakKeyDictionary[SequenceData, DraftOutput] = WeakKeyDictionary()
 
     @abstractmethod
     def _draft_extend(self, committed: Sequence[Committed]) -> DraftOutput:
@@ -45,18 +53,22 @@ class GrowingDrafter(Drafter):
 
     def extend(self, committed: Sequence[Committed]) -> None:
         for item, guess in zip(committed, _rows(self._draft_extend(committed)), strict=True):
-            self._roots[item.sequence] = guess
+            item.sequence.draft.root = guess
 
-    def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
-        growths = [Growth(b.sequence, self._search(b), [self._roots[b.sequence]]) for b in budgets]
+    def propose(self, budgets: Sequence[TreeBudget]) -> Proposal:
+        growths = [Growth(b.sequence, self._search(b), [root_output(b.sequence)]) for b in budgets]
         growing, depth = growths, 0
         while growing:
             if depth:
                 self._run_frontiers(growing, depth)
             for growth in growing:
-                growth.search.offer([self._children(growth, n) for n in growth.search.frontier])
-            growing, depth = [growth for growth in growing if growth.search.frontier], depth + 1
-        return [growth.search.result() for growth in growths]
+                try:
+                    growth.search.offer([self._children(growth, n) for n in growth.search.frontier])
+                except ArithmeticError:
+                    growth.has_failed = True
+            growing = [each for each in growing if each.search.frontier and not each.has_failed]
+            depth += 1
+        return Proposal.from_trees([growth.result() for growth in growths])
 
     def _normed(self, aux: Tensor) -> Tensor:
         """The target's states as the network expects them."""
@@ -74,7 +86,7 @@ class GrowingDrafter(Drafter):
 
     def _run_frontiers(self, growths: list[Growth], depth: int) -> None:
         parents = [
-            growth.guesses[growth.search.expanded.parent(node)].state
+            growth.guesses[growth.search.expanded.parents[node]].state
             for growth in growths
             for node in growth.search.frontier
         ]
@@ -95,6 +107,11 @@ class GrowingDrafter(Drafter):
         if not children:
             raise ArithmeticError("the draft's logits are not finite")
         return [(self._token_list[index], logprob) for index, logprob in children]
+
+
+def root_output(sequence: SequenceData) -> DraftOutput:
+    assert sequence.draft.root is not None, "`extend` comes first"
+    return sequence.draft.root
 
 
 def frontier_tokens(growths: list[Growth]) -> list[int]:

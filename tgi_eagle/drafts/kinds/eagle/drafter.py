@@ -4,6 +4,7 @@ Draft entry i depends on token i + 1, so it is stored at logical position i + 1:
 on no later token, and a tree's nodes sit where the target's do. Position 0 stays empty.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import cast
 
@@ -17,10 +18,11 @@ from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
-from tgi_eagle.drafts.kinds.growing import GrowingDrafter, Growth
+from tgi_eagle.drafts.kinds.growing import GrowingDrafter, Growth, root_output
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.device_trees import grow_on_device
+from tgi_eagle.speculate.device_search import grow_on_device
 from tgi_eagle.speculate.drafter import Committed, DraftOutput, SequenceData, TreeBudget
+from tgi_eagle.speculate.proposal import Proposal
 from tgi_eagle.speculate.tree_search import Paths, max_expanded
 
 
@@ -46,24 +48,38 @@ class EagleDrafter(GrowingDrafter):
     def lookahead(self, nodes: int) -> int:
         return max_expanded(nodes)
 
-    def propose(self, budgets: Sequence[TreeBudget]) -> list[Tree]:
+    def propose(self, budgets: Sequence[TreeBudget]) -> Proposal:
         if not self._grows_on_device:
             return super().propose(budgets)
-        trees: dict[SequenceData, Tree] = {}
-        for nodes in {budget.nodes for budget in budgets}:
-            sequences = [budget.sequence for budget in budgets if budget.nodes == nodes]
-            trees |= zip(sequences, self._grow_on_device(sequences, nodes), strict=True)
-        return [trees[budget.sequence] for budget in budgets]
+        by_size: dict[int, list[SequenceData]] = defaultdict(list)
+        for budget in budgets:
+            by_size[budget.nodes].append(budget.sequence)
+        proposals = [self._grow_on_device(group, nodes) for nodes, group in by_size.items()]
+        if len(proposals) == 1:
+            return proposals[0]
+        parts: dict[SequenceData, Proposal] = {}
+        for group, proposal in zip(by_size.values(), proposals, strict=True):
+            parts.update(zip(group, proposal.split(), strict=True))
+        return Proposal.concat([parts[budget.sequence] for budget in budgets])
 
-    def _grow_on_device(self, sequences: list[SequenceData], nodes: int) -> Sequence[Tree]:
-        def build_step(shape: Tree, first: int) -> Step:
-            return self._build_node_step((sequence, shape, first) for sequence in sequences)
+    def _grow_on_device(self, sequences: list[SequenceData], nodes: int) -> Proposal:
+        def build_step(layout: Tree, first: int) -> Step:
+            return self._build_node_step((sequence, layout, first) for sequence in sequences)
 
+        outputs = [root_output(sequence) for sequence in sequences]
         roots = DraftOutput(
-            *map(torch.stack, zip(*(self._roots[c] for c in sequences), strict=True))
+            state=torch.stack([output.state for output in outputs]),
+            logits=torch.stack([output.logits for output in outputs]),
         )
-        given = (self._device_token_ids, self._backend, build_step, self._run_nodes)
-        return grow_on_device(sequences, nodes, roots, *given)
+        return grow_on_device(
+            sequences,
+            nodes,
+            roots,
+            token_ids=self._device_token_ids,
+            backend=self._backend,
+            build_step=build_step,
+            run=self._run_nodes,
+        )
 
     def _draft_extend(self, committed: Sequence[Committed]) -> DraftOutput:
         builder, backend = StepBuilder(prefix_start=1), self._backend
