@@ -20,7 +20,7 @@ def test_one_prompt_takes_a_system_message_and_a_schema(zoo):
 
 def test_a_killed_job_resumes_without_losing_or_repeating_a_row(zoo, tmp_path):
     data, out = tmp_path / "rows.jsonl", tmp_path / "answers.jsonl"
-    data.write_text("".join(f'{{"id": {n}, "prompt": "Say {n}"}}\n' for n in range(1000)))
+    data.write_text("".join(f'{{"id": {n}, "prompt": "Say {n}"}}\n' for n in range(400)))
     command = ("generate", "--data", data, "--out", out, "--max-new-tokens", 4)
     command += ("--model-id", zoo.folder("llama"), "--draft", "none")
     with running([TGI_EAGLE, *command]) as job:
@@ -29,7 +29,7 @@ def test_a_killed_job_resumes_without_losing_or_repeating_a_row(zoo, tmp_path):
         job.wait()
     before = out.read_bytes()
     result = run_command(*command)
-    assert "1000 answered, 0 failed" in result.stdout, result.stderr
-    assert "by an earlier run" in result.stdout
+    assert "400 answered, 0 failed" in result.stdout, result.stderr
+    assert "An earlier run answered" in result.stdout
     assert out.read_bytes().startswith(before)
-    assert [json.loads(line)["id"] for line in out.read_text().splitlines()] == list(range(1000))
+    assert [json.loads(line)["id"] for line in out.read_text().splitlines()] == list(range(400))

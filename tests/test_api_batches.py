@@ -131,6 +131,23 @@ def test_a_batch_reads_chats_as_room_is_made_and_refills_beside_a_long_answer(mo
     assert [len(output.completion.tokens) for output in finished] == [1] * 11 + [40]
 
 
+def test_only_a_few_pictures_are_decoded_ahead_of_the_encoder(model, monkeypatch):
+    read, started, ahead = [], set(), []
+
+    def chats():
+        for number in range(8):
+            read.append(number)
+            yield [picture(50 + number, (9, 9)), picture(70 + number, (9, 9))]
+
+    def record(outputs):
+        ahead.append(len(read) - len(started))
+        started.update(output.request_id for output in outputs)
+
+    during_steps(model, monkeypatch, record)
+    model.generate_batch(chats(), max_new_tokens=2)
+    assert (len(started), max(ahead)) == (8, 2)
+
+
 @pytest.mark.parametrize("chats", ["text", 5, [api.Turn("system", "a"), api.Turn("user", "b")]])
 def test_one_chat_is_not_taken_for_a_batch(model, chats):
     with pytest.raises(api.RequestError, match="`chats`"):

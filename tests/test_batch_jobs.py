@@ -74,7 +74,7 @@ def test_each_row_gets_its_answer_or_its_error_and_errors_are_retried(zoo, run, 
 
     (tmp_path / "a.png").write_bytes(picture(1))
     out.chmod(0o600)
-    assert "3 answered, 2 failed.\n2 were answered by an earlier run" in run("--data", data).stdout
+    assert "3 answered, 2 failed.\nAn earlier run answered 2 " in run("--data", data).stdout
     assert [row["index"] for row in read(out)] == list(range(5))
     assert read(out)[1]["text"] == expected_text(zoo, [picture(1), "What?"])
     assert out.stat().st_mode & 0o777 == 0o600
@@ -94,10 +94,10 @@ def test_a_folder_gives_a_row_for_each_visible_picture(zoo, run, out, tmp_path, 
     assert list(rows) == ["b.png", odd, "damaged.jpg", "sub/no suffix"]
     assert rows["sub/no suffix"]["text"] == expected_text(zoo, [picture(1), "What?"])
     assert "cannot be used" in rows["damaged.jpg"]["error"]
-    assert "Skipping 3 that are not pictures" in caplog.text
+    assert "not a picture, 3 in all" in caplog.text
 
     (folder / "a.png").write_bytes(picture(9))
-    assert "3 were answered by an earlier run" in run("What?", "--data", folder).stdout
+    assert "An earlier run answered 3 " in run("What?", "--data", folder).stdout
     assert [(row["index"], row["path"]) for row in read(out)] == list(enumerate(["a.png", *rows]))
     with pytest.raises(SetupError, match="another prompt"):
         run("Why?", "--data", folder)
@@ -155,7 +155,7 @@ def test_a_job_resumes_after_ctrl_c_and_a_full_disk(run, data, out, monkeypatch)
     with monkeypatch.context() as patch, pytest.raises(SetupError, match="cannot be written"):
         patch.setattr(AnswerFile, "append", append_to_a_full_disk)
         run("--data", data)
-    assert "1 were answered by an earlier run" in run("--data", data).stdout
+    assert "An earlier run answered 1 " in run("--data", data).stdout
     assert [row["id"] for row in read(out)] == [row["id"] for row in ROWS]
 
 

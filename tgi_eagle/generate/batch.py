@@ -34,7 +34,7 @@ class Summary:
             f"{self.out} holds {len(self.rows)} rows: {answered} answered, {len(failures)} failed."
         )
         if self.resumed:
-            text += f"\n{self.resumed} were answered by an earlier run."
+            text += f"\nAn earlier run answered {self.resumed} of them."
         if self.new_tokens:
             text += f"\nThis run wrote {self.new_tokens:,} tokens in {self.seconds:.1f} s."
         if cut_short := sum(row["finish_reason"] == "length" for row in self.rows):

@@ -85,7 +85,9 @@ def picture_items(folder: Path, prompt: str, out: Path) -> list[Item]:
             others.append(str(path.relative_to(folder)))
     if others:
         named = ", ".join(map(repr, others[:_NAMED_SKIPS]))
-        logger.warning("Skipping %d that are not pictures, such as %s", len(others), named)
+        if len(others) > _NAMED_SKIPS:
+            named += ", ..."
+        logger.warning("Skipping what is not a picture, %d in all: %s", len(others), named)
     return [
         Item(
             label={"index": index, "path": path.relative_to(folder).as_posix()},
