@@ -67,11 +67,8 @@ class Case:
         return {root: torch.stack(rows) for root, rows in whole.items()}
 
     def trained(self, roots):
-        config, prompt, states = (
-            self.draft.config,
-            self.request.prompt,
-            self.target_pass.aux_layer_ids,
-        )
+        config, prompt = self.draft.config, self.request.prompt
+        states = self.target_pass.residuals
         images = torch.tensor([i for placed in prompt.images for i in placed.positions]).long()
         features = Features(
             tokens=torch.tensor(self.tokens),

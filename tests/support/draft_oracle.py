@@ -26,7 +26,7 @@ class _Draft:
         if self.config.kind == "eagle1":
             return target_pass.final
         taps = enumerate(self.config.aux_boundaries)
-        states = [self.norm(target_pass.aux_layer_ids[b], f"fc_norm.{tap}") for tap, b in taps]
+        states = [self.norm(target_pass.residuals[b], f"fc_norm.{tap}") for tap, b in taps]
         return self.linear(self.norm(torch.cat(states, dim=1), "input_norm"), "fc")
 
     def layers(self, embeddings, hidden, angles):
@@ -70,7 +70,7 @@ def _embeddings(draft, oracle, target_pass, tokens):
         embeddings = draft.tensors["embed_tokens.weight"].float()[tokens]
     is_image = tokens == getattr(oracle.model.config, "image_token_id", -1)
     if draft.config.image_rows == "vision":
-        embeddings[is_image] = target_pass.aux_layer_ids[0][is_image]
+        embeddings[is_image] = target_pass.residuals[0][is_image]
     return embeddings, is_image
 
 
