@@ -1,5 +1,6 @@
 """The compiled kernels against the reference backend, for each build that this processor runs."""
 
+import ctypes
 import logging
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from tgi_eagle.backends import create_backend
 from tgi_eagle.backends.base import AttentionSpec, Norm, Projection
 from tgi_eagle.backends.cpu import CpuBackend, library
 from tgi_eagle.backends.reference import ReferenceBackend, visible_slots
+from tgi_eagle.backends.weight_types import DenseWeight
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.kv_cache import KVCache, KVCacheShape
 from tgi_eagle.core.pages import PageTable
@@ -30,47 +32,80 @@ def backend(request):
     return CpuBackend(request.param, threads=3)
 
 
-def projection(outputs, inputs, dtype=torch.bfloat16, bias=True):
+def projection(outputs, inputs, dtype=torch.bfloat16, activation=None):
+    outputs *= 2 if activation else 1
     weight = (torch.randn(outputs, inputs) * inputs**-0.5).to(dtype)
-    return Projection(weight, torch.randn(outputs).to(dtype) if bias else None)
+    return Projection(DenseWeight(weight), torch.randn(outputs).to(dtype))
 
 
-def both(backend, activation, gate, up):
+def both(backend, activation, layer):
     if activation is None:
-        return backend.linear(gate), REFERENCE.linear(gate)
-    return backend.gated_linear(gate, up, activation), REFERENCE.gated_linear(gate, up, activation)
+        return backend.linear(layer), REFERENCE.linear(layer)
+    return backend.gated_linear(layer, activation), REFERENCE.gated_linear(layer, activation)
 
 
 @pytest.mark.parametrize("activation", [None, "silu", "gelu_tanh"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 33), (64, 48), (101, 130)])
 def test_linear_layers(backend, outputs, inputs, dtype, activation):
-    gate, up = projection(outputs, inputs, dtype), projection(outputs, inputs, dtype, bias=False)
-    ours, reference = both(backend, activation, gate, up)
+    """The reference multiplies by the dequantised weight, so int8 is held to the same bounds."""
+    dense_dtype = dtype if dtype.is_floating_point else torch.bfloat16
+    weight, bias, _ = projection(outputs, inputs, dense_dtype, activation)
+    if dtype is torch.int8:
+        weight = backend.quantize(weight, is_gated=activation is not None)
+        assert weight.codes.dtype is torch.int8
+    lora_up = (torch.randn(len(bias), 3) / 4).to(dense_dtype)
+    ours, reference = both(backend, activation, Projection(weight, bias, lora_up))
     norm = Norm(torch.randn(inputs), 1e-5)
     for count in [*range(18), 131]:
         rows, residual = torch.randn(count, inputs), torch.randn(count, outputs)
         torch.testing.assert_close(ours(rows), reference(rows), **CLOSE)
-        given = (rows, norm, residual)
-        torch.testing.assert_close(ours(*given), reference(*given), **CLOSE)
+        given = {"norm": norm, "residual": residual, "lora_rows": torch.randn(count, 3)}
+        torch.testing.assert_close(ours(rows, **given), reference(rows, **given), **CLOSE)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 def test_activations_over_their_whole_range(backend, activation):
-    gate, up = Projection(torch.ones(1, 1)), Projection(torch.zeros(1, 1), torch.ones(1))
-    ours, reference = both(backend, activation, gate, up)
+    gate_times_one = Projection(DenseWeight(torch.tensor([[1.0], [0.0]])), torch.tensor([0.0, 1.0]))
+    ours, reference = both(backend, activation, gate_times_one)
     extremes = torch.tensor([-1e9, 1e9, torch.nan])
     rows = torch.cat([torch.linspace(-120, 120, 4001), extremes])[:, None]
     torch.testing.assert_close(ours(rows), reference(rows), atol=1e-6, rtol=1e-6, equal_nan=True)
 
 
 @pytest.mark.parametrize("activation", [None, "silu"])
-def test_a_drafts_weights_take_eight_bits_and_lose_about_one_part_in_a_hundred(backend, activation):
-    coarse, reference = both(
-        backend.for_drafts(), activation, projection(101, 130), projection(101, 130)
-    )
+def test_int8_loses_about_one_part_in_a_hundred(backend, activation):
+    dense = projection(101, 130, activation=activation)
+    weight = backend.quantize(dense.weight, is_gated=activation is not None)
+    ours, _ = both(backend, activation, dense._replace(weight=weight))
+    _, reference = both(backend, activation, dense)
     rows = torch.randn(11, 130)
-    assert 1e-4 < (coarse(rows) - reference(rows)).norm() / reference(rows).norm() < 0.012
+    assert 1e-4 < (ours(rows) - reference(rows)).norm() / reference(rows).norm() < 0.012
+
+
+def test_a_weight_that_no_kernel_would_read_rightly_is_refused(backend):
+    class Unknown(DenseWeight):
+        pass
+
+    with pytest.raises(SetupError, match="no kernel for Unknown"):
+        backend.linear(Projection(Unknown(torch.ones(2, 2))))
+    for_gating = backend.quantize(projection(100, 8).weight, is_gated=True)
+    with pytest.raises(ValueError, match="another layout"):
+        backend.linear(Projection(for_gating))
+
+
+def test_operations_on_rows(backend):
+    rows, others = torch.randn(2, 70, 21)
+    ids = torch.randint(3, (70,))
+    for name, arguments in {
+        "take": (rows, ids),
+        "columns": (rows, 2, 19),
+        "concat": ([rows, others[:, :0], others],),
+        "add": (rows, others),
+        "scale": (rows, 0.3),
+        "mask_columns": (rows, ids, torch.randint(3, (21,))),
+    }.items():
+        assert torch.equal(getattr(backend, name)(*arguments), getattr(REFERENCE, name)(*arguments))
 
 
 def test_a_nan_in_one_node_does_not_reach_its_siblings(backend):
@@ -88,12 +123,12 @@ def test_a_nan_in_one_node_does_not_reach_its_siblings(backend):
 
 
 def test_a_row_is_the_same_whatever_its_neighbours_and_the_threads(backend, request):
-    gate, up = projection(150, 200), projection(150, 200)
+    gate_up = projection(150, 200, activation="silu")
     rows, norm = torch.randn(140, 200), Norm(torch.randn(200), 1e-6)
     serial = CpuBackend(request.node.callspec.params["backend"], threads=1)
-    one_by_one = serial.gated_linear(gate, up, "silu")
+    one_by_one = serial.gated_linear(gate_up, "silu")
     alone = torch.cat([one_by_one(row[None], norm) for row in rows])
-    layer = backend.gated_linear(gate, up, "silu")
+    layer = backend.gated_linear(gate_up, "silu")
     for count in [*range(1, 20), 140]:
         assert torch.equal(layer(rows[:count], norm), alone[:count])
 
@@ -158,10 +193,10 @@ def test_tensors_that_the_kernels_would_misread_are_refused(backend, rows):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_taking_rows_of_a_table(backend, dtype):
     table, rows = torch.randn(9, 21).to(dtype), torch.tensor([8, 0, 3, 3])
-    assert torch.equal(backend.take(table, rows), table[rows].float())
+    assert torch.equal(backend.embed(table, rows), table[rows].float())
     for outside in (-1, 9):
         with pytest.raises(IndexError):
-            backend.take(table, torch.tensor([outside]))
+            backend.embed(table, torch.tensor([outside]))
 
 
 def test_without_compiled_kernels_the_reference_backend_serves_and_says_so(monkeypatch, caplog):
@@ -170,4 +205,33 @@ def test_without_compiled_kernels_the_reference_backend_serves_and_says_so(monke
         assert create_backend().name == "reference"
     assert "install a C++ compiler" in caplog.text
     with pytest.raises(SetupError, match="not compiled"):
+        create_backend("cpu")
+
+
+def test_a_kv_cache_that_does_not_fit_the_step_or_the_layer_is_refused(backend):
+    step = random_step(random.Random(0), 16, 0)
+    qkv, spec = torch.randn(len(step.tokens), 3 * 16), AttentionSpec(1, 1, 16, 1.0)
+    rotation = Rotary(plain_frequencies(100.0, 16))(step.rotary_positions)
+    with pytest.raises(IndexError, match="pages that the KV cache does not have"):
+        backend.attention(step, KVCache(KVCacheShape(1, 1, 16), 16))
+    for shape, layer in ((KVCacheShape(1, 1, 16), 1), (KVCacheShape(1, 1, 8), 0)):
+        with pytest.raises(IndexError, match="not made for this network"):
+            backend.attention(step, KVCache(shape, SLOTS))(qkv, layer, spec, rotation)
+
+
+@pytest.mark.parametrize("change", ["swapped fields", "new field", "signature", "older build"])
+def test_a_build_from_other_source_is_refused(monkeypatch, change):
+    if change == "signature":
+        monkeypatch.setitem(library.SIGNATURES, "scale", "PqqdP")
+    elif change == "older build":  # like those, this library has no `eagle_interface`
+        monkeypatch.setattr(library, "_path", lambda name: torch._C.__file__)
+    else:
+        first, second, *rest = library.PackedLinear._fields_
+        fields = [second, first, *rest]
+        if change == "new field":
+            fields = [first, second, *rest, ("zeros", ctypes.c_void_p)]
+        edited = type("PackedLinear", (ctypes.Structure,), {"_fields_": fields})
+        monkeypatch.setattr(library, "STRUCTURES", (edited, *library.STRUCTURES[1:]))
+    part = "scale" if change == "signature" else "PackedLinear"
+    with pytest.raises(SetupError, match=f"{part} differs.*reinstall tgi-eagle"):
         create_backend("cpu")

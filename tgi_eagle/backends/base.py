@@ -4,18 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
+from tgi_eagle.backends.weight_types import Weight
+from tgi_eagle.core.group import ProcessGroup
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.ranking import LogitsOps
 from tgi_eagle.core.step import Step
 
 Activation = Literal["silu", "gelu_tanh"]
+Result = TypeVar("Result")
 
 
 class Norm(NamedTuple):
@@ -28,18 +31,20 @@ class Norm(NamedTuple):
 class Projection(NamedTuple):
     """A linear layer as checkpoints store it."""
 
-    weight: Tensor  # [outputs, inputs]
+    weight: Weight
     bias: Tensor | None = None  # [outputs]
+    lora_up: Tensor | None = None  # [outputs, LoRA rank], the B of all adapters side by side
 
     @classmethod
     def stacked(cls, parts: Sequence["Projection"]) -> "Projection":
-        """One layer whose outputs are those of `parts`, one after another."""
+        """One layer whose outputs are those of `parts`, which have no LoRA, one after another."""
         if len(parts) == 1:
             return parts[0]
-        biases = [bias for _, bias in parts if bias is not None]
-        return cls(
-            torch.cat([weight for weight, _ in parts]), torch.cat(biases) if biases else None
-        )
+        weight = parts[0].weight.concat([part.weight for part in parts])
+        biases = [part.bias for part in parts if part.bias is not None]
+        if 0 < len(biases) < len(parts):
+            raise ValueError("layers are stacked only if all have a bias, or none")
+        return cls(weight, torch.cat(biases) if biases else None)
 
 
 class Rotation(NamedTuple):
@@ -62,9 +67,16 @@ class AttentionSpec:
 
 class Linear(Protocol):
     def __call__(
-        self, rows: Tensor, norm: Norm | None = None, residual: Tensor | None = None
+        self,
+        rows: Tensor,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        lora_rows: Tensor | None = None,
     ) -> Tensor:
-        """`residual + layer(norm(rows))`, from `[rows, inputs]` to `[rows, outputs]`."""
+        """`residual + layer(norm(rows))`, from `[rows, inputs]` to `[rows, outputs]`.
+
+        `lora_rows` `[rows, LoRA rank]` times `lora_up` is added to the product, before any gate.
+        """
 
 
 class Attention(Protocol):
@@ -76,39 +88,7 @@ class Attention(Protocol):
         """
 
 
-class BlockParts(NamedTuple):
-    """A decoder layer, in the order in which it runs. Its norms share one epsilon."""
-
-    attention_norm: Norm
-    qkv: Linear
-    attention: AttentionSpec
-    output: Linear
-    attention_output_norm: Norm | None
-    mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
-    mlp_output_norm: Norm | None
-    rotation: int = 0  # which of the step's it takes
-
-
-class DraftParts(NamedTuple):
-    """A one-layer EAGLE-3 draft. Its layer's attention norm is that of the embeddings."""
-
-    aux_norms: Sequence[Norm]
-    fc: Linear
-    state_norm: Norm
-    layer: BlockParts
-    final_norm: Norm
-    head: Linear
-    norm_before_residual: bool
-    norm_output: bool
-
-
-# From embeddings to the last state, and to those at some boundaries side by side.
-Fused = Callable[[Tensor, Attention, Sequence[Rotation], Sequence[int]], tuple[Tensor, Tensor]]
-# From embeddings and states (the target's aux states, if the flag is set) to states and logits.
-FusedDraft = Callable[[Tensor, Tensor, Attention, Rotation, bool], tuple[Tensor, Tensor]]
-# A network's work on one step: from the step, a cache and some tensors, to some tensors.
+# A network's work on one step: from the step, a KV cache and some tensors, to some tensors.
 Pass = Callable[..., tuple[Tensor, ...]]
 
 
@@ -127,8 +107,8 @@ class Backend(ABC):
         """Prepares a linear layer."""
 
     @abstractmethod
-    def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
-        """Prepares the layer `activation(gate(x)) * up(x)`."""
+    def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
+        """Prepares the layer `activation(gate(x)) * up(x)`, from the two stacked in that order."""
 
     @abstractmethod
     def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -138,25 +118,53 @@ class Backend(ABC):
     def attention(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attention:
         """Prepares one step's paged attention, for all layers. By default all rows are queries."""
 
-    def fuse(self, blocks: Sequence[BlockParts]) -> Fused | None:
-        """A faster way to the same bits as running the layers' parts one by one, if it has one."""
-        return None
+    def quantize(self, weight: Weight, is_gated: bool = False) -> Weight:
+        """The weight in int8, for a draft, if this backend has a kernel for that."""
+        return weight
 
-    def fuse_draft(self, parts: DraftParts) -> FusedDraft | None:
-        """The same for a pass of a draft."""
-        return None
+    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
+        """Some rows of `[vocab, width]`, in the backend's type."""
+        return table.index_select(0, tokens).to(self.dtype)
 
-    def take(self, table: Tensor, rows: Tensor) -> Tensor:
-        """Some rows of `[length, width]`, in the backend's type."""
-        return table.index_select(0, rows).to(self.dtype)
+    def take(self, rows: Tensor, indices: Tensor) -> Tensor:
+        return rows.index_select(0, indices)
 
-    def for_drafts(self) -> "Backend":
-        """The same, or one that rounds weights more coarsely."""
-        return self
+    def columns(self, rows: Tensor, start: int, stop: int) -> Tensor:
+        return rows[:, start:stop].contiguous()
 
-    def run(self, work: Pass, step: Step, cache: KVCache, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """A backend may record `work`, so it must do the same for inputs of the same shapes."""
-        return work(step, cache, *inputs)
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """Joins `[rows, width]` tensors side by side."""
+        return torch.cat(list(parts), dim=1)
+
+    def add(self, rows: Tensor, others: Tensor) -> Tensor:
+        return rows + others
+
+    def scale(self, rows: Tensor, factor: float) -> Tensor:
+        return rows * factor
+
+    def mask_columns(self, rows: Tensor, row_ids: Tensor, column_ids: Tensor) -> Tensor:
+        """Zeros each element whose row and column have different ids."""
+        return rows.masked_fill(row_ids[:, None] != column_ids, 0)
+
+    def all_reduce(self, rows: Tensor, group: ProcessGroup) -> Tensor:
+        """Sums over the tensor parallel ranks, in place."""
+        return group.all_reduce(rows)
+
+    def record(self, work: Pass) -> Pass:
+        """`work`, or a faster function that replays its operations: a CUDA graph, or a list.
+
+        So `work` must make the same calls each time, and may give its arguments and what comes of
+        them only to this backend's operations and to `eager`.
+        """
+        return work
+
+    def eager(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Lets a recorded pass compute with plain PyTorch on its own arguments, such as the step.
+
+        The result is a tensor `[rows, ...]`, or a named tuple of them. A replay may call `function`
+        before all other operations, so it must not read what those write.
+        """
+        return function(*arguments)
 
     def stepping(self) -> AbstractContextManager[None]:
         """Held for the length of a step, while the backend's own threads want the cores."""

@@ -20,7 +20,9 @@ from tgi_eagle.backends.base import (
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+Product = Callable[[Tensor, Tensor | None], Tensor]  # of rows, and of their LoRA rows
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
@@ -34,11 +36,11 @@ class ReferenceBackend(Backend):
         self.threads = torch.get_num_threads()
 
     def linear(self, projection: Projection) -> Linear:
-        return _with_norm_and_residual(_affine(projection))
+        return _with_norm_and_residual(affine(projection.weight.dequantize(), projection))
 
-    def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
-        gate_of, up_of, activate = _affine(gate), _affine(up), ACTIVATIONS[activation]
-        return _with_norm_and_residual(lambda rows: activate(gate_of(rows)) * up_of(rows))
+    def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
+        both = affine(gate_up.weight.dequantize(), gate_up)
+        return _with_norm_and_residual(gated(both, activation))
 
     def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return _normed(rows, norm) if residual is None else residual + _normed(rows, norm)
@@ -115,14 +117,37 @@ def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
-def _affine(projection: Projection) -> Callable[[Tensor], Tensor]:
-    bias = None if projection.bias is None else projection.bias.float()
-    return partial(functional.linear, weight=projection.weight.float(), bias=bias)
+def affine(matrix: Tensor, projection: Projection) -> Product:
+    """The projection's product, given its weight as a matrix of the type and device to use."""
+    bias = None if projection.bias is None else projection.bias.to(matrix)
+    lora_up = None if projection.lora_up is None else projection.lora_up.to(matrix)
+
+    def product(rows: Tensor, lora_rows: Tensor | None) -> Tensor:
+        result = functional.linear(rows, matrix, bias)
+        if lora_rows is None:
+            return result
+        assert lora_up is not None
+        return torch.addmm(result, lora_rows, lora_up.T)
+
+    return product
 
 
-def _with_norm_and_residual(layer: Callable[[Tensor], Tensor]) -> Linear:
-    def apply(rows: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        result = layer(_normed(rows, norm))
+def gated(gate_up: Product, activation: Activation) -> Product:
+    def product(rows: Tensor, lora_rows: Tensor | None) -> Tensor:
+        gates, values = gate_up(rows, lora_rows).chunk(2, dim=1)
+        return _ACTIVATIONS[activation](gates) * values
+
+    return product
+
+
+def _with_norm_and_residual(product: Product) -> Linear:
+    def apply(
+        rows: Tensor,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        lora_rows: Tensor | None = None,
+    ) -> Tensor:
+        result = product(_normed(rows, norm), lora_rows)
         return result if residual is None else residual + result
 
     return apply

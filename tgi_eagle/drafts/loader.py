@@ -1,4 +1,4 @@
-"""What the draft networks are made of."""
+"""Builds a draft's layers from its tensors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,35 +6,43 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_eagle.backends.base import Backend, Linear, Norm, Projection
+from tgi_eagle.backends.base import Activation, Backend, Linear, Norm, Projection
+from tgi_eagle.backends.weight_types import DenseWeight
 from tgi_eagle.drafts.config import HEAD
 
 
 @dataclass(frozen=True)
 class DraftLoader:
-    """Makes layers from a draft's tensors."""
-
     tensors: Mapping[str, Tensor]
     backend: Backend
     eps: float = 1e-6
-    quantize: bool = False
-
-    def __post_init__(self) -> None:
-        if self.quantize:
-            object.__setattr__(self, "backend", self.backend.for_drafts())
+    quantize: bool = False  # to int8, on a backend that has a kernel for it
 
     def norm(self, name: str) -> Norm | None:
         weight = self.tensors.get(f"{name}.weight")
         return None if weight is None else Norm(weight.to(self.backend.device).float(), self.eps)
 
     def normed(self, rows: Tensor, norm: Norm | None) -> Tensor:
-        return rows if norm is None else self.backend.rms_norm(rows.contiguous(), norm)
+        return rows if norm is None else self.backend.rms_norm(rows, norm)
 
-    def projection(self, name: str) -> Projection:
-        return Projection(self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias"))
+    def linear(self, *names: str) -> Linear:
+        """One layer, or several with the same input, stacked."""
+        return self.backend.linear(self._projection(names, is_gated=False))
 
-    def linear(self, name: str) -> Linear:
-        return self.backend.linear(self.projection(name))
+    def gated_linear(self, gate: str, up: str, activation: Activation) -> Linear:
+        return self.backend.gated_linear(self._projection((gate, up), is_gated=True), activation)
+
+    def _projection(self, names: tuple[str, ...], is_gated: bool) -> Projection:
+        parts = [
+            Projection(
+                DenseWeight(self.tensors[f"{name}.weight"]), self.tensors.get(f"{name}.bias")
+            )
+            for name in names
+        ]
+        stacked = Projection.stacked(parts)
+        if not self.quantize:
+            return stacked
+        return Projection(self.backend.quantize(stacked.weight, is_gated), stacked.bias)
 
 
 class ResidualHeads:

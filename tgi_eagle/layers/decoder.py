@@ -10,7 +10,6 @@ from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 from tgi_eagle.layers.stack import EMBEDDINGS, DecoderStack
 from tgi_eagle.layers.tensor_parallel import Driver
-from tgi_eagle.layers.tensor_parallel import worker_loop as worker_loop
 from tgi_eagle.layers.weights import Weights
 
 
@@ -35,8 +34,10 @@ class Decoder:
 
     def embed(self, tokens: Tensor, scaled: bool = True) -> Tensor:
         """`[rows]` to `[rows, hidden_size]`."""
-        embeddings = self.backend.take(self._embeddings, tokens)
-        return embeddings * self._scale if scaled and self._scale != 1 else embeddings
+        embeddings = self.backend.embed(self._embeddings, tokens)
+        if scaled and self._scale != 1:
+            return self.backend.scale(embeddings, self._scale)
+        return embeddings
 
     def create_kv_cache(self, slots: int) -> KVCache:
         cache = self._stack.create_kv_cache(slots)

@@ -1,23 +1,12 @@
-"""One decoder layer, or this rank's slice of it."""
+"""The decoder layer, for the target and for drafts, and how a target's is loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 
-import torch
 from torch import Tensor
 
-from tgi_eagle.backends.base import (
-    Attention,
-    AttentionSpec,
-    Backend,
-    BlockParts,
-    Linear,
-    Norm,
-    Projection,
-    Rotation,
-)
-from tgi_eagle.core.group import ProcessGroup
+from tgi_eagle.backends.base import AttentionSpec, Backend, Norm, Projection
+from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.layers.lora import Adapter, LoraLinear, WeightShard
 from tgi_eagle.layers.partition import TpPartition, channels
 from tgi_eagle.layers.spec import DecoderSpec
@@ -26,9 +15,58 @@ from tgi_eagle.layers.weights import Weights
 _ALL = slice(None)
 
 
+@dataclass(frozen=True, kw_only=True)
+class DecoderLayer:
+    """A Llama layer, or one tensor parallel rank's slice of it. Its parts, in order of use."""
+
+    backend: Backend
+    group: ProcessGroup = SINGLE_PROCESS
+    input_norm: Norm | None
+    qkv: LoraLinear
+    attention: AttentionSpec
+    output: LoraLinear
+    attention_output_norm: Norm | None = None
+    mlp_norm: Norm | None
+    gate_up: LoraLinear
+    down: LoraLinear
+    mlp_output_norm: Norm | None = None
+
+    def __call__(
+        self,
+        hidden: Tensor,  # [rows, inputs of qkv]
+        attend: Callable[[Tensor], Tensor],  # from qkv to [queries, heads * head_dim]
+        adapters: Tensor | None = None,  # [rows], each row's LoRA adapter
+        residual: Tensor | None = None,  # [queries, hidden_size], if it is not `hidden`
+    ) -> Tensor:
+        """The residual stream after the layer, `[queries, hidden_size]`."""
+        residual = hidden if residual is None else residual
+        attended = attend(self.qkv(hidden, adapters, self.input_norm))
+        residual = self._add(residual, self.output, attended, adapters, self.attention_output_norm)
+        gated = self.gate_up(residual, adapters, self.mlp_norm)
+        return self._add(residual, self.down, gated, adapters, self.mlp_output_norm)
+
+    def _add(
+        self,
+        residual: Tensor,
+        linear: LoraLinear,
+        rows: Tensor,
+        adapters: Tensor | None,
+        norm: Norm | None,
+    ) -> Tensor:
+        """`residual + norm(linear(rows))`, for a row-parallel layer."""
+        if norm is None and self.group.size == 1:
+            return linear(rows, adapters, residual=residual)
+        result = linear(rows, adapters)
+        if self.group.size > 1:
+            result = self.backend.all_reduce(result, self.group)
+        if norm is None:
+            return self.backend.add(residual, result)
+        return self.backend.rms_norm(result, norm, residual)
+
+
 @dataclass(frozen=True)
 class LayerLoader:
-    """What a rank builds its slice of the decoder from."""
+    """Builds this rank's slice of the target's layers."""
 
     spec: DecoderSpec
     weights: Weights
@@ -40,111 +78,65 @@ class LayerLoader:
     def partition(self) -> TpPartition:
         return TpPartition.of(self.spec, self.group.rank, self.group.size)
 
-    def norm(self, name: str, width: int) -> Norm:
-        weight = self.weights.get(f"{name}.weight", width).float() + self.spec.norm_offset
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        weight = self.weights.get(f"{name}.weight", width or self.spec.hidden_size)
+        weight = weight.float() + self.spec.norm_offset
         return Norm(weight.to(self.backend.device), self.spec.norm_eps)
 
-    def column_parallel(self, name: str, outputs: int, own: slice, bias: bool) -> WeightShard:
-        weight = self.weights.get(f"{name}.weight", outputs, self.spec.hidden_size, part=(own,))
-        offsets = self.weights.get(f"{name}.bias", outputs, part=(own,)) if bias else None
-        return WeightShard(name, (own, _ALL), Projection(weight, offsets))
+    def layer(self, index: int) -> DecoderLayer:
+        spec, own, name = self.spec, self.partition, f"model.layers.{index}"
+        queries, own_queries = spec.heads * spec.head_dim, channels(own.heads, spec.head_dim)
+        keys, own_keys = spec.kv_heads * spec.head_dim, channels(own.kv_heads, spec.head_dim)
+        inner, own_inner = spec.intermediate_size, channels(own.inner)
+        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        q = self._column_parallel(f"{attention}.q_proj", queries, own_queries, spec.qkv_bias)
+        k = self._column_parallel(f"{attention}.k_proj", keys, own_keys, spec.qkv_bias)
+        v = self._column_parallel(f"{attention}.v_proj", keys, own_keys, spec.qkv_bias)
+        output = self._row_parallel(f"{attention}.o_proj", queries, own_queries, spec.output_bias)
+        gate = self._column_parallel(f"{mlp}.gate_proj", inner, own_inner, spec.mlp_bias)
+        up = self._column_parallel(f"{mlp}.up_proj", inner, own_inner, spec.mlp_bias)
+        down = self._row_parallel(f"{mlp}.down_proj", inner, own_inner, spec.mlp_bias)
 
-    def row_parallel(self, name: str, inputs: int, own: slice, bias: bool) -> WeightShard:
-        """The ranks' results are added up, so only the first has the bias."""
-        outputs = self.spec.hidden_size
-        weight = self.weights.get(f"{name}.weight", outputs, inputs, part=(_ALL, own))
-        offsets = (
-            self.weights.get(f"{name}.bias", outputs) if bias and not self.group.rank else None
-        )
-        return WeightShard(name, (_ALL, own), Projection(weight, offsets))
-
-    def dense(self, *shards: WeightShard, gated: bool = False) -> LoraLinear:
-        def prepare(parts: list[Projection]) -> Linear:
-            if gated:
-                return self.backend.gated_linear(parts[0], parts[1], self.spec.activation)
-            return self.backend.linear(Projection.stacked(parts))
-
-        return LoraLinear(shards, self.adapters, self.backend, prepare)
-
-
-class DecoderLayer:
-    def __init__(self, loader: LayerLoader, index: int) -> None:
-        spec, own, name = loader.spec, loader.partition, f"model.layers.{index}"
-
-        def norm(part: str, width: int = spec.hidden_size) -> Norm:
-            return loader.norm(f"{name}.{part}", width)
-
-        self.rotary = spec.layers[index].rotary
-        self._index = index
-        self._backend, self._group = loader.backend, loader.group
-        self._attention_spec = AttentionSpec(
-            len(own.heads),
-            len(own.kv_heads),
-            spec.head_dim,
-            spec.attention_scale,
-            window=spec.layers[index].window,
-            query_norm=norm("self_attn.q_norm", spec.head_dim) if spec.query_key_norms else None,
-            key_norm=norm("self_attn.k_norm", spec.head_dim) if spec.query_key_norms else None,
-        )
-        queries = (spec.heads * spec.head_dim, channels(own.heads, spec.head_dim))
-        keys = (spec.kv_heads * spec.head_dim, channels(own.kv_heads, spec.head_dim))
-        inner = (spec.intermediate_size, channels(own.inner))
-        dense, outputs, inputs = loader.dense, loader.column_parallel, loader.row_parallel
-        self._qkv = dense(
-            *(
-                outputs(f"{name}.self_attn.{part}_proj", *size, spec.qkv_bias)
-                for part, size in (("q", queries), ("k", keys), ("v", keys))
-            )
-        )
-        self._output = dense(inputs(f"{name}.self_attn.o_proj", *queries, spec.output_bias))
-        self._gate_up = dense(
-            *(outputs(f"{name}.mlp.{part}_proj", *inner, spec.mlp_bias) for part in ("gate", "up")),
-            gated=True,
-        )
-        self._down = dense(inputs(f"{name}.mlp.down_proj", *inner, spec.mlp_bias))
-
-        self._attention_norm = norm("input_layernorm")
-        self._attention_output_norm: Norm | None = None
-        self._mlp_output_norm: Norm | None = None
+        query_norm = key_norm = attention_output_norm = mlp_output_norm = None
+        if spec.query_key_norms:
+            query_norm = self.norm(f"{attention}.q_norm", spec.head_dim)
+            key_norm = self.norm(f"{attention}.k_norm", spec.head_dim)
         if spec.sublayer_output_norms:
-            self._attention_output_norm = norm("post_attention_layernorm")
-            self._mlp_norm = norm("pre_feedforward_layernorm")
-            self._mlp_output_norm = norm("post_feedforward_layernorm")
+            attention_output_norm = self.norm(f"{name}.post_attention_layernorm")
+            mlp_norm = self.norm(f"{name}.pre_feedforward_layernorm")
+            mlp_output_norm = self.norm(f"{name}.post_feedforward_layernorm")
         else:
-            self._mlp_norm = norm("post_attention_layernorm")
-
-    @property
-    def parts(self) -> BlockParts:
-        """All that there is to it, on one rank and without adapters."""
-        return BlockParts(
-            *(self._attention_norm, self._qkv.linear, self._attention_spec, self._output.linear),
-            *(self._attention_output_norm, self._mlp_norm, self._gate_up.linear, self._down.linear),
-            self._mlp_output_norm,
+            mlp_norm = self.norm(f"{name}.post_attention_layernorm")
+        return DecoderLayer(
+            backend=self.backend,
+            group=self.group,
+            input_norm=self.norm(f"{name}.input_layernorm"),
+            qkv=LoraLinear.load([q, k, v], self.adapters, self.backend),
+            attention=AttentionSpec(
+                heads=len(own.heads),
+                kv_heads=len(own.kv_heads),
+                head_dim=spec.head_dim,
+                scale=spec.attention_scale,
+                window=spec.layers[index].window,
+                query_norm=query_norm,
+                key_norm=key_norm,
+            ),
+            output=LoraLinear.load([output], self.adapters, self.backend),
+            attention_output_norm=attention_output_norm,
+            mlp_norm=mlp_norm,
+            gate_up=LoraLinear.load([gate, up], self.adapters, self.backend, spec.activation),
+            down=LoraLinear.load([down], self.adapters, self.backend),
+            mlp_output_norm=mlp_output_norm,
         )
 
-    def __call__(
-        self, hidden: Tensor, attention: Attention, rotation: Rotation, adapters: Tensor | None
-    ) -> Tensor:
-        """Advances the residual stream `[rows, hidden_size]`, leaving its input untouched."""
-        qkv = self._qkv(hidden, adapters, self._attention_norm)
-        attended = attention(qkv, self._index, self._attention_spec, rotation)
-        hidden = self._add(hidden, self._output, attended, adapters, self._attention_output_norm)
-        gated = self._gate_up(hidden, adapters, self._mlp_norm)
-        return self._add(hidden, self._down, gated, adapters, self._mlp_output_norm)
+    def _column_parallel(self, name: str, outputs: int, own: slice, has_bias: bool) -> WeightShard:
+        weight = self.weights.linear(name, outputs, self.spec.hidden_size, part=(own, _ALL))
+        bias = self.weights.get(f"{name}.bias", outputs, part=(own,)) if has_bias else None
+        return WeightShard(name, own, _ALL, Projection(weight, bias))
 
-    def _add(
-        self,
-        hidden: Tensor,
-        layer: LoraLinear,
-        rows: Tensor,
-        adapters: Tensor | None,
-        norm: Norm | None,
-    ) -> Tensor:
-        if norm is None and self._group.size == 1:
-            return layer(rows, adapters, None, hidden)
-        result = layer(rows, adapters)
-        if self._backend.batch_invariant:  # an all-reduce adds in an order that depends on the row
-            result = reduce(torch.add, self._group.all_gather(result))
-        else:
-            result = self._group.all_reduce(result)
-        return hidden + result if norm is None else self._backend.rms_norm(result, norm, hidden)
+    def _row_parallel(self, name: str, inputs: int, own: slice, has_bias: bool) -> WeightShard:
+        weight = self.weights.linear(name, self.spec.hidden_size, inputs, part=(_ALL, own))
+        bias = None
+        if has_bias and self.group.rank == 0:  # the ranks' results are added up
+            bias = self.weights.get(f"{name}.bias", self.spec.hidden_size)
+        return WeightShard(name, _ALL, own, Projection(weight, bias))

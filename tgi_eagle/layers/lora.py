@@ -1,10 +1,10 @@
 """LoRA adapters, any mix of them in one step.
 
-With them, `W x + B A x` becomes one product: `[W B]` times `x` followed by `A x`. A row keeps only
-its own adapter's part of `A x`, so a backend needs to know nothing of adapters.
+`W x + B (A x)` is a second product beside the base weight's. All adapters' A are stacked, and so
+are their B. A row keeps only its own adapter's part of `A x`, so the others add exact zeros.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_eagle.backends.base import Backend, Linear, Norm, Projection
-from tgi_eagle.layers.weights import TensorSlice
+from tgi_eagle.backends.base import Activation, Backend, Linear, Norm, Projection
+from tgi_eagle.backends.weight_types import DenseWeight
 
 _ALIGNMENT = 8  # of a matrix's width, for a GPU's tensor cores
 
@@ -30,48 +30,54 @@ class Adapter:
 
 
 class WeightShard(NamedTuple):
-    """The part of a stored linear layer that this rank holds."""
+    """The part of a stored linear layer that this tensor parallel rank holds."""
 
     name: str
-    part: TensorSlice  # of its outputs and of its inputs
+    outputs: slice
+    inputs: slice
     projection: Projection
 
 
-class LoraLinear:
-    """A linear layer, made of one or several stored ones with the same input."""
+class _LoraDown(NamedTuple):
+    linear: Linear  # every adapter's A
+    adapters: Tensor  # [outputs of that], the adapter that each belongs to
 
-    def __init__(
-        self,
+
+@dataclass(frozen=True)
+class LoraLinear:
+    """A linear layer, with the adapters that change it, if any."""
+
+    backend: Backend
+    linear: Linear
+    down: _LoraDown | None = None
+
+    @classmethod
+    def load(
+        cls,
         shards: Sequence[WeightShard],
         adapters: Sequence[Adapter],
         backend: Backend,
-        prepare: Callable[[list[Projection]], Linear],
-    ) -> None:
-        """Adapters are numbered from 1."""
-        self._backend = backend
-        self._down: Linear | None = None
-        projections = [shard.projection for shard in shards]
-        terms = [
-            (number, index, term)
-            for number, adapter in enumerate(adapters, 1)
-            for index, (name, (outputs, inputs), (weight, _)) in enumerate(shards)
-            if (update := adapter.updates.get(name))
-            for term in _terms(LowRank(update.down[:, inputs], update.up[outputs]), weight, backend)
-        ]
-        if terms:
-            owners = [number for number, _, term in terms for _ in term.down]
+        gate: Activation | None = None,
+    ) -> "LoraLinear":
+        """Stacks stored layers that have the same input. Adapters are numbered from 1."""
+        projection = Projection.stacked([shard.projection for shard in shards])
+        downs, ups, owners = [], [], []
+        for number, adapter in enumerate(adapters, 1):
+            for term in _terms(adapter, shards, backend):
+                downs.append(term.down)
+                ups.append(term.up)
+                owners += [number] * len(term.down)
+        lora_down = None
+        if owners:
             padding = -len(owners) % _ALIGNMENT
-            self._owners = backend.indices(owners + [-1] * padding)
-            down = torch.cat([term.down for *_, term in terms])
-            self._down = backend.linear(Projection(functional.pad(down, (0, 0, 0, padding))))
-            for index, (weight, bias) in enumerate(projections):
-                ups = [
-                    term.up if own == index else weight.new_zeros(len(weight), len(term.down))
-                    for _, own, term in terms
-                ]
-                wider = functional.pad(torch.cat([weight, *ups], dim=1), (0, padding))
-                projections[index] = Projection(wider, bias)
-        self.linear = prepare(projections)
+            down = DenseWeight(functional.pad(torch.cat(downs), (0, 0, 0, padding)))
+            up = functional.pad(torch.cat(ups, dim=1), (0, padding))
+            owners += [-1] * padding
+            lora_down = _LoraDown(backend.linear(Projection(down)), backend.indices(owners))
+            projection = projection._replace(lora_up=up)
+        if gate is None:
+            return cls(backend, backend.linear(projection), lora_down)
+        return cls(backend, backend.gated_linear(projection, gate), lora_down)
 
     def __call__(
         self,
@@ -81,16 +87,27 @@ class LoraLinear:
         residual: Tensor | None = None,
     ) -> Tensor:
         """`adapters` `[rows]` holds each row's adapter, or 0."""
-        if self._down is None or adapters is None:
+        if self.down is None or adapters is None:
             return self.linear(rows, norm, residual)
-        rows = rows if norm is None else self._backend.rms_norm(rows, norm)
-        low = self._down(rows).masked_fill_(adapters[:, None] != self._owners, 0)
-        return self.linear(torch.cat([rows, low], dim=1), None, residual)
+        rows = rows if norm is None else self.backend.rms_norm(rows, norm)
+        lora_rows = self.backend.mask_columns(self.down.linear(rows), adapters, self.down.adapters)
+        return self.linear(rows, residual=residual, lora_rows=lora_rows)
 
 
-def _terms(update: LowRank, weight: Tensor, backend: Backend) -> list[LowRank]:
-    """B must be stored as W is. Where sums are finer than that, a second term keeps the rest."""
-    rounded = update.up.to(weight.dtype)
-    rest = (update.up - rounded).to(weight.dtype)
-    ups = [rounded, rest] if backend.dtype == torch.float32 and rest.any() else [rounded]
-    return [LowRank(update.down, up) for up in ups]
+def _terms(adapter: Adapter, shards: Sequence[WeightShard], backend: Backend) -> list[LowRank]:
+    """An adapter's updates to stacked shards, each with zeros for the other shards' outputs."""
+    heights = [shard.projection.weight.shape[0] for shard in shards]
+    terms = []
+    for index, shard in enumerate(shards):
+        if (update := adapter.updates.get(shard.name)) is None:
+            continue
+        down, weight = update.down[:, shard.inputs], shard.projection.weight
+        padding = (0, 0, sum(heights[:index]), sum(heights[index + 1 :]))
+        up = functional.pad(update.up[shard.outputs], padding)
+        # B takes a dense weight's type. Where sums are finer, a second term keeps what that loses.
+        dtype = weight.values.dtype if isinstance(weight, DenseWeight) else torch.float32
+        rounded = up.to(dtype)
+        terms.append(LowRank(down, rounded))
+        if backend.dtype == torch.float32 and (rest := (up - rounded).to(dtype)).any():
+            terms.append(LowRank(down, rest))
+    return terms

@@ -7,7 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_eagle.backends.base import Rotation
+from tgi_eagle.backends.base import Backend, Rotation
+from tgi_eagle.core.step import Step
 
 # The table grows in blocks of one shape, so an angle's bits never depend on when it was computed.
 _BLOCK_POSITIONS = 1024
@@ -50,13 +51,27 @@ class Rotary:
             return Rotation(angles.cos() * self._scale, angles.sin() * self._scale)
         # NumPy's calls take a fraction of the time of PyTorch's.
         places = positions.numpy()
-        self._cover(int(places.max()))
+        try:
+            rows = self._look_up(places)
+        except IndexError:
+            self._cover(int(places.max()))
+            rows = self._look_up(places)
+        return Rotation(torch.from_numpy(rows[0]), torch.from_numpy(rows[1]))
+
+    def for_step(self, step: Step, backend: Backend) -> Rotation:
+        """The same for a step's rows, in a pass that may be recorded."""
+        invariant = backend.batch_invariant
+        return backend.eager(lambda step: self(step.rotary_positions, invariant), step)
+
+    def _look_up(self, positions: NDArray[np.int64]) -> NDArray[np.float32]:
+        """`[3, rows]` to `[cos or sin, rows, head_dim / 2]`."""
+        rows: NDArray[np.float32]
         if self.sections is None:
-            cos, sin = self._table.take(places[0], axis=1)
+            rows = self._table.take(positions[0], axis=1)
         else:
-            by_frequency = places.T[:, self._axes.numpy()]
-            cos, sin = np.take_along_axis(self._table, by_frequency[None], axis=1).copy()
-        return Rotation(torch.from_numpy(cos), torch.from_numpy(sin))
+            by_frequency = positions.T[:, self._axes.numpy()]
+            rows = np.take_along_axis(self._table, by_frequency[None], axis=1).copy()
+        return rows
 
     def _cover(self, position: int) -> None:
         blocks = []

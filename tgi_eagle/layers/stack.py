@@ -1,4 +1,4 @@
-"""One rank's slice of the decoder's layers and head. Every rank runs the same calls on its own."""
+"""The decoder's layers and head, or one tensor parallel rank's slice of them."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -11,7 +11,7 @@ from tgi_eagle.backends.base import Projection
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.kv_cache import KVCache, KVCacheShape
 from tgi_eagle.core.step import Step
-from tgi_eagle.layers.decoder_layer import DecoderLayer, LayerLoader
+from tgi_eagle.layers.decoder_layer import LayerLoader
 from tgi_eagle.layers.partition import TpPartition, channels
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.layers.weights import Weights
@@ -28,19 +28,16 @@ class DecoderStack:
     def __init__(self, loader: LayerLoader, cache_dtype: torch.dtype | None = None) -> None:
         spec, weights, own = loader.spec, loader.weights, loader.partition
         self.spec, self.backend, self.group = spec, loader.backend, loader.group
-        self.final_norm = loader.norm("model.norm", spec.hidden_size)
-        self._blocks = [DecoderLayer(loader, index) for index in range(len(spec.layers))]
+        self.final_norm = loader.norm("model.norm")
+        self._layers = [loader.layer(index) for index in range(len(spec.layers))]
         self._has_adapters = bool(loader.adapters)
-        self._rotaries = list(dict.fromkeys(block.rotary for block in self._blocks))
-        self._rotations = [self._rotaries.index(block.rotary) for block in self._blocks]
-        self._fused = None
-        if self.group.size == 1 and not loader.adapters:
-            pairs = zip(self._blocks, self._rotations, strict=True)
-            self._fused = self.backend.fuse([b.parts._replace(rotation=r) for b, r in pairs])
-        shape, part = (spec.vocab_size, spec.hidden_size), (channels(own.vocabulary),)
-        self._head = self.backend.linear(
-            Projection(weights.get(head_name(spec, weights), *shape, part=part))
+        head = weights.linear(
+            head_name(spec, weights).removesuffix(".weight"),
+            spec.vocab_size,
+            spec.hidden_size,
+            part=(channels(own.vocabulary),),
         )
+        self._head = self.backend.linear(Projection(head))
         ranks = range(self.group.size)
         self._vocabulary_shares = [
             len(TpPartition.of(spec, r, len(ranks)).vocabulary) for r in ranks
@@ -50,8 +47,7 @@ class DecoderStack:
         self._cache_dtype = cache_dtype or self.backend.dtype
         self._cache_scales = _cache_scales(spec, weights) if cache_dtype else None
         self.slot_bytes = self._cache_shape.slot_elements * self._cache_dtype.itemsize
-        # One function for each set of boundaries, since a backend knows a pass by its identity.
-        self._pass = cache(lambda aux_layer_ids: partial(self._run, aux_layer_ids))
+        self._pass = cache(lambda ids: self.backend.record(partial(self._run, ids)))
 
     def create_kv_cache(self, slots: int) -> KVCache:
         device = self.backend.device
@@ -61,7 +57,7 @@ class DecoderStack:
         self, embeddings: Tensor, step: Step, cache: KVCache, aux_layer_ids: Sequence[int]
     ) -> tuple[Tensor, ...]:
         """The last state, and those at `aux_layer_ids` side by side."""
-        return self.backend.run(self._pass(tuple(aux_layer_ids)), step, cache, embeddings)
+        return self._pass(tuple(aux_layer_ids))(step, cache, embeddings)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """`[rows, hidden_size]`, before the final norm, to `[rows, vocab_size]`."""
@@ -84,23 +80,29 @@ class DecoderStack:
     def _run(
         self, aux_layer_ids: tuple[int, ...], step: Step, cache: KVCache, hidden: Tensor
     ) -> tuple[Tensor, ...]:
-        attention = self.backend.attention(step, cache)
-        rotations = [
-            each(step.rotary_positions, self.backend.batch_invariant) for each in self._rotaries
-        ]
-        if self._fused is not None:
-            return self._fused(hidden, attention, rotations, aux_layer_ids)
-        adapters = step.adapters[step.owners] if self._has_adapters else None
-        tapped = {0: hidden}
-        for index, block in enumerate(self._blocks):
-            hidden = block(hidden, attention, rotations[self._rotations[index]], adapters)
+        backend = self.backend
+        attention = backend.attention(step, cache)
+        rotaries = dict.fromkeys(layer.rotary for layer in self.spec.layers)
+        rotations = {rotary: rotary.for_step(step, backend) for rotary in rotaries}
+        adapters = backend.eager(_row_adapters, step) if self._has_adapters else None
+        aux = {0: hidden}
+        for index, layer in enumerate(self._layers):
+            rotation = rotations[self.spec.layers[index].rotary]
+            attend = partial(attention, layer=index, spec=layer.attention, rotation=rotation)
+            hidden = layer(hidden, attend, adapters)
             if index + 1 in aux_layer_ids:
-                tapped[index + 1] = hidden
-        return hidden, torch.cat([tapped[b] for b in aux_layer_ids] or [hidden[:, :0]], dim=1)
+                aux[index + 1] = hidden
+        if not aux_layer_ids:
+            return hidden, backend.columns(hidden, 0, 0)
+        return hidden, backend.concat([aux[layer_id] for layer_id in aux_layer_ids])
+
+
+def _row_adapters(step: Step) -> Tensor:
+    return step.adapters[step.owners]
 
 
 def _cache_scales(spec: DecoderSpec, weights: Weights) -> list[tuple[float, float]]:
-    """A checkpoint that was calibrated for an 8-bit cache has them. Otherwise they are 1."""
+    """A checkpoint that was calibrated for an 8-bit KV cache has them. Otherwise they are 1."""
 
     def scale(layer: int, part: str) -> float:
         spellings = (f"{part}_scale", f"{part}_proj.{part}_scale", "kv_scale")

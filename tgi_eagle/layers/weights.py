@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tgi_eagle.backends.weight_types import DenseWeight, Weight
 from tgi_eagle.core.errors import SetupError
 
 TensorSlice = tuple[slice, ...]  # of a tensor; empty for all of it
@@ -42,3 +43,7 @@ class Weights:
             )
         tensor = stored.read(part)
         return tensor.to(self.dtype) if self.dtype and tensor.is_floating_point() else tensor
+
+    def linear(self, name: str, outputs: int, inputs: int, part: TensorSlice = ()) -> Weight:
+        """The weight of the linear layer `name`, in the type in which it is stored."""
+        return DenseWeight(self.get(f"{name}.weight", outputs, inputs, part=part))

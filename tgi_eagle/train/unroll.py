@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tgi_eagle.backends.base import AttentionSpec, Rotation
 from tgi_eagle.backends.reference import split_heads
-from tgi_eagle.drafts.config import EagleConfig
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
 from tgi_eagle.layers.rotary import Rotary
 from tgi_eagle.train.features import Features

@@ -1,8 +1,13 @@
-"""The backend that runs on the compiled kernels."""
+"""The backend that runs on the compiled kernels.
 
-import copy
-from collections.abc import Iterator, Sequence
+To add an operation: write its kernel, list it in api.cpp and in library.py, and `launch` it from a
+method here. That method then serves both plain calls and recorded passes.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,22 +16,25 @@ from tgi_eagle.backends.base import (
     Activation,
     Attention,
     Backend,
-    BlockParts,
-    DraftParts,
-    Fused,
-    FusedDraft,
     Linear,
     Norm,
+    Pass,
     Projection,
+    Result,
 )
 from tgi_eagle.backends.cpu import library
-from tgi_eagle.backends.cpu.fused import FusedBlocks, FusedEagle
-from tgi_eagle.backends.cpu.library import address
-from tgi_eagle.backends.cpu.operations import STORAGE, PackedLinear, PagedAttention
-from tgi_eagle.backends.cpu.packing import WeightArena
+from tgi_eagle.backends.cpu.library import Storage
+from tgi_eagle.backends.cpu.operations import PackedLinear, PagedAttention, plan_step
+from tgi_eagle.backends.cpu.packing import Layout, WeightArena
 from tgi_eagle.backends.cpu.ranking import CpuLogitsOps
+from tgi_eagle.backends.cpu.recording import Break, Symbol, launch, new_rows, operand, sizes
+from tgi_eagle.backends.cpu.replay import RecordedPass
+from tgi_eagle.backends.weight_types import Int8Weight, Weight
+from tgi_eagle.core.group import ProcessGroup
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
+
+_TABLE_STORAGE = {torch.float32: Storage.FLOAT32, torch.bfloat16: Storage.BFLOAT16}
 
 
 class CpuBackend(Backend):
@@ -40,53 +48,130 @@ class CpuBackend(Backend):
         )
         self.logits_ops = CpuLogitsOps(self._kernels)
         self._arena = WeightArena()
-        self._quantize = False
 
-    def for_drafts(self) -> Backend:
-        coarse = copy.copy(self)
-        coarse._quantize = True
-        return coarse
+    def quantize(self, weight: Weight, is_gated: bool = False) -> Weight:
+        stride = Layout(self._kernels.lanes, is_gated).stride(weight.shape[0])
+        return Int8Weight.quantize(weight, stride)
 
     def linear(self, projection: Projection) -> Linear:
-        return PackedLinear(self._kernels, self._arena, [projection], None, self._quantize)
+        return PackedLinear(self._kernels, self._arena, projection, None)
 
-    def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
-        return PackedLinear(self._kernels, self._arena, [gate, up], activation, self._quantize)
+    def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
+        return PackedLinear(self._kernels, self._arena, gate_up, activation)
 
     def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        count, width = rows.shape
-        out = rows.new_empty(count, width)
-        self._kernels.rms_norm(
-            self._kernels.pool,
-            address(rows, count, width),
+        count, width = sizes(rows)
+        return launch(
+            self._kernels,
+            "rms_norm",
+            operand(rows, count, width),
             count,
             width,
-            address(norm.weight, width),
+            operand(norm.weight, width),
             norm.eps,
-            None if residual is None else address(residual, count, width),
-            out.data_ptr(),
+            operand(residual, count, width),
+            new_rows(count, width),
+            reuses=rows if residual is None else residual,
         )
-        return out
 
     def attention(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attention:
-        return PagedAttention(self._kernels, step, cache, query_rows)
+        if query_rows is None:
+            plan = self.eager(plan_step, step, cache)
+        else:
+            plan = self.eager(plan_step, step, cache, query_rows)
+        return PagedAttention(self._kernels, plan, query_rows)
 
-    def take(self, table: Tensor, rows: Tensor) -> Tensor:
-        if table.dtype not in (torch.float32, torch.bfloat16) or not table.is_contiguous():
-            return super().take(table, rows)
-        (length, width), count = table.shape, rows.shape[0]
-        out = torch.empty(count, width, dtype=torch.float32)
-        source = (table.data_ptr(), STORAGE[table.dtype], length, width)
-        wanted = address(rows, count, dtype=torch.int64)
-        if not self._kernels.take(*source, wanted, count, out.data_ptr()):
-            raise IndexError(f"a row is outside the table of {length}")
+    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
+        if table.dtype not in _TABLE_STORAGE or not table.is_contiguous():
+            return self.eager(partial(super().embed, table), tokens)
+        return self._take(table, _TABLE_STORAGE[table.dtype], tokens)
+
+    def take(self, rows: Tensor, indices: Tensor) -> Tensor:
+        return self._take(operand(rows, *sizes(rows)), Storage.FLOAT32, indices)
+
+    def _take(self, table: Tensor, storage: Storage, indices: Tensor) -> Tensor:
+        (length, width), count = sizes(table), sizes(indices)[0]
+        operand(indices, count, dtype=torch.int64)
+        out = new_rows(count, width)
+        return launch(
+            self._kernels, "take", table, int(storage), length, width, indices, count, out
+        )
+
+    def columns(self, rows: Tensor, start: int, stop: int) -> Tensor:
+        count, width = sizes(rows)
+        if not 0 <= start <= stop <= width:
+            raise IndexError(f"the columns from {start} to {stop} are not among {width}")
+        out = new_rows(count, stop - start)
+        return self._copy_columns(rows, range(start, stop), out, 0)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [sizes(part)[1] for part in parts]
+        out = new_rows(sizes(parts[0])[0], sum(widths))
+        for index, part in enumerate(parts):
+            # Copying a part as soon as it is there frees its buffer for the layers after it.
+            self._copy_columns(part, range(widths[index]), out, sum(widths[:index]), after=part)
         return out
 
-    def fuse(self, blocks: Sequence[BlockParts]) -> Fused:
-        return FusedBlocks(self._kernels, blocks)
+    def _copy_columns(
+        self, rows: Tensor, columns: range, out: Tensor, out_start: int, after: Tensor | None = None
+    ) -> Tensor:
+        (count, out_width), width = sizes(out), sizes(rows)[1]
+        return launch(
+            self._kernels,
+            "copy_columns",
+            operand(rows, count, width),
+            count,
+            width,
+            columns.start,
+            len(columns),
+            out_width,
+            out_start,
+            out,
+            after=after,
+        )
 
-    def fuse_draft(self, parts: DraftParts) -> FusedDraft:
-        return FusedEagle(self._kernels, parts)
+    def add(self, rows: Tensor, others: Tensor) -> Tensor:
+        count, width = sizes(rows)
+        operand(rows, count, width)
+        operand(others, count, width)
+        out = new_rows(count, width)
+        return launch(self._kernels, "add", rows, others, count, width, out, reuses=rows)
+
+    def scale(self, rows: Tensor, factor: float) -> Tensor:
+        count, width = sizes(rows)
+        operand(rows, count, width)
+        out = new_rows(count, width)
+        return launch(self._kernels, "scale", rows, float(factor), count, width, out, reuses=rows)
+
+    def mask_columns(self, rows: Tensor, row_ids: Tensor, column_ids: Tensor) -> Tensor:
+        count, width = sizes(rows)
+        return launch(
+            self._kernels,
+            "mask_columns",
+            operand(rows, count, width),
+            operand(row_ids, count, dtype=torch.int64),
+            operand(column_ids, width, dtype=torch.int64),
+            count,
+            width,
+            new_rows(count, width),
+            reuses=rows,
+        )
+
+    def all_reduce(self, rows: Tensor, group: ProcessGroup) -> Tensor:
+        symbol: Any = rows
+        if not isinstance(symbol, Symbol):
+            return _all_reduce_in_rank_order(group, rows)
+        symbol.recording.calls.append(Break(partial(_all_reduce_in_rank_order, group), symbol))
+        return rows
+
+    def record(self, work: Pass) -> Pass:
+        return RecordedPass(self._kernels, work)
+
+    def eager(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        if not isinstance(arguments[0], Symbol):
+            return function(*arguments)
+        result: Result = arguments[0].recording.add_eager_call(function, arguments)
+        return result
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -97,3 +182,8 @@ class CpuBackend(Backend):
             yield
         finally:
             torch.set_num_threads(threads)
+
+
+def _all_reduce_in_rank_order(group: ProcessGroup, rows: Tensor) -> Tensor:
+    """A library's all-reduce adds in an order that depends on a row's place in the batch."""
+    return rows.copy_(reduce(torch.add, group.all_gather(rows)))

@@ -1,7 +1,10 @@
 """Finds the compiled kernels that suit this processor, and declares their C interface."""
 
 import ctypes
-from ctypes import c_float, c_int64, c_void_p
+import struct
+from collections.abc import Sequence
+from ctypes import c_char_p, c_float, c_int64, c_void_p, sizeof
+from enum import IntEnum
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
@@ -14,90 +17,121 @@ from tgi_eagle.core.errors import SetupError
 
 # The floats in a vector that each build needs from the processor, widest first.
 _LANES_NEEDED = {"avx512": 16, "avx2": 8, "baseline": 0}
+_MAX_ARGUMENTS = 10
+
+# The kernels' parameters, in the order of api.cpp: P is a pointer, q an integer and d a float.
+SIGNATURES = {
+    "linear": "PPqPdPPP",
+    "rms_norm": "PqqPdPP",
+    "check_pages": "P",
+    "paged_attention": "PPPPPqqP",
+    "take": "PqqqPqP",
+    "copy_columns": "PqqqqqqP",
+    "add": "PPqqP",
+    "scale": "PdqqP",
+    "mask_columns": "PPPqqP",
+}
+
+
+class Storage(IntEnum):
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    INT8 = 2
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class PackedLinear(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "panels bias scales") + _fields(
-        c_int64, "inputs outputs storage gate"
+class _Structure(ctypes.Structure):
+    def point(self, field: str, tensor: Tensor) -> None:
+        """Sets a pointer, and keeps its tensor for as long as the structure lives."""
+        setattr(self, field, address(tensor, *tensor.shape, dtype=tensor.dtype))
+        setattr(self, f"_{field}_tensor", tensor)
+
+
+class PackedLinear(_Structure):
+    _fields_ = _fields(c_void_p, "panels bias scales lora_panels") + _fields(
+        c_int64, "inputs outputs lora_rank storage lora_storage gate"
     )
 
 
-class StepPlan(ctypes.Structure):
+class StepPlan(_Structure):
     _fields_ = (
         _fields(c_void_p, "logical_positions slots owners prefix_ends branch_slots page_table")
         + _fields(c_void_p, "query_rows cache")
-        + _fields(c_int64, "rows queries branch_width table_width page_size prefix_start")
-        + _fields(c_int64, "cache_slots")
+        + _fields(c_int64, "rows queries sequences branch_width table_width page_size prefix_start")
+        + _fields(c_int64, "layers kv_heads cache_slots head_dim")
     )
 
 
-class AttentionLayer(ctypes.Structure):
+class AttentionLayer(_Structure):
     _fields_ = (
         _fields(c_void_p, "query_norm key_norm")
-        + _fields(c_int64, "heads kv_heads head_dim window")
+        + _fields(c_int64, "index heads kv_heads head_dim window")
         + _fields(c_float, "scale query_eps key_eps")
     )
 
 
-class Block(ctypes.Structure):
-    _fields_ = (
-        _fields(c_void_p, "qkv output gate_up down attention attention_norm mlp_norm")
-        + _fields(c_void_p, "attention_output_norm mlp_output_norm")
-        + _fields(c_int64, "rotation")
-        + _fields(c_float, "eps")
+class RecordedCall(_Structure):
+    _fields_ = _fields(c_int64, "kernel") + _fields(
+        c_int64 * _MAX_ARGUMENTS, "constants variable_ids"
     )
 
 
-class DraftNetwork(ctypes.Structure):
-    _fields_ = (
-        _fields(Block, "layer")
-        + _fields(c_void_p, "fc head aux_norms state_norm final_norm")
-        + _fields(c_int64, "taps norm_before_residual norm_output")
-    )
+STRUCTURES = (PackedLinear, StepPlan, AttentionLayer, RecordedCall)
 
 
 class Kernels:
     """One build of the kernels, with its threads."""
 
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
-        pointer: Any = c_void_p
-        size: Any = c_int64
-        library.eagle_create_pool.argtypes = [size]
-        library.eagle_create_pool.restype = pointer
-        self.lanes: int = library.eagle_lanes()
-        self.pool: int = library.eagle_create_pool(threads)
-        self.rms_norm = library.eagle_rms_norm
-        self.rms_norm.argtypes = [pointer, pointer, size, size, pointer, c_float, pointer, pointer]
-        self.linear = library.eagle_linear
-        self.linear.argtypes = [pointer, pointer, pointer, size, pointer, c_float, pointer, pointer]
-        self.attention = library.eagle_attention
-        self.attention.argtypes = [pointer] * 3 + [size] + [pointer] * 4
-        self.blocks = library.eagle_blocks
-        self.blocks.argtypes = [pointer] * 3 + [size, pointer, pointer, size] + [pointer] * 3
-        self.draft = library.eagle_draft
-        self.draft.argtypes = [pointer] * 7 + [size] + [pointer] * 2
-        self.add_gumbel_noise = library.eagle_perturb
-        self.add_gumbel_noise.argtypes = [pointer, size, c_float, size, pointer, pointer]
-        for name in ("rms_norm", "linear", "attention", "blocks", "draft", "add_gumbel_noise"):
-            getattr(self, name).restype = None
-        self.take = library.eagle_take
-        self.take.argtypes = [pointer, size, size, size, pointer, size, pointer]
-        self.top_k_logprobs = library.eagle_likeliest
-        self.top_k_logprobs.argtypes = [pointer, size, c_float, size, pointer, pointer]
-        self.take.restype = self.top_k_logprobs.restype = size
+        def declare(name: str, result: Any, *parameters: Any) -> Any:
+            function = getattr(library, f"eagle_{name}")
+            function.restype, function.argtypes = result, parameters
+            return function
+
+        pointer, size = c_void_p, c_int64
+        self.lanes: int = declare("lanes", size)()
+        self._pool = declare("create_pool", pointer, size)(threads)
+        self._call = declare("call", c_char_p, pointer, size, c_char_p)
+        self._replay = declare("replay", c_char_p, pointer, pointer, size, c_char_p)
+        self.top_k_logprobs = declare(
+            "top_k_logprobs", size, pointer, size, c_float, size, pointer, pointer
+        )
+        self.add_gumbel_noise = declare(
+            "add_gumbel_noise", None, pointer, size, c_float, size, pointer, pointer
+        )
+        self._numbers = {name: number for number, name in enumerate(SIGNATURES)}
+
+    def call(self, kernel: str, arguments: Sequence[int | float]) -> None:
+        packed = struct.pack(SIGNATURES[kernel], *arguments)
+        if error := self._call(self._pool, self._numbers[kernel], packed):
+            raise IndexError(error.decode())
+
+    def encode(
+        self, kernel: str, constants: Sequence[int | float], variable_ids: Sequence[int]
+    ) -> RecordedCall:
+        words = memoryview(struct.pack(SIGNATURES[kernel], *constants)).cast("q")
+        return RecordedCall(self._numbers[kernel], tuple(words), tuple(variable_ids))
+
+    def replay(self, calls: int, count: int, variables: bytes) -> None:
+        """`calls` is the address of an array of `RecordedCall`."""
+        if error := self._replay(self._pool, calls, count, variables):
+            raise IndexError(error.decode())
 
 
-def address(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:
-    """Where a dense tensor starts, once it is known to be what a kernel takes on trust."""
+def check_dense(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
     if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_contiguous():
         raise ValueError(
             f"the kernels need contiguous {dtype} {list(shape)}, "
             f"not {tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()}"
         )
+
+
+def address(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:
+    """Where a dense tensor starts, once it is known to be what a kernel takes on trust."""
+    check_dense(tensor, shape, dtype)
     return tensor.data_ptr()
 
 
@@ -114,9 +148,37 @@ def _open(instruction_set: str) -> ctypes.CDLL:
             "(pip install -v shows what the compiler says)"
         )
     try:
-        return ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(path))
     except OSError as error:
         raise SetupError(f"the CPU kernels cannot be loaded: {error}") from error
+    built = _built_interface(library)
+    if built != (expected := _interface()):
+        differing = next((line for line in expected if line not in built), "the kernel table")
+        raise SetupError(
+            f"{path} was built from other source than this ({differing.split(':')[0]} differs); "
+            "reinstall tgi-eagle"
+        )
+    return library
+
+
+def _built_interface(library: ctypes.CDLL) -> list[str]:
+    if not hasattr(library, "eagle_interface"):
+        return []
+    library.eagle_interface.restype = c_char_p
+    lines: list[str] = library.eagle_interface().decode().splitlines()
+    return lines
+
+
+def _interface() -> list[str]:
+    """Each structure's size, with its fields' offsets and sizes, then each kernel's signature."""
+    lines = []
+    for structure in STRUCTURES:
+        line = f"{structure.__name__}:{sizeof(structure)}"
+        for name, *_ in structure._fields_:
+            field = getattr(structure, name)
+            line += f" {name}@{field.offset}:{field.size}"
+        lines.append(line)
+    return lines + [f"{name}:{signature}" for name, signature in SIGNATURES.items()]
 
 
 def instruction_sets() -> list[str]:

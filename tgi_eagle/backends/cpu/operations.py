@@ -1,7 +1,4 @@
-"""Linear layers and attention, having checked all that their kernels take on trust."""
-
-from ctypes import addressof
-from weakref import WeakKeyDictionary
+"""Linear layers and paged attention, having checked all that their kernels take on trust."""
 
 import torch
 from torch import Tensor
@@ -9,11 +6,12 @@ from torch import Tensor
 from tgi_eagle.backends.base import Activation, AttentionSpec, Norm, Projection, Rotation
 from tgi_eagle.backends.cpu import library
 from tgi_eagle.backends.cpu.library import address
-from tgi_eagle.backends.cpu.packing import WeightArena, pack_in_eight_bits, pack_weights, pair_up
+from tgi_eagle.backends.cpu.packing import PACKERS, Layout, WeightArena, pack_dense
+from tgi_eagle.backends.cpu.recording import launch, new_rows, operand, sizes
+from tgi_eagle.backends.weight_types import DenseWeight, kernel_for
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
-STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.int16: 2}
 _GATES: dict[Activation | None, int] = {None: 0, "silu": 1, "gelu_tanh": 2}
 
 
@@ -22,57 +20,90 @@ class PackedLinear:
         self,
         kernels: library.Kernels,
         arena: WeightArena,
-        parts: list[Projection],
-        activation: Activation | None,
-        quantize: bool,
+        projection: Projection,
+        gate: Activation | None,
     ) -> None:
+        weight, bias, lora_up = projection
+        layout = Layout(kernels.lanes, is_gated=gate is not None)
+        packed = kernel_for(weight, PACKERS, "cpu")(weight, layout)
+        outputs, self._inputs = weight.shape
+        self._outputs = outputs // 2 if layout.is_gated else outputs
+        self._lora_rank = 0 if lora_up is None else lora_up.shape[1]
         self._kernels = kernels
-        self._outputs, self._inputs = parts[0].weight.shape
-        given = ([part.weight for part in parts], kernels.lanes, arena)
-        self._scales: Tensor | None = None
-        if quantize:
-            self._panels, self._scales = pack_in_eight_bits(*given)
-        else:
-            self._panels = pack_weights(*given)
-        self._bias = None
-        if any(part.bias is not None for part in parts):
-            biases = [torch.zeros(self._outputs) if b is None else b.float() for _, b in parts]
-            self._bias = pair_up([bias[:, None] for bias in biases], kernels.lanes)
-        self.layer = library.PackedLinear(
-            panels=self._panels.data_ptr(),
-            bias=None if self._bias is None else self._bias.data_ptr(),
-            scales=None if self._scales is None else self._scales.data_ptr(),
+        self._layer = library.PackedLinear(
             inputs=self._inputs,
             outputs=self._outputs,
-            storage=STORAGE[self._panels.dtype],
-            gate=_GATES[activation],
+            lora_rank=self._lora_rank,
+            storage=packed.storage,
+            gate=_GATES[gate],
         )
+        self._layer.point("panels", arena.copy(packed.panels))
+        if packed.scales is not None:
+            self._layer.point("scales", packed.scales)
+        if bias is not None:
+            self._layer.point("bias", layout.panels(bias.float()[:, None]))
+        if lora_up is not None:
+            packed = pack_dense(DenseWeight(lora_up), layout)
+            self._layer.point("lora_panels", arena.copy(packed.panels))
+            self._layer.lora_storage = packed.storage
 
     def __call__(
-        self, rows: Tensor, norm: Norm | None = None, residual: Tensor | None = None
+        self,
+        rows: Tensor,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        lora_rows: Tensor | None = None,
     ) -> Tensor:
-        count = rows.shape[0]
-        out = rows.new_empty(count, self._outputs)
-        self._kernels.linear(
-            self._kernels.pool,
-            addressof(self.layer),
-            address(rows, count, self._inputs),
+        count = sizes(rows)[0]
+        return launch(
+            self._kernels,
+            "linear",
+            self._layer,
+            operand(rows, count, self._inputs),
             count,
-            None if norm is None else address(norm.weight, self._inputs),
+            None if norm is None else operand(norm.weight, self._inputs),
             0.0 if norm is None else norm.eps,
-            None if residual is None else address(residual, count, self._outputs),
-            out.data_ptr(),
+            operand(lora_rows, count, self._lora_rank),
+            operand(residual, count, self._outputs),
+            new_rows(count, self._outputs),
+            reuses=residual,
         )
-        return out
 
 
-_attention_layers: WeakKeyDictionary[AttentionSpec, library.AttentionLayer] = WeakKeyDictionary()
+def plan_step(step: Step, cache: KVCache, query_rows: Tensor | None = None) -> library.StepPlan:
+    if cache.dtype is not torch.float32:
+        raise ValueError("the kernels need a float32 KV cache")
+    plan = library.StepPlan()
+    plan.referenced = (step, cache, query_rows)
+    plan.logical_positions = step.logical_positions.data_ptr()
+    plan.slots = step.slots.data_ptr()
+    plan.owners = step.owners.data_ptr()
+    plan.prefix_ends = step.prefix_ends.data_ptr()
+    plan.branch_slots = step.branch_slots.data_ptr()
+    plan.page_table = step.page_table.data_ptr()
+    plan.cache = cache.entries.data_ptr()
+    plan.rows, plan.branch_width = step.branch_slots.shape
+    plan.sequences, plan.table_width = step.page_table.shape
+    plan.page_size, plan.prefix_start = step.page_size, step.prefix_start
+    plan.layers, _, plan.kv_heads, plan.cache_slots, plan.head_dim = cache.entries.shape
+    if query_rows is None:
+        plan.queries = plan.rows
+    else:
+        plan.queries = query_rows.shape[0]
+        plan.query_rows = address(query_rows, plan.queries, dtype=torch.int64)
+    return plan
 
 
-def attention_layer(spec: AttentionSpec) -> library.AttentionLayer:
-    layer = _attention_layers.get(spec)
-    if layer is None:
-        layer = _attention_layers[spec] = library.AttentionLayer(
+class PagedAttention:
+    def __init__(
+        self, kernels: library.Kernels, plan: library.StepPlan, query_rows: Tensor | None
+    ) -> None:
+        self._kernels, self._plan, self._query_rows = kernels, plan, query_rows
+        launch(kernels, "check_pages", plan)
+
+    def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec, rotation: Rotation) -> Tensor:
+        settings = library.AttentionLayer(
+            index=layer,
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             head_dim=spec.head_dim,
@@ -80,59 +111,22 @@ def attention_layer(spec: AttentionSpec) -> library.AttentionLayer:
             scale=spec.scale,
         )
         if norm := spec.query_norm:
-            layer.query_norm, layer.query_eps = address(norm.weight, spec.head_dim), norm.eps
+            settings.point("query_norm", operand(norm.weight, spec.head_dim))
+            settings.query_eps = norm.eps
         if norm := spec.key_norm:
-            layer.key_norm, layer.key_eps = address(norm.weight, spec.head_dim), norm.eps
-    return layer
-
-
-class PagedAttention:
-    def __init__(
-        self, kernels: library.Kernels, step: Step, cache: KVCache, query_rows: Tensor | None
-    ) -> None:
-        self._kernels = kernels
-        self._referenced = (step, cache, query_rows)  # the plan holds only their addresses
-        self._layers, _, kv_heads, cache_slots, head_dim = cache.entries.shape
-        self._head_shape = (kv_heads, head_dim)
-        self._rows = step.tokens.shape[0]
-        self._queries = self._rows if query_rows is None else query_rows.shape[0]
-        if cache.dtype != torch.float32:
-            raise ValueError("the kernels need a float32 cache")
-        if (int(step.page_table.numpy().max()) + 1) * step.page_size > cache_slots:
-            raise ValueError("the step names pages that the cache does not have")
-        self.plan = library.StepPlan(
-            logical_positions=step.logical_positions.data_ptr(),
-            slots=step.slots.data_ptr(),
-            owners=step.owners.data_ptr(),
-            prefix_ends=step.prefix_ends.data_ptr(),
-            branch_slots=step.branch_slots.data_ptr(),
-            page_table=step.page_table.data_ptr(),
-            query_rows=None if query_rows is None else query_rows.data_ptr(),
-            cache=cache.entries.data_ptr(),
-            rows=self._rows,
-            queries=self._queries,
-            branch_width=step.branch_slots.shape[1],
-            table_width=step.page_table.shape[1],
-            page_size=step.page_size,
-            prefix_start=step.prefix_start,
-            cache_slots=cache_slots,
+            settings.point("key_norm", operand(norm.weight, spec.head_dim))
+            settings.key_eps = norm.eps
+        rows = sizes(qkv)[0]
+        queries = rows if self._query_rows is None else sizes(self._query_rows)[0]
+        return launch(
+            self._kernels,
+            "paged_attention",
+            self._plan,
+            settings,
+            operand(qkv, rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim),
+            operand(rotation.cos, rows, spec.head_dim // 2),
+            operand(rotation.sin, rows, spec.head_dim // 2),
+            rows,
+            queries,
+            new_rows(queries, spec.heads * spec.head_dim),
         )
-
-    def check(self, layer: int, spec: AttentionSpec) -> None:
-        if layer >= self._layers or (spec.kv_heads, spec.head_dim) != self._head_shape:
-            raise ValueError(f"the cache was not made for layer {layer} of this network")
-
-    def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec, rotation: Rotation) -> Tensor:
-        self.check(layer, spec)
-        out = qkv.new_empty(self._queries, spec.heads * spec.head_dim)
-        self._kernels.attention(
-            self._kernels.pool,
-            addressof(self.plan),
-            addressof(attention_layer(spec)),
-            layer,
-            address(qkv, self._rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim),
-            address(rotation.cos, self._rows, spec.head_dim // 2),
-            address(rotation.sin, self._rows, spec.head_dim // 2),
-            out.data_ptr(),
-        )
-        return out

@@ -1,11 +1,16 @@
-"""Lays weights out in the order in which the kernels read them."""
+"""Weight packing: lays each type of weight out in the order in which the kernels read them."""
 
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from tgi_eagle.backends.cpu.library import Storage
+from tgi_eagle.backends.weight_types import DenseWeight, Int8Weight, Weight
 
 _ARENA_BYTES = 64 << 20
 _CACHE_LINE = 64
@@ -29,32 +34,50 @@ class WeightArena:
         return place.copy_(tensor)
 
 
-def pair_up(matrices: list[Tensor], lanes: int) -> Tensor:
-    """Cuts `[outputs, inputs]` into `[panels, 2, lanes, inputs]`, padded with zeros.
+class Layout(NamedTuple):
+    """A panel holds two vectors of outputs. In a gated layer they are gates and their values."""
 
-    One matrix fills both vectors of each panel. Two, a gate and its values, fill one each.
-    """
-    outputs = 2 * lanes // len(matrices)
-    padded = [functional.pad(matrix, (0, 0, 0, -len(matrix) % outputs)) for matrix in matrices]
-    return torch.cat([m.unflatten(0, (-1, outputs // lanes, lanes)) for m in padded], dim=1)
+    lanes: int
+    is_gated: bool
+
+    def stride(self, outputs: int) -> int:
+        """How far apart two outputs are that have the same lane of a panel."""
+        return outputs // 2 if self.is_gated else self.lanes
+
+    def panels(self, matrix: Tensor) -> Tensor:
+        """Cuts `[outputs, inputs]` into `[panels, 2, lanes, inputs]`, padded with zeros."""
+        if self.is_gated:
+            halves = matrix.unflatten(0, (2, -1))
+            halves = functional.pad(halves, (0, 0, 0, -halves.shape[1] % self.lanes))
+            return torch.unflatten(halves, 1, (-1, self.lanes)).transpose(0, 1).contiguous()
+        padded = functional.pad(matrix, (0, 0, 0, -len(matrix) % (2 * self.lanes)))
+        return torch.unflatten(padded, 0, (-1, 2, self.lanes)).contiguous()
 
 
-def pack_weights(matrices: list[Tensor], lanes: int, arena: WeightArena) -> Tensor:
-    """The panels of `PackedLinear`: bfloat16 if the weights are, otherwise float32."""
-    panels = pair_up(matrices, lanes)
+class Packed(NamedTuple):
+    storage: Storage  # selects the kernel
+    panels: Tensor  # as `PackedLinear` in linear.h describes them
+    scales: Tensor | None = None  # [panels, 2, lanes, 1]
+
+
+def pack_dense(weight: DenseWeight, layout: Layout) -> Packed:
+    panels = layout.panels(weight.values)
     if panels.dtype == torch.bfloat16:
-        return arena.copy(panels.permute(0, 3, 2, 1))
-    return arena.copy(panels.float().permute(0, 3, 1, 2))
+        return Packed(Storage.BFLOAT16, panels.permute(0, 3, 2, 1))
+    return Packed(Storage.FLOAT32, panels.float().permute(0, 3, 1, 2))
 
 
-def pack_in_eight_bits(
-    matrices: list[Tensor], lanes: int, arena: WeightArena
-) -> tuple[Tensor, Tensor]:
-    """Panels of 16-bit pairs as `Int8Weights` reads them, and a scale for each output."""
-    panels = pair_up(matrices, lanes).float()
-    steps = panels.abs().amax(3, keepdim=True).clamp(min=1e-20) / 126
-    first, second = (panels / steps).unbind(1)
-    low = first.round().int() & 0xFF
-    pairs = (second - low / 256).round().int() * 256 + low
-    scales = steps * torch.tensor([2.0**-24, 2.0**-8])[:, None, None]
-    return arena.copy(pairs.short().transpose(1, 2)), scales
+def pack_int8(weight: Int8Weight, layout: Layout) -> Packed:
+    if weight.stride != layout.stride(weight.shape[0]):
+        raise ValueError("this int8 weight was quantised for another layout of its outputs")
+    # The kernel reads the first code of a pair shifted left by 24 bits, and the second by 8.
+    shifts = torch.tensor([2.0**-24, 2.0**-8])[:, None, None]
+    scales = layout.panels(weight.scales[:, None]) * shifts
+    return Packed(Storage.INT8, layout.panels(weight.codes).permute(0, 3, 2, 1), scales)
+
+
+# The kernel table: the types of weight that this backend multiplies by.
+PACKERS: dict[type[Weight], Callable[[Any, Layout], Packed]] = {
+    DenseWeight: pack_dense,
+    Int8Weight: pack_int8,
+}

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,8 @@ from tgi_eagle.backends.base import (
 from tgi_eagle.backends.cuda import kernel
 from tgi_eagle.backends.cuda.flash import Prefill, find_flash_attn
 from tgi_eagle.backends.cuda.graphs import CudaRecorder, Graphs, Outputs, Recorder
-from tgi_eagle.backends.reference import ACTIVATIONS, split_heads
+from tgi_eagle.backends.reference import Product, affine, gated, split_heads
+from tgi_eagle.backends.weight_types import DenseWeight, Weight, kernel_for
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.options import ModelOptions
@@ -80,16 +82,10 @@ class CudaBackend(Backend):
         return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
 
     def linear(self, projection: Projection) -> Linear:
-        return self._layer(self._affine(projection))
+        return self._layer(self._product(projection))
 
-    def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
-        both = self._affine(Projection.stacked([gate, up]))
-
-        def gated(rows: Tensor) -> Tensor:
-            gates, values = both(rows).chunk(2, dim=1)
-            return ACTIVATIONS[activation](gates) * values
-
-        return self._layer(gated)
+    def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
+        return self._layer(gated(self._product(gate_up), activation))
 
     def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         normed = functional.rms_norm(rows.float(), norm.weight.shape, norm.weight, norm.eps)
@@ -100,7 +96,10 @@ class CudaBackend(Backend):
         prefill = Prefill(step, chains, self.varlen, self.indices) if chains else None
         return _Attention(step, cache, query_rows, prefill)
 
-    def run(self, work: Pass, step: Step, cache: KVCache, *inputs: Tensor) -> Outputs:
+    def record(self, work: Pass) -> Pass:
+        return partial(self._run, work)
+
+    def _run(self, work: Pass, step: Step, cache: KVCache, *inputs: Tensor) -> Outputs:
         if self._long_chains(step):
             return work(step, cache, *inputs)
         return self._graphs.run(work, step, cache, inputs)
@@ -127,17 +126,31 @@ class CudaBackend(Backend):
     def _long_chains(self, step: Step) -> list[Chain]:
         return [chain for chain in step.chains if chain.rows >= self.flash_rows]
 
-    def _affine(self, projection: Projection) -> Callable[[Tensor], Tensor]:
-        weight = projection.weight.to(self.device, self.dtype)
-        bias = None if projection.bias is None else projection.bias.to(self.device, self.dtype)
-        return partial(functional.linear, weight=weight, bias=bias)
+    def _product(self, projection: Projection) -> Product:
+        prepare = kernel_for(projection.weight, _PRODUCTS, self.name)
+        return prepare(projection.weight, projection, self)
 
-    def _layer(self, layer: Callable[[Tensor], Tensor]) -> Linear:
-        def apply(rows: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-            result = layer(rows if norm is None else self.rms_norm(rows, norm))
+    def _layer(self, product: Product) -> Linear:
+        def apply(
+            rows: Tensor,
+            norm: Norm | None = None,
+            residual: Tensor | None = None,
+            lora_rows: Tensor | None = None,
+        ) -> Tensor:
+            result = product(rows if norm is None else self.rms_norm(rows, norm), lora_rows)
             return result if residual is None else result.add_(residual)
 
         return apply
+
+
+def _dense_product(weight: DenseWeight, projection: Projection, backend: Backend) -> Product:
+    return affine(weight.values.to(backend.device, backend.dtype), projection)
+
+
+# The kernel table: the types of weight that this backend multiplies by.
+_PRODUCTS: dict[type[Weight], Callable[[Any, Projection, Backend], Product]] = {
+    DenseWeight: _dense_product,
+}
 
 
 class _Attention:

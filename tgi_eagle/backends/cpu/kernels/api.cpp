@@ -1,10 +1,77 @@
 // The C interface that library.py loads. It needs neither Python's headers nor PyTorch's.
-#include "draft.h"
+#include <cstddef>
+#include <string>
+
+#include "attention.h"
+#include "linear.h"
+#include "norm.h"
 #include "rank.h"
+#include "replay.h"
+#include "rows.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 using namespace eagle;
+
+// In the order of `SIGNATURES` in library.py. A kernel that has an output takes it last.
+static constexpr Kernel kKernels[] = {
+    KERNEL(linear),
+    KERNEL(rms_norm),
+    KERNEL(check_pages),
+    KERNEL(paged_attention),
+    KERNEL(take),
+    KERNEL(copy_columns),
+    KERNEL(add),
+    KERNEL(scale),
+    KERNEL(mask_columns),
+};
+
+#define FIELD(name) \
+  " " #name "@" + to_string(offsetof(Struct, name)) + ":" + to_string(sizeof(Struct::name))
+
+static std::string describe_interface() {
+  using std::string, std::to_string;
+  string text;
+  const auto describe = [&](string name, size_t size, std::initializer_list<string> fields) {
+    text += name + ":" + to_string(size);
+    for (const string& field : fields) text += field;
+    text += "\n";
+  };
+  {
+    using Struct = PackedLinear;
+    describe("PackedLinear", sizeof(Struct),
+             {FIELD(panels), FIELD(bias), FIELD(scales), FIELD(lora_panels), FIELD(inputs),
+              FIELD(outputs), FIELD(lora_rank), FIELD(storage), FIELD(lora_storage), FIELD(gate)});
+  }
+  {
+    using Struct = StepPlan;
+    describe("StepPlan", sizeof(Struct),
+             {FIELD(logical_positions), FIELD(slots), FIELD(owners), FIELD(prefix_ends),
+              FIELD(branch_slots), FIELD(page_table), FIELD(query_rows), FIELD(cache), FIELD(rows),
+              FIELD(queries), FIELD(sequences), FIELD(branch_width), FIELD(table_width),
+              FIELD(page_size), FIELD(prefix_start), FIELD(layers), FIELD(kv_heads),
+              FIELD(cache_slots), FIELD(head_dim)});
+  }
+  {
+    using Struct = AttentionLayer;
+    describe("AttentionLayer", sizeof(Struct),
+             {FIELD(query_norm), FIELD(key_norm), FIELD(index), FIELD(heads), FIELD(kv_heads),
+              FIELD(head_dim), FIELD(window), FIELD(scale), FIELD(query_eps), FIELD(key_eps)});
+  }
+  {
+    using Struct = RecordedCall;
+    describe("RecordedCall", sizeof(Struct),
+             {FIELD(kernel), FIELD(constants), FIELD(variable_ids)});
+  }
+  for (const Kernel& kernel : kKernels) text += string(kernel.name) + ":" + kernel.signature + "\n";
+  return text;
+}
+
+// The structures' layouts and the kernels' signatures, which library.py compares with its own.
+EXPORT const char* eagle_interface() {
+  static const std::string text = describe_interface();
+  return text.c_str();
+}
 
 EXPORT int64_t eagle_lanes() { return kLanes; }
 
@@ -20,67 +87,29 @@ EXPORT int64_t eagle_widest_lanes() {
 // A pool lives as long as the process.
 EXPORT Pool* eagle_create_pool(int64_t threads) { return new Pool(threads); }
 
-EXPORT void eagle_rms_norm(Pool* pool, const float* rows, int64_t row_count, int64_t width,
-                           const float* weight, float eps, const float* residual, float* out) {
-  norm_rows(*pool, rows, row_count, width, weight, eps, residual, out);
+// These two return null, or why a kernel refused its arguments.
+
+EXPORT const char* eagle_call(Pool* pool, int64_t kernel, const Word* arguments) try {
+  kKernels[kernel].call(*pool, arguments);
+  return nullptr;
+} catch (const OutOfRange& error) {
+  return error.message;
 }
 
-EXPORT void eagle_linear(Pool* pool, const PackedLinear* layer, const float* rows,
-                         int64_t row_count, const float* norm_weight, float norm_eps,
-                         const float* residual, float* out) {
-  apply(*pool, *layer, rows, row_count, norm_weight, norm_eps, residual, out);
+EXPORT const char* eagle_replay(Pool* pool, const RecordedCall* calls, int64_t count,
+                                const int64_t* variables) try {
+  replay(*pool, kKernels, calls, count, variables);
+  return nullptr;
+} catch (const OutOfRange& error) {
+  return error.message;
 }
 
-EXPORT void eagle_attention(Pool* pool, const StepPlan* plan, const AttentionLayer* layer,
-                            int64_t layer_index, float* qkv, const float* cos, const float* sin,
-                            float* out) {
-  Attention(*plan, *layer, layer_index, qkv).run(*pool, cos, sin, out);
+EXPORT int64_t eagle_top_k_logprobs(const float* logits, int64_t count, float temperature,
+                                    int64_t k, int64_t* indices, float* logprobs) {
+  return top_k_logprobs(logits, count, temperature, k, indices, logprobs);
 }
 
-// `angles` holds a cosine and a sine table for each rotation. `aux` gets the states at the
-// boundaries, side by side.
-EXPORT void eagle_blocks(Pool* pool, const StepPlan* plan, const Block* blocks, int64_t count,
-                         const float* const* angles, const int64_t* boundaries, int64_t taps,
-                         const float* embeddings, float* hidden, float* aux) {
-  const int64_t width = blocks->down->outputs;
-  std::copy_n(embeddings, plan->rows * width, hidden);
-  for (int64_t i = 0;; i++) {
-    for (int64_t tap = 0; tap < taps; tap++)
-      for (int64_t row = 0; boundaries[tap] == i && row < plan->rows; row++)
-        std::copy_n(hidden + row * width, width, aux + (row * taps + tap) * width);
-    if (i == count) return;
-    const float* const* own = angles + 2 * blocks[i].rotation;
-    run_block(*pool, blocks[i], *plan, i, own[0], own[1], hidden);
-  }
-}
-
-EXPORT void eagle_draft(Pool* pool, const StepPlan* plan, const DraftNetwork* network,
-                        const float* cos, const float* sin, const float* embeddings,
-                        const float* inputs, int64_t are_aux, float* state, float* logits) {
-  run_draft(*pool, *network, *plan, cos, sin, embeddings, inputs, are_aux, state, logits);
-}
-
-// Copies rows of a table as float32. Returns whether all of them exist.
-EXPORT int64_t eagle_take(const void* table, Storage storage, int64_t length, int64_t width,
-                          const int64_t* rows, int64_t count, uint32_t* out) {
-  for (int64_t i = 0; i < count; i++, out += width) {
-    if (rows[i] < 0 || rows[i] >= length) return false;
-    if (storage == kFloat32) {
-      std::copy_n(static_cast<const uint32_t*>(table) + rows[i] * width, width, out);
-    } else {
-      const uint16_t* row = static_cast<const uint16_t*>(table) + rows[i] * width;
-      std::transform(row, row + width, out, [](uint32_t half) { return half << 16; });
-    }
-  }
-  return true;
-}
-
-EXPORT int64_t eagle_likeliest(const float* logits, int64_t count, float temperature,
-                               int64_t wanted, int64_t* indices, float* logprobs) {
-  return top_k_logprobs(logits, count, temperature, wanted, indices, logprobs);
-}
-
-EXPORT void eagle_perturb(const float* logits, int64_t count, float temperature, int64_t key,
-                          const int64_t* token_ids, float* out) {
+EXPORT void eagle_add_gumbel_noise(const float* logits, int64_t count, float temperature,
+                                   int64_t key, const int64_t* token_ids, float* out) {
   add_gumbel_noise(logits, count, temperature, key, token_ids, out);
 }

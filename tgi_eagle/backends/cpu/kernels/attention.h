@@ -11,6 +11,7 @@
 #include "norm.h"
 #include "pool.h"
 #include "simd.h"
+#include "types.h"
 
 namespace eagle {
 
@@ -19,26 +20,27 @@ struct StepPlan {
   const int64_t *logical_positions, *slots, *owners, *prefix_ends, *branch_slots, *page_table;
   const int64_t* query_rows;  // null: every row
   float* cache;               // [layers, 2, kv_heads, cache_slots, head_dim]
-  int64_t rows, queries, branch_width, table_width, page_size, prefix_start, cache_slots;
+  int64_t rows, queries, sequences, branch_width, table_width, page_size, prefix_start;
+  int64_t layers, kv_heads, cache_slots, head_dim;
 };
 
 struct AttentionLayer {
   const float *query_norm, *key_norm;  // [head_dim], or null
-  int64_t heads, kv_heads, head_dim;
+  int64_t index, heads, kv_heads, head_dim;
   int64_t window;  // 0: none
   float scale, query_eps, key_eps;
 };
 
 class Attention {
  public:
-  Attention(const StepPlan& plan, const AttentionLayer& layer, int64_t layer_index, float* qkv)
+  Attention(const StepPlan& plan, const AttentionLayer& layer, float* qkv)
       : plan_(plan),
         layer_(layer),
         qkv_(qkv),
         dim_(layer.head_dim),
         group_(layer.heads / layer.kv_heads),
         head_stride_(plan.cache_slots * dim_),
-        keys_(plan.cache + layer_index * 2 * layer.kv_heads * head_stride_),
+        keys_(plan.cache + layer.index * 2 * layer.kv_heads * head_stride_),
         values_(keys_ + layer.kv_heads * head_stride_) {}
 
   void run(Pool& pool, const float* cos, const float* sin, float* out) const {
@@ -96,7 +98,7 @@ class Attention {
       float *low = head_of(row, head), *high = low + dim_ / 2;
       const bool is_query = head < layer_.heads;
       if (const float* weight = is_query ? layer_.query_norm : layer_.key_norm)
-        rms_norm(low, weight, is_query ? layer_.query_eps : layer_.key_eps, dim_, nullptr, low);
+        rms_norm_row(low, weight, is_query ? layer_.query_eps : layer_.key_eps, dim_, nullptr, low);
       for (int64_t i = 0; i < dim_ / 2; i++) {
         const float a = low[i], b = high[i];
         low[i] = a * cos[i] - b * sin[i];
@@ -268,5 +270,25 @@ class Attention {
   const int64_t dim_, group_, head_stride_;
   float *const keys_, *const values_;
 };
+
+// Must precede `paged_attention`, once for each plan.
+inline void check_pages(Pool&, const StepPlan* plan) {
+  for (int64_t i = 0; i < plan->sequences * plan->table_width; i++) {
+    if ((plan->page_table[i] + 1) * plan->page_size > plan->cache_slots)
+      throw OutOfRange{"the step names pages that the KV cache does not have"};
+  }
+}
+
+// Overwrites `qkv`, which has `rows` rows. `out` has `queries`.
+inline void paged_attention(Pool& pool, const StepPlan* plan, const AttentionLayer* layer,
+                            float* qkv, const float* cos, const float* sin, int64_t rows,
+                            int64_t queries, float* out) {
+  if (rows != plan->rows || queries != plan->queries)
+    throw OutOfRange{"the rows are not those of the step"};
+  const bool heads_fit = layer->kv_heads == plan->kv_heads && layer->head_dim == plan->head_dim;
+  if (layer->index >= plan->layers || !heads_fit)
+    throw OutOfRange{"the KV cache was not made for this network"};
+  Attention(*plan, *layer, qkv).run(pool, cos, sin, out);
+}
 
 }  // namespace eagle

@@ -5,23 +5,25 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
+#include "norm.h"
 #include "pool.h"
 #include "simd.h"
+#include "types.h"
 
 namespace eagle {
 
 enum Gate : int64_t { kUngated = 0, kSilu = 1, kGeluTanh = 2 };
 
-enum Storage : int64_t { kFloat32 = 0, kBfloat16 = 1, kInt8 = 2 };
-
 // Mirrored in library.py. In a gated layer, a panel's first vector is the gate of its second.
 struct PackedLinear {
-  const void* panels;   // float32 [panels, inputs, 2, lanes], or else [panels, inputs, lanes, 2]
-  const float* bias;    // [panels, 2, lanes], or null
-  const float* scales;  // the same, for int8
-  int64_t inputs, outputs;
-  Storage storage;
+  const void* panels;       // float32 [panels, inputs, 2, lanes], else [panels, inputs, lanes, 2]
+  const float* bias;        // [panels, 2, lanes], or null
+  const float* scales;      // the same, for int8
+  const void* lora_panels;  // LoRA's B, dense, with `lora_rank` inputs; or null
+  int64_t inputs, outputs, lora_rank;
+  Storage storage, lora_storage;
   Gate gate;
 };
 
@@ -43,10 +45,10 @@ struct Bfloat16Weights {
   }
 };
 
-// For drafts, whose rounding cannot change an answer.
+// As `Int8Weight` in weight_types.py states it.
 struct Int8Weights {
   static constexpr int64_t kBytes = 2 * kLanes;
-  // The high byte is read with the low one as its fraction, and was chosen with that in mind.
+  // Reading the high byte with the low one as its fraction saves an instruction.
   static ALWAYS_INLINE void widen(const char* source, Floats& first, Floats& second) {
     const Ints pairs = widen_shorts(source);
     first = __builtin_convertvector((Ints)((Words)pairs << 24), Floats);
@@ -63,10 +65,11 @@ constexpr int64_t kPrefetchBytes = 6144;
 struct Tile {
   const PackedLinear& layer;
   int64_t panel;
-  const float* rows;      // [rows, inputs]
-  const float* residual;  // [rows, outputs], or null
-  float* out;             // [rows, outputs]
-  const char* prefetch;   // weights that are needed next
+  const float* rows;       // [rows, inputs]
+  const float* lora_rows;  // [rows, lora_rank], or null
+  const float* residual;   // [rows, outputs], or null
+  float* out;              // [rows, outputs]
+  const char* prefetch;    // weights that are needed next
   int64_t prefetch_stride;
 };
 
@@ -86,10 +89,6 @@ ALWAYS_INLINE void emit(const Tile& tile, int64_t row, int64_t column, Floats va
 inline void finish_row(const Tile& tile, int64_t row, Floats first, Floats second) {
   const PackedLinear& layer = tile.layer;
   const int64_t column = tile.panel * 2 * kLanes;
-  if (layer.scales) {
-    first *= load(layer.scales + column);
-    second *= load(layer.scales + column + kLanes);
-  }
   if (layer.bias) {
     first += load(layer.bias + column);
     second += load(layer.bias + column + kLanes);
@@ -98,6 +97,30 @@ inline void finish_row(const Tile& tile, int64_t row, Floats first, Floats secon
     return emit(tile, row, tile.panel * kLanes, activate(first, layer.gate) * second);
   emit(tile, row, column, first);
   emit(tile, row, column + kLanes, second);
+}
+
+// Adds the products of input k to the sums.
+template <class Weights, int Rows>
+ALWAYS_INLINE void accumulate(const char* weights, const float* rows, int64_t inputs, int64_t k,
+                              Floats (&first)[Rows], Floats (&second)[Rows]) {
+  Floats first_weights, second_weights;
+  Weights::widen(weights + k * Weights::kBytes, first_weights, second_weights);
+  UNROLL for (int row = 0; row < Rows; row++) {
+    const Floats x = splat(rows[row * inputs + k]);
+    first[row] = multiply_add(x, first_weights, first[row]);
+    second[row] = multiply_add(x, second_weights, second[row]);
+  }
+}
+
+// LoRA's second product continues the sums of the first.
+template <class Weights, int Rows>
+ALWAYS_INLINE void accumulate_lora(const Tile& tile, Floats (&first)[Rows],
+                                   Floats (&second)[Rows]) {
+  const int64_t rank = tile.layer.lora_rank;
+  const char* weights =
+      static_cast<const char*>(tile.layer.lora_panels) + tile.panel * rank * Weights::kBytes;
+  for (int64_t k = 0; k < rank; k++)
+    accumulate<Weights>(weights, tile.lora_rows, rank, k, first, second);
 }
 
 template <class Weights, int Rows>
@@ -111,13 +134,18 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   _Pragma("GCC unroll 2") for (int64_t k = 0; k < inputs; k++) {
     __builtin_prefetch(prefetch, 0, 2);  // into level 2, which can have more lines under way
     prefetch += prefetch_stride;
-    Floats first_weights, second_weights;
-    Weights::widen(weights + k * Weights::kBytes, first_weights, second_weights);
+    accumulate<Weights>(weights, rows, inputs, k, first, second);
+  }
+  if (tile.layer.scales) {
+    const float* scales = tile.layer.scales + tile.panel * 2 * kLanes;
     UNROLL for (int row = 0; row < Rows; row++) {
-      const Floats x = splat(rows[row * inputs + k]);
-      first[row] = multiply_add(x, first_weights, first[row]);
-      second[row] = multiply_add(x, second_weights, second[row]);
+      first[row] *= load(scales);
+      second[row] *= load(scales + kLanes);
     }
+  }
+  if (tile.lora_rows) {
+    if (tile.layer.lora_storage == kBfloat16) accumulate_lora<Bfloat16Weights>(tile, first, second);
+    else accumulate_lora<Float32Weights>(tile, first, second);
   }
   UNROLL for (int row = 0; row < Rows; row++) finish_row(tile, row, first[row], second[row]);
 }
@@ -130,7 +158,7 @@ ALWAYS_INLINE void multiply_rows(const Tile& tile, int64_t rows) {
 
 template <class Weights>
 void multiply(Pool& pool, const PackedLinear& layer, const float* rows, int64_t row_count,
-              const float* residual, float* out) {
+              const float* lora_rows, const float* residual, float* out) {
   const int64_t panel_outputs = layer.gate == kUngated ? 2 * kLanes : kLanes;
   const int64_t panels = (layer.outputs + panel_outputs - 1) / panel_outputs;
   const int64_t panel_bytes = layer.inputs * Weights::kBytes;
@@ -148,6 +176,7 @@ void multiply(Pool& pool, const PackedLinear& layer, const float* rows, int64_t 
       const Tile tile{layer,
                       panel,
                       rows + row * layer.inputs,
+                      lora_rows ? lora_rows + row * layer.lora_rank : nullptr,
                       residual ? residual + row * layer.outputs : nullptr,
                       out + row * layer.outputs,
                       upcoming + panel_bytes * i / tiles,
@@ -155,6 +184,24 @@ void multiply(Pool& pool, const PackedLinear& layer, const float* rows, int64_t 
       multiply_rows<Weights>(tile, end - row);
     }
   });
+}
+
+// `residual + layer(norm(rows))`. `norm`, `lora_rows` and `residual` may be null, and `out` may be
+// `residual`.
+inline void linear(Pool& pool, const PackedLinear* layer, const float* rows, int64_t count,
+                   const float* norm, float eps, const float* lora_rows, const float* residual,
+                   float* out) {
+  if (norm) {
+    static thread_local std::vector<Floats> scratch;
+    scratch.resize(std::max<size_t>(scratch.size(), (count * layer->inputs + kLanes - 1) / kLanes));
+    float* normed = reinterpret_cast<float*>(scratch.data());
+    rms_norm(pool, rows, count, layer->inputs, norm, eps, nullptr, normed);
+    rows = normed;
+  }
+  // In the order of `Storage`.
+  static constexpr decltype(&multiply<Float32Weights>) kMultiply[] = {
+      multiply<Float32Weights>, multiply<Bfloat16Weights>, multiply<Int8Weights>};
+  kMultiply[layer->storage](pool, *layer, rows, count, lora_rows, residual, out);
 }
 
 }  // namespace eagle

@@ -1,23 +1,26 @@
 """The EAGLE networks, shared by the server and the trainer.
 
 Row i pairs the target's states at position i with token i + 1, and predicts token i + 2. EAGLE-3
-fuses several states and shows attention the token beside them. EAGLE-1 fuses one state with the
-token. Attention is the caller's: the server's is paged, and the trainer's is unrolled.
+combines several states, and gives attention the token's embedding beside them. EAGLE-1 combines one
+state with the embedding. The server's attention is paged, and the trainer brings an unrolled one.
 """
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
+from operator import attrgetter
 
-import torch
 from torch import Tensor
 from transformers import LlamaConfig
 
-from tgi_eagle.backends.base import AttentionSpec, Backend, BlockParts, DraftParts, Projection
+from tgi_eagle.backends.base import AttentionSpec, Backend, Pass
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
-from tgi_eagle.drafts.config import EMBEDDINGS, EagleConfig
+from tgi_eagle.drafts.config import EMBEDDINGS
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.loader import DraftLoader, ResidualHeads
 from tgi_eagle.layers.decoder import Decoder
+from tgi_eagle.layers.decoder_layer import DecoderLayer
+from tgi_eagle.layers.lora import LoraLinear
 from tgi_eagle.layers.rotary import Rotary
 from tgi_eagle.shims.llama import read_rotary
 from tgi_eagle.speculate.drafter import DraftOutput
@@ -32,40 +35,31 @@ def draft_rotary(config: EagleConfig) -> Rotary:
     return read_rotary(head, None, config.mrope_section, config.mrope_interleaved)
 
 
-class _Layer:
-    def __init__(self, parts: DraftLoader, config: EagleConfig, index: int) -> None:
-        name, backend = f"layers.{index}", parts.backend
-        self.attention_spec = AttentionSpec(
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            config.head_dim,
+def _load_layer(loader: DraftLoader, config: EagleConfig, index: int) -> DecoderLayer:
+    name, backend = f"layers.{index}", loader.backend
+    attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+    qkv = loader.linear(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj")
+    gate_up = loader.gated_linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", "silu")
+    # In EAGLE-3's first layer, the stored input norm is that of the embeddings alone.
+    norms_embeddings = index == 0 and config.kind == "eagle3"
+    return DecoderLayer(
+        backend=backend,
+        input_norm=None if norms_embeddings else loader.norm(f"{name}.input_layernorm"),
+        qkv=LoraLinear(backend, qkv),
+        attention=AttentionSpec(
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=config.head_dim,
             scale=config.head_dim**-0.5,
             window=config.windows[index] or config.lookback,
-            query_norm=parts.norm(f"{name}.self_attn.q_norm"),
-            key_norm=parts.norm(f"{name}.self_attn.k_norm"),
-        )
-        self.input_norm = parts.norm(f"{name}.input_layernorm")
-        self.qkv = backend.linear(
-            Projection.stacked(
-                [parts.projection(f"{name}.self_attn.{part}_proj") for part in "qkv"]
-            )
-        )
-        self._output = parts.linear(f"{name}.self_attn.o_proj")
-        self._mlp_norm = parts.norm(f"{name}.post_attention_layernorm")
-        gate, up = (parts.projection(f"{name}.mlp.{part}_proj") for part in ("gate", "up"))
-        self._gate_up = backend.gated_linear(gate, up, "silu")
-        self._down = parts.linear(f"{name}.mlp.down_proj")
-
-    @property
-    def parts(self) -> BlockParts | None:
-        if self.input_norm is None or self._mlp_norm is None:
-            return None
-        attention = (self.input_norm, self.qkv, self.attention_spec, self._output, None)
-        return BlockParts(*attention, self._mlp_norm, self._gate_up, self._down, None)
-
-    def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
-        hidden = self._output(attended, None, hidden)
-        return self._down(self._gate_up(hidden, self._mlp_norm), None, hidden)
+            query_norm=loader.norm(f"{attention}.q_norm"),
+            key_norm=loader.norm(f"{attention}.k_norm"),
+        ),
+        output=LoraLinear(backend, loader.linear(f"{attention}.o_proj")),
+        mlp_norm=loader.norm(f"{name}.post_attention_layernorm"),
+        gate_up=LoraLinear(backend, gate_up),
+        down=LoraLinear(backend, loader.linear(f"{mlp}.down_proj")),
+    )
 
 
 class EagleNetwork:
@@ -78,125 +72,121 @@ class EagleNetwork:
         quantize: bool = False,
     ) -> None:
         """`tensors` must include a head. Without embeddings, it borrows the target's."""
-        parts = self._loader = DraftLoader(tensors, backend, config.rms_norm_eps, quantize)
+        loader = DraftLoader(tensors, backend, config.rms_norm_eps, quantize)
         self.config = config
-        self._target = target
+        self._backend, self._target, self._normed = backend, target, loader.normed
         self._embeddings = tensors[EMBEDDINGS].to(backend.device) if EMBEDDINGS in tensors else None
-        taps = len(config.aux_boundaries) if config.fc_norm else 0
-        self._aux_norms = [parts.norm(f"fc_norm.{tap}") for tap in range(taps)]
-        self._input_norm = parts.norm("input_norm")
-        self._fc = parts.linear("fc")
-        self._hidden_norm = parts.norm("layers.0.hidden_norm")
-        self._layers = [_Layer(parts, config, index) for index in range(len(config.windows))]
-        self.attention_specs = [layer.attention_spec for layer in self._layers]
-        self._final_norm = parts.norm("norm")
-        self._head = parts.linear("lm_head")
-        self._heads = ResidualHeads(parts, config.parallel_heads, config.parallel_head_layers)
-        self._fused = None if self.parts is None else backend.fuse_draft(self.parts)
-
-    @property
-    def parts(self) -> DraftParts | None:
-        """All that there is to it, if it has the usual shape."""
-        config, layer = self.config, self._layers[0].parts
-        is_unusual = config.kind != "eagle3" or len(self._layers) > 1 or config.logit_scale != 1
-        if is_unusual or config.extra_input_norm or self._input_norm:
-            return None
-        if not (layer and self._hidden_norm and self._final_norm):
-            return None
-        entry = ([norm for norm in self._aux_norms if norm], self._fc, self._hidden_norm)
-        flags = (config.norm_before_residual, config.norm_output)
-        return DraftParts(*entry, layer, self._final_norm, self._head, *flags)
+        aux_norms = len(config.aux_layer_ids) if config.fc_norm else 0
+        self._aux_norms = [loader.norm(f"fc_norm.{index}") for index in range(aux_norms)]
+        self._input_norm = loader.norm("input_norm")
+        self._fc = loader.linear("fc")
+        self._embedding_norm = loader.norm("layers.0.input_layernorm")
+        self._hidden_norm = loader.norm("layers.0.hidden_norm")
+        self._layers = [_load_layer(loader, config, index) for index in range(len(config.windows))]
+        self.attention_specs = [layer.attention for layer in self._layers]
+        self._final_norm = loader.norm("norm")
+        self._head = loader.linear("lm_head")
+        self._heads = ResidualHeads(loader, config.parallel_heads, config.parallel_head_layers)
 
     def embed(self, tokens: Tensor) -> Tensor:
         """`[rows]` to `[rows, hidden_size]`."""
-        if self._embeddings is None:
-            embeddings = self._target.embed(tokens, self.config.scaled_embeddings)
-        else:
-            embeddings = self._embeddings.index_select(0, tokens)
-        return embeddings.to(self._loader.backend.dtype)
+        if self._embeddings is not None:
+            return self._backend.embed(self._embeddings, tokens)
+        embeddings = self._target.embed(tokens, self.config.scaled_embeddings)
+        dtype = self._backend.dtype  # a trainer's is finer than its target's
+        return embeddings if self._target.backend.dtype is dtype else embeddings.to(dtype)
 
     def combine_hidden_states(self, aux: Tensor) -> Tensor:
         """The target's `[rows, aux layers * its hidden_size]` to `[rows, hidden_size]`."""
         if self.config.kind == "eagle1":
             return aux
-        aux = self._loader.normed(aux, self._input_norm)
+        aux = self._normed(aux, self._input_norm)
         if self._aux_norms:
-            states = zip(aux.chunk(len(self._aux_norms), dim=1), self._aux_norms, strict=True)
-            aux = torch.cat([self._loader.normed(state, norm) for state, norm in states], dim=1)
+            width, states = self.config.target_hidden_size, []
+            for index, norm in enumerate(self._aux_norms):
+                state = self._backend.columns(aux, index * width, (index + 1) * width)
+                states.append(self._normed(state, norm))
+            aux = self._backend.concat(states)
         return self._fc(aux)
 
     def __call__(
         self, embeddings: Tensor, hidden: Tensor, attend: Attend, query_rows: Tensor | None = None
     ) -> DraftOutput:
         """One pass. In the last layer, rows other than `query_rows` give only keys and values."""
-        hidden, qkv = self._enter(embeddings, hidden)
+        hidden, residual = self._first_layer_inputs(embeddings, hidden)
         for index, layer in enumerate(self._layers):
-            if index:
-                qkv = layer.qkv(hidden, layer.input_norm)
             if query_rows is not None and layer is self._layers[-1]:
-                hidden = hidden.index_select(0, query_rows)
-            hidden = layer.finish(hidden, attend(index, qkv))
-        normed = self._loader.normed(hidden, self._final_norm)
-        return DraftOutput(
-            normed if self.config.norm_output else hidden, self._scaled(self._head(normed))
-        )
+                residual = self._backend.take(residual, query_rows)
+            hidden = residual = layer(hidden, partial(attend, index), residual=residual)
+        normed = self._normed(hidden, self._final_norm)
+        state = normed if self.config.norm_output else hidden
+        return DraftOutput(state, self._scaled(self._head(normed)))
 
     def extend(
         self, step: Step, cache: KVCache, embeddings: Tensor, aux: Tensor, query_rows: Tensor
     ) -> DraftOutput:
         """Fills the KV cache from the target's aux states. Only `query_rows` have an output."""
-        backend = self._loader.backend
-        return DraftOutput(*backend.run(self._pass, step, cache, embeddings, aux, query_rows))
+        state, logits = self._recorded_extend(step, cache, embeddings, aux, query_rows)
+        return DraftOutput(state, logits)
 
     def decode(self, step: Step, cache: KVCache, parents: Tensor) -> DraftOutput:
         """Runs a level of tree nodes, from their parents' states `[rows, hidden_size]`."""
-        return DraftOutput(*self._loader.backend.run(self._later_pass, step, cache, parents))
+        state, logits = self._recorded_decode(step, cache, parents)
+        return DraftOutput(state, logits)
+
+    def guess_ahead(self, state: Tensor, head: int) -> Tensor:
+        """The logits of a parallel head, for the token `head + 1` places after a pass's own."""
+        normed = state if self.config.norm_output else self._normed(state, self._final_norm)
+        return self._scaled(self._heads(normed, head))
+
+    # These are made on demand, since the trainer builds a network for each update and uses none.
 
     @cached_property
     def _rotary(self) -> Rotary:
         return draft_rotary(self.config)
 
-    def _later_pass(self, step: Step, cache: KVCache, parents: Tensor) -> DraftOutput:
-        return self._pass(step, cache, self.embed(step.tokens), parents, None)
+    @cached_property
+    def _recorded_extend(self) -> Pass:
+        return self._backend.record(self._extend)
 
-    def _pass(
-        self,
-        step: Step,
-        cache: KVCache,
-        embeddings: Tensor,
-        states: Tensor,
-        query_rows: Tensor | None,
+    @cached_property
+    def _recorded_decode(self) -> Pass:
+        return self._backend.record(self._decode)
+
+    def _extend(
+        self, step: Step, cache: KVCache, embeddings: Tensor, aux: Tensor, query_rows: Tensor
     ) -> DraftOutput:
-        """With `query_rows`, the states are the target's."""
-        backend, specs = self._loader.backend, self.attention_specs
-        rotation = self._rotary(step.rotary_positions, backend.batch_invariant)
-        are_aux = query_rows is not None
-        if self._fused is not None:
-            attention = backend.attention(step, cache, query_rows)
-            return DraftOutput(*self._fused(embeddings, states, attention, rotation, are_aux))
+        attend = self._paged_attention(step, cache, query_rows)
+        return self(embeddings, self.combine_hidden_states(aux), attend, query_rows)
+
+    def _decode(self, step: Step, cache: KVCache, parents: Tensor) -> DraftOutput:
+        embeddings = self.embed(self._backend.eager(attrgetter("tokens"), step))
+        return self(embeddings, parents, self._paged_attention(step, cache, None))
+
+    def _paged_attention(self, step: Step, cache: KVCache, query_rows: Tensor | None) -> Attend:
+        backend, specs = self._backend, self.attention_specs
+        rotation = self._rotary.for_step(step, backend)
+        earlier = last = backend.attention(step, cache, query_rows)
+        if query_rows is not None and len(specs) > 1:
+            earlier = backend.attention(step, cache)
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            rows = query_rows if layer == len(specs) - 1 else None
-            return backend.attention(step, cache, rows)(qkv, layer, specs[layer], rotation)
+            attention = last if layer == len(specs) - 1 else earlier
+            return attention(qkv, layer, specs[layer], rotation)
 
-        hidden = self.combine_hidden_states(states) if are_aux else states
-        return self(embeddings, hidden, attend, query_rows)
+        return attend
 
-    def guess_ahead(self, state: Tensor, head: int) -> Tensor:
-        """The logits of a parallel head, for the token `head + 1` places after a pass's own."""
-        normed = state if self.config.norm_output else self._loader.normed(state, self._final_norm)
-        return self._scaled(self._heads(normed, head))
-
-    def _enter(self, embeddings: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The first layer's residual stream, and its queries, keys and values."""
-        config, normed, first = self.config, self._loader.normed, self._layers[0]
+    def _first_layer_inputs(self, embeddings: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """What the first layer's attention reads, and its residual stream."""
+        config, backend = self.config, self._backend
         if config.kind == "eagle1":
-            hidden = self._fc(torch.cat([embeddings, hidden], dim=1))
-            return hidden, first.qkv(hidden, first.input_norm)
-        state = normed(hidden, first.input_norm) if config.extra_input_norm else hidden
-        state = normed(state, self._hidden_norm)
-        qkv = first.qkv(torch.cat([normed(embeddings, first.input_norm), state], dim=1))
-        return state if config.norm_before_residual else hidden, qkv
+            hidden = self._fc(backend.concat([embeddings, hidden]))
+            return hidden, hidden
+        state = self._normed(hidden, self._embedding_norm) if config.extra_input_norm else hidden
+        state = self._normed(state, self._hidden_norm)
+        both = backend.concat([self._normed(embeddings, self._embedding_norm), state])
+        return both, state if config.norm_before_residual else hidden
 
     def _scaled(self, logits: Tensor) -> Tensor:
-        return logits if self.config.logit_scale == 1 else logits * self.config.logit_scale
+        factor = self.config.logit_scale
+        return logits if factor == 1 else self._backend.scale(logits, factor)
