@@ -147,10 +147,10 @@ def _drafter(options: ModelOptions, target: Target, draft: Draft | None) -> Draf
     if draft is None:
         return LookupDrafter() if options.speculate else None  # the planner has its own
     paths = None if options.tree is None else parse_paths(options.tree)
-    drafter = create_drafter(draft, target, paths, quantize=options.dtype != "float32")
-    if paths and len(paths[-1]) > drafter.most_depth:
+    drafter = create_drafter(draft, target, paths)
+    if paths and len(paths[-1]) > drafter.max_depth:
         raise SetupError(
-            f"--tree is {len(paths[-1])} deep, but this draft sees {drafter.most_depth} ahead"
+            f"--tree is {len(paths[-1])} deep, but this draft sees {drafter.max_depth} ahead"
         )
     return drafter
 

@@ -56,7 +56,7 @@ class _EngineCollector(Collector):
             yield CounterMetricFamily(f"tgi_eagle_{name}", meaning, count)
         images = engine.target.input_processor.image_cache
         for name, meaning, level in (
-            ("draft_active", "1 while a draft is at work", int(engine.head.drafter is not None)),
+            ("draft_active", "1 while a draft is at work", int(engine.head.is_drafting)),
             ("cache_tokens", "The size of the cache", pool.capacity),
             ("cache_used_tokens", "The part that requests hold", pool.capacity - pool.free_slots),
             ("image_cache_bytes", "Remembered pixels and features", images.size_bytes),

@@ -21,6 +21,7 @@ def check_against_held_out(pictures: list[Picture], requests: list[Request], fol
     for request in [
         *read_requests(folder / "requests.jsonl"),
         *read_requests(folder / "text.jsonl"),
+        *read_requests(folder / "batch.jsonl"),
     ]:
         if _wording(request.prompt) in training_wordings:
             raise RecipeError(f"held-out prompt {request.prompt!r} is also in training")
