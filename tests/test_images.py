@@ -107,12 +107,8 @@ def test_the_tower_gets_the_processors_pixels_to_the_bit(zoo, family):
     thin = [] if family == "qwen2_5_vl" else [(1, 60_000), (60_000, 1), (2, 3000)]
     for size in [(1, 1), (3, 40), (40, 3), (33, 64), (1001, 750), *thin]:
         data = encoded(noise(size))
-        ours = torch.cat(
-            [
-                p.flatten()
-                for p in zoo.target(family).input_processor.prepare_image(data, "")._pixels
-            ]
-        )
+        image = zoo.target(family).input_processor.prepare_image(data, "")
+        ours = torch.cat([tile.flatten() for tile in image.tiles])
         assert torch.equal(ours, zoo.oracle(family).inputs([data])["pixel_values"].flatten())
 
 

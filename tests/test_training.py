@@ -144,7 +144,7 @@ def test_other_trainers_features_are_read_and_their_layers_found(zoo, llama, tmp
         answer, prompt = oracle.greedy(parts, 12), oracle.inputs(parts)["input_ids"][0]
         states, tokens = oracle.run(parts, answer), torch.cat([prompt, torch.tensor(answer)])
         taps, mask = (
-            [states.aux_layer_ids[b] for b in (1, 3, 2)],
+            [states.residuals[b] for b in (1, 3, 2)],
             torch.arange(len(tokens)) >= len(prompt),
         )
         path, aux = tmp_path / name.format(seed), torch.cat(taps, dim=1).bfloat16()
@@ -162,7 +162,7 @@ def test_other_trainers_features_are_read_and_their_layers_found(zoo, llama, tmp
                 path,
             )
         else:
-            stacked = torch.stack([*taps, states.aux_layer_ids[-1]], dim=1)
+            stacked = torch.stack([*taps, states.residuals[-1]], dim=1)
             save_file({"token_ids": tokens, "hidden_states": stacked}, path)
 
     files = FeatureFiles.find(tmp_path, llama)
