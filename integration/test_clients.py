@@ -14,7 +14,7 @@ from huggingface_hub import InferenceClient
 from text_generation.types import Grammar
 
 from integration.support.asking import ANIMAL, TOOL, chat, expected_text, inputs, streamed_text
-from integration.support.processes import start_attached_tiny_server, start_tiny_server, wait_until
+from integration.support.processes import start_attached_tiny_server, wait_until
 from integration.support.tgi import needs_tgi, start_launcher
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, chat_parts
 from tests.support.zoo import openai_messages
@@ -32,8 +32,6 @@ def family(request):
 def server(request, zoo, family):
     if request.param == "tgi":
         starting = start_launcher(zoo.folder_for_tgi(family), zoo.trained_draft(family))
-    elif family == "llama":
-        starting = start_tiny_server(zoo, family)
     else:
         starting = start_attached_tiny_server(zoo, family)
     with starting as server:

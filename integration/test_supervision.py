@@ -9,7 +9,12 @@ import openai
 import pytest
 
 from integration.support.asking import chat, expected_text
-from integration.support.processes import start_server, start_tiny_server, wait_until
+from integration.support.processes import (
+    start_attached_tiny_server,
+    start_server,
+    start_tiny_server,
+    wait_until,
+)
 
 ENDLESS = {"max_tokens": 480, "response_format": {"type": "regex", "value": "[a-z]{2000}"}}
 
@@ -92,7 +97,7 @@ def test_a_signal_drains_running_requests_and_takes_no_new_ones(zoo, number):
 
 def test_requests_that_outlast_the_drain_are_told_so(zoo):
     with (
-        start_tiny_server(zoo, "llama", "--graceful-termination-timeout", 1) as server,
+        start_attached_tiny_server(zoo, "llama", "--graceful-termination-timeout", 1) as server,
         ThreadPoolExecutor() as clients,
     ):
         stream, shard = paused_stream(server)
