@@ -29,7 +29,7 @@ def case_for(zoo, family, folder, images=0, **overrides):
 
 def aux_states(case, aux_layer_ids):
     """`[1, rows, boundaries * hidden_size]` from transformers, for all tokens but the last."""
-    return torch.cat([case.target_pass.aux_layer_ids[b] for b in aux_layer_ids], dim=1)[None, :-1]
+    return torch.cat([case.target_pass.residuals[b] for b in aux_layer_ids], dim=1)[None, :-1]
 
 
 def assert_server_agrees(case, unrolled, depths=STEPS):
