@@ -1,6 +1,6 @@
 """The base class of a draft's settings, as our config.json stores them."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import (
     BaseModel,
@@ -77,15 +77,3 @@ def residual_head_shapes(heads: int, layers: int, width: int, bias: bool) -> Sha
         for layer in range(layers):
             shapes |= linear_shapes(f"heads.{head}.{layer}", width, width, bias)
     return shapes
-
-
-if TYPE_CHECKING:
-    from tgi_eagle.drafts.kinds.eagle.config import EagleConfig as EagleConfig
-else:
-
-    def __getattr__(name):
-        if name != "EagleConfig":
-            raise AttributeError(name)
-        from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
-
-        return EagleConfig
