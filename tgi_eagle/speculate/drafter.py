@@ -75,10 +75,6 @@ class Drafter(Protocol):
     slot_bytes: int = 0  # the memory that it needs for each slot of the KV cache
     max_depth: int = MAX_SPECULATE  # how many tokens it can see ahead
 
-    @property
-    def most_depth(self) -> int:
-        return self.max_depth
-
     def allocate(self, slots: int) -> None:
         """Makes its own KV cache, which the target's page tables index."""
         return
