@@ -9,6 +9,8 @@ KERNELS = Path("tgi_eagle/backends/cpu/kernels")
 # Without contraction, every fused multiply-add is one that the source asks for. That keeps the
 # result of a row independent of the tile that computed it.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
+# A tile's speed otherwise varies by a few percent with where its inner loop happens to start.
+FLAGS += ["-falign-loops=64"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
