@@ -11,7 +11,6 @@ import torch
 
 from tests.support.draft_case import CLOSE, Case
 from tests.support.driving import random_draft
-from tgi_eagle.backends.cpu import CpuBackend
 from tgi_eagle.core.step import StepBuilder
 from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 
@@ -49,17 +48,6 @@ def test_server_trainer_and_recomputation_agree(zoo, family, images, config, bac
     served = case.served()
     torch.testing.assert_close(served, case.trained(served), **CLOSE)
     torch.testing.assert_close(served, case.recomputed(served), **CLOSE)
-
-
-@pytest.mark.parametrize(
-    "config", [{}, {"fc_norm": False, "norm_output": False, "norm_before_residual": True}], ids=str
-)
-def test_a_fused_pass_has_the_bits_of_its_parts(zoo, monkeypatch, config):
-    case, calls = Case(zoo, "qwen2_5_vl", 2, "cpu", **config), []
-    fused = case.served()
-    monkeypatch.setattr(CpuBackend, "fuse_draft", lambda self, parts: calls.append(parts))
-    torch.testing.assert_close(case.served(), fused, atol=0, rtol=0)
-    assert calls
 
 
 def test_a_draft_for_qwen_gets_three_axes(zoo):

@@ -85,7 +85,7 @@ def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
         logger.info("Assumed: %s", assumption)
     if draft.assumptions:
         logger.info("`tgi-eagle verify` tests such readings, and --draft-override changes them")
-    if config.target_fingerprint not in (None, target.fingerprint):
+    if config.target_fingerprint and not target.has_fingerprint(config.target_fingerprint):
         logger.warning(
             "The draft was trained for other weights (%s), so it may save less time",
             config.target_model_id,
@@ -172,8 +172,8 @@ def _with_default_draft(options: ModelOptions, settings: dict[str, Any]) -> Mode
     for draft in shipped_drafts():
         is_its_target = draft.target_model_id.lower() == options.model_id.lower()
         if not is_its_target and draft.target_shape == shape:  # a fingerprint needs the weights
-            fingerprint = open_model(options.model_id, options.revision).fingerprint
-            is_its_target = draft.target_fingerprint == fingerprint
+            model = open_model(options.model_id, options.revision)
+            is_its_target = model.has_fingerprint(draft.target_fingerprint)
         if is_its_target:
             return replace(options, draft=str(draft.folder), draft_name=draft.name)
     return replace(options, draft=LOOKUP, draft_name=_FALLBACK)

@@ -40,7 +40,7 @@ class FeatureFiles:
             raise SetupError(f"{folder}: no such folder")
         if (folder / MANIFEST).exists():
             manifest = read_manifest(folder)
-            if manifest.get("target_fingerprint") != target.fingerprint:
+            if not target.has_fingerprint(manifest.get("target_fingerprint")):
                 raise SetupError(
                     f"{folder} was captured from {manifest.get('target_model_id')}, "
                     f"whose weights are not those of {target.model_id}"

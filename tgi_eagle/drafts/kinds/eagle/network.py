@@ -10,7 +10,6 @@ from functools import cached_property, partial
 from operator import attrgetter
 
 from torch import Tensor
-from transformers import LlamaConfig
 
 from tgi_eagle.backends.base import AttentionSpec, Backend, Pass
 from tgi_eagle.core.kv_cache import KVCache
@@ -22,17 +21,10 @@ from tgi_eagle.layers.decoder import Decoder
 from tgi_eagle.layers.decoder_layer import DecoderLayer
 from tgi_eagle.layers.lora import LoraLinear
 from tgi_eagle.layers.rotary import Rotary
-from tgi_eagle.shims.llama import read_rotary
 from tgi_eagle.speculate.drafter import DraftOutput
 
 # From a layer's number and its queries, keys and values to what its query rows attend to.
 Attend = Callable[[int, Tensor], Tensor]
-
-
-def draft_rotary(config: EagleConfig) -> Rotary:
-    rope = {"rope_type": "default", **(config.rope_scaling or {}), "rope_theta": config.rope_theta}
-    head = LlamaConfig(hidden_size=config.head_dim, num_attention_heads=1, rope_parameters=rope)
-    return read_rotary(head, None, config.mrope_section, config.mrope_interleaved)
 
 
 def _load_layer(loader: DraftLoader, config: EagleConfig, index: int) -> DecoderLayer:
@@ -143,7 +135,7 @@ class EagleNetwork:
 
     @cached_property
     def _rotary(self) -> Rotary:
-        return draft_rotary(self.config)
+        return self.config.rotary()
 
     @cached_property
     def _recorded_extend(self) -> Pass:
