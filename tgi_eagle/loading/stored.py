@@ -39,13 +39,13 @@ class StoredModel:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the first row of each tensor, which tells a model from its fine-tunes."""
-        return self._hash_rows(None)
+        return self.hash_rows(None)
 
     def has_fingerprint(self, fingerprint: str | None) -> bool:
         """Under `--dtype float16`, release 0.1.0 stored a hash of the rounded weights."""
-        return fingerprint == self.fingerprint or fingerprint == self._hash_rows(torch.float16)
+        return fingerprint == self.fingerprint or fingerprint == self.hash_rows(torch.float16)
 
-    def _hash_rows(self, rounded_to: torch.dtype | None) -> str:
+    def hash_rows(self, rounded_to: torch.dtype | None) -> str:
         digest = hashlib.sha256()
         for name, stored in sorted(self.weights.stored.items()):
             if name != "lm_head.weight" and stored.shape:  # a tied head may or may not be stored

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import make_writable_folder, write_atomically
@@ -53,11 +55,14 @@ class Dataset:
 
 def capture_manifest(target: Target, data: Dataset, settings: CaptureSettings) -> dict[str, Any]:
     """The manifest. Equal ones give equal files."""
+    # Folders and checkpoints are named by its hash, and float16 runs hash their rounded weights.
+    is_float16 = target.dtype == "float16"
+    fingerprint = target.hash_rows(torch.float16) if is_float16 else target.fingerprint
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "target_model_id": target.model_id,
-        "target_fingerprint": target.fingerprint,
+        "target_fingerprint": fingerprint,
         "chat_template": digest(target.input_processor.template.source),
         "max_image_edge": target.max_image_edge,
         "data": data.content,
