@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 MAX_UNREAD_UPDATES = 4096  # of one request, beyond what its socket's buffers hold
 MAX_RUNNING_GRAMMARS = 128  # each is a process beside the shard
 _POLL_SECONDS = 0.1
-_PREFILL_BYTES = 4 << 20  # of one call, unless its only request is larger
+_PREFILL_BYTES = 4 << 20  # of one call, beside its first request
 _WITHOUT_INPUT = FieldMask(
     paths=[field.name for field in v3.Request.DESCRIPTOR.fields if field.name != "input_chunks"]
 )
@@ -187,7 +187,7 @@ class Batcher:
             batch = stepped.batch
 
     def _admit(self) -> list[Entry]:
-        """The oldest waiting entries that the shard has room for."""
+        """The oldest waiting entries that the shard has room for, and that fit in one call."""
         if not self.waiting:
             return []
         model = self.shard.model
@@ -197,20 +197,19 @@ class Batcher:
         running_prompts = {id(entry.checked) for entry in self.running.values()}
         grammars = sum(entry.checked.has_grammar for entry in self.running.values())
         for request_id, entry in list(self.waiting.items()):
-            if entry.checked.has_grammar:
-                if grammars >= MAX_RUNNING_GRAMMARS:
-                    continue
-                grammars += 1
-            if not (admitted and entry.shares_prompt_with(admitted[-1])):
+            if entry.checked.has_grammar and grammars >= MAX_RUNNING_GRAMMARS:
+                continue
+            if admitted and not entry.shares_prompt_with(admitted[-1]):
+                if call_bytes + entry.checked.size_bytes > _PREFILL_BYTES:
+                    continue  # small requests pass it, and it leads a later call
                 call_bytes += entry.checked.size_bytes
-                if admitted and call_bytes > _PREFILL_BYTES:
-                    break
             room -= entry.expected_answer_tokens
             if id(entry.checked) not in running_prompts:
                 running_prompts.add(id(entry.checked))
                 room -= entry.checked.prompt_tokens
             if self.running and (room < 0 or len(self.running) == model.max_batch_size):
                 break
+            grammars += entry.checked.has_grammar
             entry.started = time.monotonic()
             self.running[request_id] = self.waiting.pop(request_id)
             admitted.append(entry)
