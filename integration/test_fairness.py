@@ -82,6 +82,28 @@ def test_a_short_request_passes_eight_choices_whose_prompt_is_prepared_once(
     assert engine.statistics.tower_calls == (15 if parts is PICTURES else 0)
 
 
+def test_a_short_request_passes_large_uploads_that_need_several_calls(target):
+    engine = held_engine(target, cache_tokens=8192, max_prefill_tokens=32)
+    uploads = [picture(seed, (64, 64)) + bytes(3 << 20) for seed in range(8)]
+
+    async def scenario():
+        async with router(engine) as (_, batcher):
+            heavy = [asyncio.create_task(run(batcher, job(PICTURES)))]
+            await until(lambda: engine.sequences)
+            heavy += [asyncio.create_task(run(batcher, job([upload]))) for upload in uploads]
+            await until(lambda: len(batcher.waiting) + len(batcher.running) == 9)
+            short = asyncio.create_task(run(batcher, job(["Hi"], 1)))
+            await until(lambda: len(batcher.waiting) + len(batcher.running) == 10)
+            while not short.done():
+                engine.permits.release()
+                await asyncio.wait([short], timeout=0.5)
+            assert engine.steps <= 4
+            engine.free = True
+            assert all(updates[-1].ending for updates in await asyncio.gather(*heavy))
+
+    asyncio.run(scenario())
+
+
 def test_a_prompt_that_the_shard_had_no_room_to_hold_is_prepared_again(
     target, prepared, monkeypatch
 ):
@@ -128,6 +150,26 @@ def test_behind_tgi_answers_go_on_and_others_join_while_a_prompt_is_prepared(tar
         go_on.set()
         tgi.drain(batch)
     assert (len(tgi.endings), resized, engine.statistics.failed_requests) == (9, [True], 0)
+
+
+def test_behind_tgi_a_few_pictures_are_prepared_at_once_and_a_text_passes_them(target, monkeypatch):
+    go_on, begun, resize = threading.Event(), [], target.vision.resize
+
+    def slow_resize(image):
+        begun.append(image.size)
+        go_on.wait(60)
+        return resize(image)
+
+    monkeypatch.setattr(target.vision, "resize", slow_resize)
+    with tgi_router(make_engine(target)) as tgi:
+        pictures = [v3_request(seed, [picture(seed, (16, 16))], 1) for seed in range(20)]
+        batch = tgi.prefill(1, [*pictures, v3_request(20, ["Hi"], 3)])
+        while 20 not in tgi.endings:
+            batch = tgi.decode(batch)
+        assert len(begun) <= preparation.IMAGE_THREADS
+        go_on.set()
+        tgi.drain(batch)
+    assert (len(begun), len(tgi.endings)) == (20, 21)
 
 
 def test_a_request_that_is_dropped_while_it_is_prepared_never_runs(target, monkeypatch):

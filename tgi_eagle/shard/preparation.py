@@ -21,8 +21,9 @@ from tgi_eagle.wire import generate_pb2 as v3
 
 logger = logging.getLogger(__name__)
 
-# As many as a router has requests: large pictures and texts wait for their memory in a thread.
+# As many as a router has requests: a long text or a slow grammar waits in its thread.
 _THREADS = 128
+IMAGE_THREADS = 4  # more would take the cores and the memory of the running answers
 _HELD_BYTES = 128 << 20
 _HELD_PROMPTS = 256
 
@@ -41,6 +42,7 @@ class Preparer:
         self._reader = reader
         self._loop = loop
         self._threads = ThreadPoolExecutor(_THREADS, "prepare")
+        self._image_threads = ThreadPoolExecutor(IMAGE_THREADS, "prepare-images")
         self._held: OrderedDict[int, tuple[Prompt, int]] = OrderedDict()  # with their bytes
         self._lock = threading.Lock()
 
@@ -60,11 +62,17 @@ class Preparer:
         by_prompt: dict[Hashable, list[Arrival]] = defaultdict(list)
         for arrival in arrivals:
             by_prompt[_prompt_key(arrival)].append(arrival)
-        return [self._threads.submit(self._prepare, group) for group in by_prompt.values()]
+        return [self._submit(group) for group in by_prompt.values()]
 
-    def _prepare(self, group: list[Arrival]) -> None:
+    def _submit(self, group: list[Arrival]) -> Future[None]:
+        message, options, _ = group[0]
         with self._lock:
-            prompt, _ = self._held.pop(group[0].options.prepared_id, (None, 0))
+            prompt, _ = self._held.pop(options.prepared_id, (None, 0))
+        has_images = any(chunk.HasField("image") for chunk in message.input_chunks.chunks)
+        threads = self._image_threads if has_images and not prompt else self._threads
+        return threads.submit(self._prepare, group, prompt)
+
+    def _prepare(self, group: list[Arrival], prompt: Prompt | None) -> None:
         requests: list[Request | RequestError] = []
         with cancellable(lambda: not all(arrival.stream.is_closed for arrival in group)):
             try:
