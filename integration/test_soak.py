@@ -15,6 +15,12 @@ from tests.support.zoo import openai_messages
 FAMILY = "qwen2_5_vl"
 CLIENTS = 16
 ROUTE = "/v1/chat/completions"
+LONG = {"max_tokens": 200}  # for clients that leave
+
+
+def plain_answer(server, body):
+    reply = server.http.post(ROUTE, json=body | {"speculate": 0}).json()
+    return reply["choices"][0]["message"]["content"]
 
 
 def make_cases(zoo, server):
@@ -30,21 +36,24 @@ def make_cases(zoo, server):
         ][number % 4]
         body = {"messages": openai_messages(parts), "max_tokens": tokens, **options}
         if "seed" in options:
-            reply = server.http.post(ROUTE, json=body | {"speculate": 0}).json()
-            cases.append((body, reply["choices"][0]["message"]["content"]))
+            expected = plain_answer(server, body)
         else:
-            cases.append((body, expected_text(oracle, parts, tokens)))
+            expected = expected_text(oracle, parts, tokens)
+        # The engine runs ahead, so a first event may hold more than the short answer.
+        long_answer = plain_answer(server, body | LONG)
+        assert long_answer.startswith(expected.rstrip("\ufffd"))
+        cases.append((body, expected, long_answer))
     return cases
 
 
-async def ask(client, rng, body, expected):
+async def ask(client, rng, body, expected, long_answer):
     """Returns whether it left before the end."""
     fate = rng.choice(["whole", "whole", "stream", "stream", "leaves early", "leaves midway"])
     if fate == "whole":
         reply = (await client.post(ROUTE, json=body)).json()
         assert reply["choices"][0]["message"]["content"] == expected
         return False
-    body = body | {"stream": True} | ({} if fate == "stream" else {"max_tokens": 200})
+    body = body | {"stream": True} | ({} if fate == "stream" else LONG)
     text = ""
     async with client.stream("POST", ROUTE, json=body) as response:
         assert response.status_code == 200
@@ -54,7 +63,7 @@ async def ask(client, rng, body, expected):
             if line.endswith("}"):
                 text += json.loads(line.removeprefix("data: "))["choices"][0]["delta"]["content"]
                 if fate == "leaves midway":
-                    assert expected.startswith(text)
+                    assert long_answer.startswith(text)
                     return True
     assert text == expected
     return False
@@ -87,7 +96,7 @@ def test_no_wrong_answer_flat_memory_and_every_page_returned(zoo):
             assert process.num_threads() <= threads + 8
         assert server.metric("tgi_queue_size") == server.metric("tgi_batch_current_size") == 0
         ended = server.metric("tgi_request_success") + server.metric("tgi_request_failure")
-        assert ended == server.metric("tgi_request_count") == 2000 + len(cases) // 2
+        assert ended == server.metric("tgi_request_count") == 2000 + len(cases) + len(cases) // 2
         assert server.metric("tgi_eagle_draft_failures_total") == 0
         assert server.metric("tgi_eagle_depth_accepted_total") > 500
         assert "Traceback" not in server.log.read_text()
