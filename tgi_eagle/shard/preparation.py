@@ -4,10 +4,10 @@ import logging
 import secrets
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 
 from tgi_eagle.core.cancellation import cancellable
 from tgi_eagle.core.errors import RequestError, one_line
@@ -28,10 +28,12 @@ _HELD_BYTES = 128 << 20
 _HELD_PROMPTS = 256
 
 
-class Arrival(NamedTuple):
+@dataclass(frozen=True)
+class Arrival:
     message: v3.Request
     options: eagle.Options
     stream: OutputStream
+    prepared: Future[None] = field(default_factory=Future)
 
 
 class Preparer:
@@ -58,30 +60,35 @@ class Preparer:
         return prepared_id
 
     def start(self, arrivals: list[Arrival]) -> list[Future[None]]:
-        """Each joins the engine when it is ready."""
-        by_prompt: dict[Hashable, list[Arrival]] = defaultdict(list)
-        for arrival in arrivals:
-            by_prompt[_prompt_key(arrival)].append(arrival)
-        return [self._submit(group) for group in by_prompt.values()]
+        """Each joins the engine when it is ready, and its future then has a result."""
+        for group in _grouped(arrivals, _prompt_key):
+            message, options = group[0].message, group[0].options
+            with self._lock:
+                prompt, _ = self._held.pop(options.prepared_id, (None, 0))
+            has_images = any(chunk.HasField("image") for chunk in message.input_chunks.chunks)
+            threads = self._image_threads if has_images and not prompt else self._threads
+            threads.submit(self._prepare_prompt, group, prompt)
+        return [arrival.prepared for arrival in arrivals]
 
-    def _submit(self, group: list[Arrival]) -> Future[None]:
-        message, options, _ = group[0]
-        with self._lock:
-            prompt, _ = self._held.pop(options.prepared_id, (None, 0))
-        has_images = any(chunk.HasField("image") for chunk in message.input_chunks.chunks)
-        threads = self._image_threads if has_images and not prompt else self._threads
-        return threads.submit(self._prepare, group, prompt)
-
-    def _prepare(self, group: list[Arrival], prompt: Prompt | None) -> None:
-        requests: list[Request | RequestError] = []
-        with cancellable(lambda: not all(arrival.stream.is_closed for arrival in group)):
-            try:
+    def _prepare_prompt(self, group: list[Arrival], prompt: Prompt | None) -> None:
+        try:
+            with _while_open(group):
                 prompt = prompt or self._reader.read_prompt(group[0].message, group[0].options)
-            except Exception as error:
-                requests = [_refusal(error)] * len(group)
-            else:
-                requests = [self._read(arrival, prompt) for arrival in group]
+        except Exception as error:
+            self._add(group, [_refusal(error)] * len(group))
+            return
+        # A slow grammar must hold up neither an image thread nor a request with the same prompt.
+        for same_grammar in _grouped(group, lambda arrival: arrival.message.parameters.grammar):
+            self._threads.submit(self._prepare_requests, same_grammar, prompt)
+
+    def _prepare_requests(self, group: list[Arrival], prompt: Prompt) -> None:
+        with _while_open(group):
+            self._add(group, [self._read(arrival, prompt) for arrival in group])
+
+    def _add(self, group: list[Arrival], requests: Sequence[Request | RequestError]) -> None:
         self._loop.add([(a.stream, r) for a, r in zip(group, requests, strict=True)])
+        for arrival in group:
+            arrival.prepared.set_result(None)
 
     def _read(self, arrival: Arrival, prompt: Prompt) -> Request | RequestError:
         try:
@@ -95,9 +102,20 @@ class Preparer:
         return request
 
 
+def _grouped(arrivals: list[Arrival], key: Callable[[Arrival], Hashable]) -> list[list[Arrival]]:
+    groups: dict[Hashable, list[Arrival]] = defaultdict(list)
+    for arrival in arrivals:
+        groups[key(arrival)].append(arrival)
+    return list(groups.values())
+
+
+def _while_open(group: list[Arrival]) -> AbstractContextManager[None]:
+    return cancellable(lambda: not all(arrival.stream.is_closed for arrival in group))
+
+
 def _prompt_key(arrival: Arrival) -> Hashable:
     """The same for the choices of one request, whichever router sent them."""
-    message, options, _ = arrival
+    message, options = arrival.message, arrival.options
     if options.prepared_id:
         return options.prepared_id
     inputs = (message.input_chunks.SerializeToString(), message.inputs, *options.prompt_token_ids)
