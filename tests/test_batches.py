@@ -1,6 +1,7 @@
 """Random calls, as a router might make them, against a small and crowded cache."""
 
 import random
+import threading
 import time
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, picture
 from tests.support.driving import answer, make_engine, make_request, token_ids, trained_drafter
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.shard.batches import BatchError, Batches
-from tgi_eagle.shard.engine_loop import MAX_STEPS_AHEAD, EngineLoop, OutputStream
+from tgi_eagle.shard.engine_loop import MAX_STEPS_AHEAD, EngineLoop, OutputStream, StepError
 
 
 def varied_requests(target, family, rng):
@@ -172,4 +173,26 @@ def test_the_engine_steps_on_between_calls_but_only_so_far(zoo):
         time.sleep(0.05)  # in which it would take more steps
         assert shard.loop.steps_begun == collected + MAX_STEPS_AHEAD
         assert len(shard.step(0, [0], {}).generations) == 1
+    shard.loop.close(60)
+
+
+def test_an_answer_that_ended_before_a_step_failed_is_delivered(zoo, monkeypatch):
+    target = zoo.target("llama")
+    engine = make_engine(target)
+    step, failed = engine.step, threading.Event()
+
+    def step_or_fail():
+        if len(engine.sequences) == 2:
+            return step()
+        failed.set()
+        raise RuntimeError("planted")
+
+    monkeypatch.setattr(engine, "step", step_or_fail)
+    shard = Shard(engine)
+    shard.step(0, [], {n: make_request(target, [f"{n}"], 3 + 90 * n) for n in range(2)})
+    assert failed.wait(60)
+    shard.loop.submit(lambda: None).result()  # the failure has been recorded
+    assert [list(shard.step(0, [0], {}).reports.by_request) for _ in range(2)] == [[], [0]]
+    with pytest.raises(StepError, match="planted"):
+        shard.step(0, [0], {})
     shard.loop.close(60)

@@ -41,6 +41,10 @@ class OutputStream:
     engine_id: int | None = None
     step_error: str | None = None
 
+    @property
+    def has_completion(self) -> bool:
+        return bool(self.outputs and self.outputs[-1].completion)
+
 
 @dataclass(eq=False)
 class _WaitingCall:
@@ -123,7 +127,9 @@ class EngineLoop:
             self._calls.discard(call)
             if self.breakdown.done():
                 raise self.breakdown.result()
-            if errors := [stream.step_error for stream in streams if stream.step_error]:
+            # Answers that ended before a step failed are delivered first.
+            errors = [stream.step_error for stream in streams if stream.step_error]
+            if errors and not any(stream.has_completion for stream in streams):
                 raise StepError(errors[0])
             outputs = [_take(stream, take_all=burst_seconds > 0) for stream in streams]
             self._steps_at_last_call = self._steps_ended
@@ -255,5 +261,5 @@ def _put(stream: OutputStream, output: StepOutput) -> None:
 def _take(stream: OutputStream, take_all: bool) -> list[StepOutput]:
     count = len(stream.outputs) if take_all else min(1, len(stream.outputs))
     taken = [stream.outputs.popleft() for _ in range(count)]
-    stream.is_urgent = bool(stream.outputs and stream.outputs[-1].completion)
+    stream.is_urgent = stream.has_completion or stream.step_error is not None
     return taken
