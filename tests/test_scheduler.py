@@ -73,6 +73,27 @@ def test_beside_heavy_work_a_short_request_begins_at_once_and_streams_move(engin
     assert engine.statistics.preemptions == 0
 
 
+def test_the_end_of_a_long_prompt_does_not_take_a_short_ones_right_of_way(engine):
+    engine.add(text(480))
+    engine.add(text(2 * BUDGET, first=31))
+    engine.step()
+    engine.step()
+    short = add(engine, text(5, first=40))
+    engine.step()
+    assert short.answer
+
+
+def test_a_prompt_that_is_preempted_while_it_waits_counts_its_reused_tokens_once(zoo):
+    engine = served_engine(zoo, "llama", max_batch_total_tokens=256)
+    answer(engine, text(100, 1))
+    requests = [text(10, 130, first=35), text(10, 100, first=36), text(250, 2)]
+    sequences = [add(engine, request) for request in requests]
+    finish(engine, *sequences)
+    assert engine.statistics.preemptions > 0
+    reported = sum(sequence.reused_prompt_tokens for sequence in sequences)
+    assert engine.statistics.reused_prompt_tokens == reported > 0
+
+
 @pytest.mark.parametrize(("load", "tiles"), [("n=8, long", 0), ("n=8, tiles", 15)])
 def test_choices_share_their_prompts_work_and_its_pages(engine, load, tiles):
     requests = HEAVY[load](engine.target)

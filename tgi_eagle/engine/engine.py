@@ -147,6 +147,8 @@ class Engine:
                     path.pop()  # nothing was chosen there, so it is the next step's root
                 if is_after_prompt and path:
                     self._count_tree(sequence, tree, accepted=len(path) - 1)
+                elif path:  # only now, since a preempted prompt takes its pages over again
+                    self.statistics.reused_prompt_tokens += sequence.reused_prompt_tokens
             paths.append(path)
         return paths
 

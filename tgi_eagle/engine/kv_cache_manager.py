@@ -95,7 +95,6 @@ class KVCacheManager:
         sequence.num_computed_tokens = len(published) * self.page_size - 1
         if not sequence.answer:
             sequence.reused_prompt_tokens += sequence.num_computed_tokens - before
-            self._statistics.reused_prompt_tokens += sequence.num_computed_tokens - before
 
     def publish(self, sequences: list[Sequence]) -> None:
         """Offers to others the pages that are full in both networks' caches."""

@@ -80,9 +80,10 @@ class Scheduler:
     def _schedule_prefill(self, prefilling: list[Sequence], budget: int) -> list[Work]:
         left = {sequence: _work_left(sequence, budget) for sequence in prefilling}
         oldest, order = prefilling[0], sorted(prefilling, key=left.__getitem__)
-        # A prompt that one step can finish may pass even when it is the oldest's turn, or it
+        # A new prompt that one step can finish may pass even when it is the oldest's turn, or it
         # would wait for two slices. A flood of them may not.
-        patience = 2 * budget if left[order[0]] <= budget else budget
+        is_new = order[0].num_computed_tokens == order[0].reused_prompt_tokens
+        patience = 2 * budget if is_new and left[order[0]] <= budget else budget
         if self._overtaking_tokens >= patience:
             order.remove(oldest)
             order.insert(0, oldest)
