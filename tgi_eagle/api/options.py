@@ -45,7 +45,7 @@ class Options(TypedDict, total=False):
 
     max_new_tokens: _Integer
     min_tokens: _Count
-    temperature: _Number
+    temperature: Annotated[float, Field(ge=0), BeforeValidator(_not_text)]
     seed: _Integer | None
     top_k: Annotated[int, Field(ge=-1), BeforeValidator(_not_text)]
     top_p: _Number

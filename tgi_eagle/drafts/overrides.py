@@ -31,8 +31,9 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
     for setting in settings:
         name, equals, text = setting.partition("=")
         if not equals or name not in READINGS:
+            fault = "unknown name" if equals else "expected NAME=VALUE"
             raise SetupError(
-                f"--draft-override {setting}: expected NAME=VALUE, for one of {', '.join(READINGS)}"
+                f"--draft-override {setting}: {fault}; use one of {', '.join(READINGS)}"
             )
         try:
             is_bare_list = name in _LISTS and text[:1].isdigit()

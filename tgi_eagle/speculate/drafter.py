@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -40,6 +40,7 @@ class DraftState:
     pending: range = range(0)
     root: DraftOutput | None = None  # the network's one row for the newest token
     matcher: "Matcher | None" = None  # prompt lookup's
+    own: Any = None  # for a kind of drafter that needs more
 
 
 @dataclass(eq=False)

@@ -193,8 +193,9 @@ class SpeculativeHead:
 
 
 def _check_shapes(proposal: Proposal, budgets: Sequence[TreeBudget]) -> None:
-    if any(not 0 <= n <= b.nodes for n, b in zip(proposal.counts, budgets, strict=True)):
-        raise ValueError("the draft's tree has too many nodes")
+    for nodes, budget in zip(proposal.counts, budgets, strict=True):
+        if not 0 <= nodes <= budget.nodes:
+            raise ValueError(f"a tree has {nodes} nodes, and `budget.nodes` is {budget.nodes}")
     shape = (sum(proposal.counts),)
     if any(tensor.shape != shape for tensor in proposal.tensors):
         raise ValueError("the draft's tensors do not hold as many nodes as it counts")

@@ -92,6 +92,8 @@ class Verifier:
                     f"accepted at depth {reach}",
                 )
         if draft is not None:
+            if self._options.speculate is None:
+                print("That includes lookup's guesses; --speculate N measures the draft alone")
             tokens = torch.tensor([token for _, answer in self._answers for token in answer])
             covered = torch.isin(tokens, draft.token_ids).float().mean()
             print(f"The draft's vocabulary covers {covered:.1%} of the answers' tokens")
