@@ -6,7 +6,6 @@ import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 from tgi_eagle.core.cancellation import cancellable
@@ -72,7 +71,7 @@ class Preparer:
 
     def _prepare_prompt(self, group: list[Arrival], prompt: Prompt | None) -> None:
         try:
-            with _while_open(group):
+            with cancellable(lambda: not all(arrival.stream.is_closed for arrival in group)):
                 prompt = prompt or self._reader.read_prompt(group[0].message, group[0].options)
         except Exception as error:
             self._add(group, [_refusal(error)] * len(group))
@@ -82,8 +81,7 @@ class Preparer:
             self._threads.submit(self._prepare_requests, same_grammar, prompt)
 
     def _prepare_requests(self, group: list[Arrival], prompt: Prompt) -> None:
-        with _while_open(group):
-            self._add(group, [self._read(arrival, prompt) for arrival in group])
+        self._add(group, [self._read(arrival, prompt) for arrival in group])
 
     def _add(self, group: list[Arrival], requests: Sequence[Request | RequestError]) -> None:
         self._loop.add([(a.stream, r) for a, r in zip(group, requests, strict=True)])
@@ -107,10 +105,6 @@ def _grouped(arrivals: list[Arrival], key: Callable[[Arrival], Hashable]) -> lis
     for arrival in arrivals:
         groups[key(arrival)].append(arrival)
     return list(groups.values())
-
-
-def _while_open(group: list[Arrival]) -> AbstractContextManager[None]:
-    return cancellable(lambda: not all(arrival.stream.is_closed for arrival in group))
 
 
 def _prompt_key(arrival: Arrival) -> Hashable:
