@@ -13,8 +13,6 @@ import pytest
 from integration.support.processes import run_command, run_forked
 from tests.support.checkpoints import edit_json, picture
 from tests.support.zoo import write_prompts
-from tgi_eagle.bench.report import advice
-from tgi_eagle.bench.results import Case, Result, Timed
 from tgi_eagle.core.shipped import DEFAULT_MODEL_ID, shipped_draft
 
 
@@ -69,7 +67,7 @@ def test_bench_writes_a_table_json_and_a_chart(zoo, tmp_path):
         ),
         *("--data", write_prompts(tmp_path / "prompts.jsonl", "qwen2_5_vl", 5), "--limit", 3),
         *("--max-new-tokens", 16, "--speculate", "auto,5", "--streams", "1,4", "--context", 200),
-        *("--transformers", "--serving", "--out", tmp_path),
+        *("--transformers", "--serving", "--ignore-eos", "--out", tmp_path),
     )
     assert result.returncode == 0, result.stderr
     assert re.search(r"speculate 5 .* [\d.]+ \+ [\d.]+ \+ [\d.]+ .* 4/4", result.stdout)
@@ -79,18 +77,12 @@ def test_bench_writes_a_table_json_and_a_chart(zoo, tmp_path):
     )
     assert list(one) == [*four, "transformers", "engine alone"]
     assert len({tuple(answer["text"] for answer in each["answers"]) for each in one.values()}) == 1
+    assert {each["tokens_per_answer"] for each in one.values()} == {16}
     assert (four["plain"]["tokens_per_step"], four["speculate 5"]["tokens_per_step"] > 1) == (
         1,
         True,
     )
     assert ElementTree.parse(tmp_path / "bench.svg").getroot().tag.endswith("svg")
-
-
-@pytest.mark.parametrize(("seconds", "said"), [(1.0, "Leave it off"), (0.5, "decodes 2.00x")])
-def test_bench_is_willing_to_advise_against_speculation(seconds, said):
-    times = {"plain": 1.0, "speculate 3": seconds}
-    results = [Result(name, [[Timed("", 9, -1, 0, last, 4, 4)]]) for name, last in times.items()]
-    assert said in advice(Case(1, None, results))
 
 
 @pytest.mark.parametrize("shape", ["135m", pytest.param("8b", marks=pytest.mark.gpu)])

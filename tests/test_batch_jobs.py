@@ -218,6 +218,7 @@ def test_bench_compares_a_batch_of_16_distinct_chats_with_one_after_another(run,
     figures = json.loads((tmp_path / "bench.json").read_text())
     assert (figures["format_version"], figures["batch"]["same_answers"]) == (1, 16)
     assert [len(times) for times in figures["batch"]["seconds"].values()] == [2, 2]
-    assert f"16 chats finish {figures['batch']['speedup']:.2f} times sooner" in result.stdout
+    low, high = sorted(figures["batch"]["comparison"]["samples"])
+    assert f"in a batch ({low:.2f}-{high:.2f} by round), with 16/16" in result.stdout
     with pytest.raises(SetupError, match="none of --streams"):
         run(command=("bench", "--batch", "--streams", 4))

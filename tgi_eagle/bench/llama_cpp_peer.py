@@ -102,9 +102,10 @@ def ask_llama_cpp(kind: str, options: ModelOptions, request: BenchRequest) -> Ti
         prompt.overlay_images(rows := target.decoder.embed(rows), 0)
         time.sleep(0.3)  # until PyTorch's threads have stopped spinning
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(peer.context), False)
+    ends = frozenset() if request.ignore_eos else target.eos_token_ids
     asked, tokens = time.monotonic(), [peer.run(rows)]
     first = time.monotonic()
-    while len(tokens) < request.max_new_tokens and tokens[-1] not in target.eos_token_ids:
+    while len(tokens) < request.max_new_tokens and tokens[-1] not in ends:
         tokens.append(peer.run(torch.tensor(tokens[-1:])))
     last, text = time.monotonic(), target.tokenizer.decode(tokens, skip_special_tokens=True)
     return Timed(text, len(tokens), asked, first, last)

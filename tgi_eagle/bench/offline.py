@@ -76,7 +76,8 @@ def ask_transformers(options: ModelOptions, request: BenchRequest) -> Timed:
     baseline = _baseline(options)
     asked, clock = time.monotonic(), _Clock()
     inputs = baseline.inputs(request.messages)
-    tokens = baseline.greedy(inputs, request.max_new_tokens, streamer=clock)
+    ending = {"eos_token_id": None} if request.ignore_eos else {}
+    tokens = baseline.greedy(inputs, request.max_new_tokens, streamer=clock, **ending)
     return Timed(baseline.text(tokens), len(tokens), asked, clock.times[1], clock.times[-1])
 
 
@@ -94,7 +95,7 @@ def ask_engine(options: ModelOptions, request: BenchRequest) -> Timed:
     engine.reset_caches()
     asked, times = time.monotonic(), []
     prompt = engine.target.input_processor.encode_chat(request.messages)
-    engine.add(Request(prompt, request.max_new_tokens))
+    engine.add(Request(prompt, request.max_new_tokens, ignore_eos=request.ignore_eos))
     completion = None
     while completion is None:
         for output in engine.step():

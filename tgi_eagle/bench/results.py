@@ -1,11 +1,14 @@
 """What is asked in a benchmark, and what comes of it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import mean, median
 from typing import NamedTuple
 
 from tgi_eagle.inputs.chat import Message
+
+SPECULATING = "speculate "  # how the names of those contenders begin
 
 
 class BenchRequest(NamedTuple):
@@ -14,6 +17,11 @@ class BenchRequest(NamedTuple):
     max_new_tokens: int
     temperature: float = 0.0
     seed: int = 0
+    ignore_eos: bool = False
+
+    @property
+    def has_picture(self) -> bool:
+        return any(isinstance(part, bytes) for each in self.messages for part in each.parts)
 
 
 class Timed(NamedTuple):
@@ -26,6 +34,21 @@ class Timed(NamedTuple):
     last: float
     steps: int = 0
     accepted: int = 0
+    prompt_tokens: int | None = None  # these two are None unless a server reports them
+    cached_tokens: int | None = None
+
+
+def overall_speed(groups: Sequence[list[Timed]]) -> float:
+    """All tokens, over the time from asking a group to its last token."""
+    seconds = sum(max(a.last for a in g) - min(a.asked for a in g) for g in groups)
+    return sum(answer.tokens for group in groups for answer in group) / seconds
+
+
+def decoding_speed(groups: Sequence[list[Timed]]) -> float:
+    """All tokens after each answer's first, over the time from a group's first to its last."""
+    seconds = sum(max(a.last for a in g) - min(a.first for a in g) for g in groups)
+    tokens = sum(max(0, answer.tokens - 1) for group in groups for answer in group)
+    return tokens / seconds if seconds else 0.0
 
 
 @dataclass
@@ -37,6 +60,15 @@ class Result:
     shard_totals: Counter[str] = field(default_factory=Counter)  # of its metrics
     peak_memory_bytes: int = 0
     skips_the_tower: bool = False
+    is_external: bool = False
+
+    @property
+    def speculates(self) -> bool:
+        return self.name.startswith(SPECULATING)
+
+    @property
+    def has_step_counts(self) -> bool:
+        return not self.is_external or any(answer.steps for answer in self.answers)
 
     @property
     def answers(self) -> list[Timed]:
@@ -44,14 +76,24 @@ class Result:
 
     @property
     def decoding_speed(self) -> float:
-        """All tokens after each answer's first, over the time from a group's first to its last."""
-        seconds = sum(max(a.last for a in g) - min(a.first for a in g) for g in self.groups)
-        return sum(answer.tokens - 1 for answer in self.answers) / seconds if seconds else 0.0
+        return decoding_speed(self.groups)
 
     @property
     def overall_speed(self) -> float:
-        seconds = sum(max(a.last for a in g) - min(a.asked for a in g) for g in self.groups)
-        return sum(answer.tokens for answer in self.answers) / seconds
+        return overall_speed(self.groups)
+
+    @property
+    def request_seconds(self) -> float:
+        return mean(answer.last - answer.asked for answer in self.answers)
+
+    @property
+    def tokens_per_answer(self) -> float:
+        return mean(answer.tokens for answer in self.answers)
+
+    @property
+    def prompt_tokens(self) -> float:
+        """The mean, or 0 if they are not reported."""
+        return mean(answer.prompt_tokens or 0 for answer in self.answers)
 
     @property
     def first_token_seconds(self) -> float:
@@ -85,6 +127,14 @@ class Case:
     streams: int
     context: int | None  # the tokens that prompts were padded to
     results: list[Result] = field(default_factory=list)  # plain decoding comes first
+    rounds: int = 1
+    cached: bool = False
+    repeats_in_a_turn: bool = False  # there are more streams than requests
+
+    @property
+    def best(self) -> Result:
+        """The size of tree that is fastest on whole requests."""
+        return max((r for r in self.results if r.speculates), key=lambda r: r.overall_speed)
 
     def __str__(self) -> str:
         streams = "1 stream" if self.streams == 1 else f"{self.streams} streams"

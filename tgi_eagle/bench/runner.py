@@ -1,15 +1,18 @@
 """Starts the contenders, and has them take turns on the same requests."""
 
+import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
 from statistics import median
+from typing import TypeVar
 
 from rich.console import Console
 
+from tgi_eagle.bench.external import ExternalContender, made_up_request
 from tgi_eagle.bench.offline import (
     Answerer,
     OfflineContender,
@@ -18,12 +21,15 @@ from tgi_eagle.bench.offline import (
     start_offline,
 )
 from tgi_eagle.bench.online import OnlineContender, start_online
-from tgi_eagle.bench.report import SPECULATING
-from tgi_eagle.bench.results import BenchRequest, Case, Result, Timed
+from tgi_eagle.bench.pause import PauseCase, PauseResult, measure_pause
+from tgi_eagle.bench.results import SPECULATING, BenchRequest, Case, Result, Timed
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.inputs.chat import Message
 
+_Entrant = TypeVar("_Entrant")
+
 _WARM_UP_TOKENS = 24
+_SETTLING_SECONDS = 0.3  # for a server to notice that its text stream was closed
 _SECOND_QUESTION = "Which colours stand out most, and where?"
 
 
@@ -31,6 +37,7 @@ _SECOND_QUESTION = "Which colours stand out most, and where?"
 class Runner:
     online: list[OnlineContender]  # plain decoding comes first
     offline: list[OfflineContender]
+    external: list[ExternalContender]
 
     @classmethod
     async def start(
@@ -39,6 +46,7 @@ class Runner:
         options: ModelOptions,
         sizes: Sequence[int | None],
         offline_names: Sequence[str],
+        external: list[ExternalContender],
     ) -> "Runner":
         """One after another, since a shard times its steps as it starts."""
         shards = {"plain": options.without_draft()}
@@ -53,37 +61,52 @@ class Runner:
             stack.enter_context(start_offline(name, _answerer(name), offline_options))
             for name in offline_names
         ]
-        return cls(online, offline)
+        return cls(online, offline, external)
 
-    async def run(
-        self, case: Case, requests: list[BenchRequest], rounds: int, cached: bool
-    ) -> None:
+    async def run(self, case: Case, requests: list[BenchRequest]) -> None:
         """Fills the case in."""
-        contenders: list[OnlineContender | OfflineContender] = list(self.online)
+        contenders: list[OnlineContender | ExternalContender | OfflineContender]
+        contenders = [*self.online, *self.external]
         if case.streams == 1:
             contenders += self.offline
-        messages = [message for request in requests for message in request.messages]
-        has_images = any(isinstance(part, bytes) for each in messages for part in each.parts)
-        case.results = [
-            Result(each.name, skips_the_tower=has_images and each.name.startswith("llama.cpp"))
-            for each in contenders
-        ]
+        has_pictures = any(request.has_picture for request in requests)
         short = requests[0]._replace(
             max_new_tokens=min(_WARM_UP_TOKENS, requests[0].max_new_tokens)
         )
+        case.repeats_in_a_turn = case.streams > len(requests)
         for contender in contenders:
-            await contender.measure([short], Result(""), cached)
+            is_external = isinstance(contender, ExternalContender)
+            is_peer = not is_external and contender.name.startswith("llama.cpp")
+            case.results.append(
+                Result(
+                    contender.name,
+                    skips_the_tower=has_pictures and is_peer,
+                    is_external=is_external,
+                )
+            )
+            warm_up = made_up_request(short, has_pictures) if is_external else short
+            await contender.measure([warm_up], Result(""), case.cached)
 
-        progress, waiting = Console(stderr=True), cycle(requests)
-        groups = rounds * math.ceil(len(requests) / case.streams)
-        for number in range(groups):
-            if progress.is_terminal:
-                progress.print(f"{case}: {number + 1} of {groups}", style="dim", highlight=False)
+        entrants, waiting = list(zip(contenders, case.results, strict=True)), cycle(requests)
+        groups = case.rounds * math.ceil(len(requests) / case.streams)
+        for order in _turns(str(case), groups, entrants):
             group = list(islice(waiting, case.streams))
-            # Turns rotate, so that a machine's drift falls on everyone alike.
-            for turn in range(number, number + len(contenders)):
-                index = turn % len(contenders)
-                await contenders[index].measure(group, case.results[index], cached)
+            for contender, result in order:
+                await contender.measure(group, result, case.cached)
+
+    async def pauses(
+        self, requests: list[BenchRequest], rounds: int, text_tokens: int
+    ) -> PauseCase:
+        contenders: list[OnlineContender | ExternalContender] = [*self.online, *self.external]
+        results = [PauseResult(c.name, isinstance(c, ExternalContender)) for c in contenders]
+        pictures = [request for request in requests if request.has_picture] * rounds
+        turns = _turns("pause", len(pictures), list(zip(contenders, results, strict=True)))
+        for request, order in zip(pictures, turns, strict=True):
+            for contender, result in order:
+                (new,) = await contender.uncached([request])
+                result.pauses.append(await measure_pause(contender.client, new, text_tokens))
+                await asyncio.sleep(_SETTLING_SECONDS)
+        return PauseCase(rounds, results)
 
     async def second_questions(self, requests: list[BenchRequest]) -> str:
         """How much sooner the first token comes for a picture that is not new."""
@@ -108,8 +131,18 @@ class Runner:
         )
 
 
+def _turns(title: str, count: int, entrants: list[_Entrant]) -> Iterator[list[_Entrant]]:
+    """The order rotates, so that a machine's drift falls on everyone alike."""
+    progress = Console(stderr=True)
+    for number in range(count):
+        if progress.is_terminal:
+            progress.print(f"{title}: {number + 1} of {count}", style="dim", highlight=False)
+        first = number % len(entrants)
+        yield entrants[first:] + entrants[:first]
+
+
 async def _time_to_first_token(contender: OnlineContender, request: BenchRequest) -> float:
-    timed = await contender.ask(request._replace(max_new_tokens=1))
+    timed = await contender.client.ask(request._replace(max_new_tokens=1))
     return timed.first - timed.asked
 
 

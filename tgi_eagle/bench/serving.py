@@ -8,6 +8,10 @@ from pathlib import Path
 from rich.console import Console
 
 from tgi_eagle.bench import report
+from tgi_eagle.bench.advice import advice
+from tgi_eagle.bench.caveats import caveats, pause_caveats
+from tgi_eagle.bench.chart import write_chart
+from tgi_eagle.bench.external import connect
 from tgi_eagle.bench.padding import padded
 from tgi_eagle.bench.results import BenchRequest, Case
 from tgi_eagle.bench.runner import Runner
@@ -17,7 +21,7 @@ from tgi_eagle.core.options import NO_DRAFT, ModelOptions
 from tgi_eagle.core.shipped import held_out_requests
 from tgi_eagle.inputs.dataset.rows import read_rows
 
-_TABLE_COLUMNS = 120
+_TABLE_COLUMNS = 140
 
 
 def bench_serving(options: ModelOptions, settings: BenchSettings, sizes: list[int | None]) -> None:
@@ -33,9 +37,12 @@ def bench_serving(options: ModelOptions, settings: BenchSettings, sizes: list[in
             max_new_tokens=settings.max_new_tokens,
             temperature=settings.temperature,
             seed=number,
+            ignore_eos=settings.ignore_eos,
         )
         for number, row in enumerate(rows)
     ]
+    if settings.pause and not any(request.has_picture for request in requests):
+        raise SetupError("--pause needs a request with a picture")
     if settings.out:
         settings.out.mkdir(parents=True, exist_ok=True)
     asyncio.run(_run(options, settings, sizes, _by_context(requests, settings, options)))
@@ -70,21 +77,35 @@ async def _run(
     by_context: dict[int | None, list[BenchRequest]],
 ) -> None:
     console = Console(highlight=False, markup=False, width=max(_TABLE_COLUMNS, Console().width))
-    cases = []
+    cases, pause, shortest = [], None, next(iter(by_context.values()))
     async with AsyncExitStack() as stack:
-        runner = await Runner.start(stack, options, sizes, settings.offline_contenders)
+        external = [  # first, since a wrong URL should not wait for our shards to load
+            await stack.enter_async_context(connect(address, options.model_id, settings, shortest))
+            for address in settings.servers
+        ]
+        runner = await Runner.start(stack, options, sizes, settings.offline_contenders, external)
         model = runner.online[0].shard.model
-        print(f"{model.model_id} on the {model.backend} backend, {model.threads} threads\n")
+        print(f"{model.model_id} on the {model.backend} backend, {model.threads} threads")
+        for server in external:
+            print(f"{server.name}: {server.model} at {server.url}")
+            if refused := ", ".join(server.refused_fields):
+                _print_notes([f"{server.name} refuses {refused}, so its own defaults hold."])
+        print()
         for context, requests in by_context.items():
             for streams in settings.streams:
-                case = Case(streams, context)
-                await runner.run(case, requests, settings.rounds, settings.cached)
+                case = Case(streams, context, rounds=settings.rounds, cached=settings.cached)
+                await runner.run(case, requests)
                 console.print(report.table(case))
+                _print_notes(caveats(case))
                 cases.append(case)
+        if settings.pause:
+            pause = await runner.pauses(shortest, settings.rounds, settings.pause_tokens)
+            console.print(report.pause_table(pause))
+            _print_notes(pause_caveats(pause))
         for case in cases:
-            print(report.advice(case))
+            print(advice(case))
         if settings.serving:
-            print(await runner.second_questions(next(iter(by_context.values()))))
+            print(await runner.second_questions(shortest))
     if settings.out:
         setup = {
             "model_id": model.model_id,
@@ -93,6 +114,17 @@ async def _run(
             "max_new_tokens": settings.max_new_tokens,
             "temperature": settings.temperature,
             "cached": settings.cached,
+            "rounds": settings.rounds,
+            "ignore_eos": settings.ignore_eos,
+            "servers": {
+                each.name: {"url": each.url, "model": each.model, "refused": each.refused_fields}
+                for each in external
+            },
         }
-        report.write_json(settings.out / "bench.json", setup, cases)
-        report.write_chart(settings.out / "bench.svg", model.model_id, cases)
+        report.write_json(settings.out / "bench.json", setup, cases, pause)
+        write_chart(settings.out / "bench.svg", model.model_id, cases)
+
+
+def _print_notes(notes: list[str]) -> None:
+    if notes:
+        print("".join(f"Note: {note}\n" for note in notes))

@@ -1,9 +1,11 @@
 """What a benchmark is asked to measure."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from tgi_eagle.bench.server_address import ServerAddress
 from tgi_eagle.core.errors import SetupError
 
 MAX_STREAMS = 1024
@@ -25,6 +27,14 @@ class BenchSettings:
     llama_cpp: str = ""
     serving: bool = False
     out: Path | None = None
+    server: Sequence[str] | None = None  # each NAME=URL
+    ignore_eos: bool = False
+    pause: bool = False
+    pause_tokens: int = 1024
+
+    @property
+    def servers(self) -> list[ServerAddress]:
+        return [ServerAddress.parse(text) for text in self.server or ()]
 
     @property
     def offline_contenders(self) -> list[str]:
@@ -38,6 +48,11 @@ class BenchSettings:
     def check(self) -> None:
         if not all(1 <= streams <= MAX_STREAMS for streams in self.streams):
             raise SetupError(f"--streams must be from 1 to {MAX_STREAMS}")
+        names = ["plain", "transformers", *(server.name for server in self.servers)]
+        if len(set(names)) < len(names):
+            raise SetupError("each --server needs a name of its own, and not plain or transformers")
+        if self.pause and self.cached:
+            raise SetupError("--pause times pictures that are new, so it cannot go with --cached")
         offline = self.offline_contenders
         if offline and (self.temperature or self.cached or 1 not in self.streams):
             raise SetupError(f"{offline[0]} is timed on one greedy stream only, without --cached")

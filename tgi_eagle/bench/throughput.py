@@ -4,6 +4,7 @@ import time
 from statistics import median
 
 from tgi_eagle.api import Answer, Model, Options
+from tgi_eagle.bench.comparison import Comparison
 from tgi_eagle.bench.report import write_json
 from tgi_eagle.bench.settings import BenchSettings
 from tgi_eagle.core.errors import SetupError
@@ -21,7 +22,12 @@ def bench_throughput(options: ModelOptions, settings: BenchSettings) -> None:
     rows = read_rows(settings.data or _HELD_OUT_CHATS, settings.limit)
     chats = [[{"role": m.role, "content": m.parts} for m in row.read_question()] for row in rows]
     per_chat = [
-        Options(max_new_tokens=settings.max_new_tokens, temperature=settings.temperature, seed=seed)
+        Options(
+            max_new_tokens=settings.max_new_tokens,
+            temperature=settings.temperature,
+            seed=seed,
+            ignore_eos=settings.ignore_eos,
+        )
         for seed in range(len(chats))
     ]
     if settings.out:
@@ -61,10 +67,8 @@ def bench_throughput(options: ModelOptions, settings: BenchSettings) -> None:
     pairs = zip(seconds[_SEQUENTIAL], seconds[_BATCHED], strict=True)
     speedups = [sequential / batch for sequential, batch in pairs]
     same = sum(a.tokens == b.tokens for a, b in zip(*answers.values(), strict=True))
-    print(
-        f"\n{len(chats)} chats finish {median(speedups):.2f} times sooner in a batch (from "
-        f"{min(speedups):.2f} to {max(speedups):.2f} by round), with {same}/{len(chats)} the same."
-    )
+    comparison = Comparison(median(speedups), speedups)
+    print(f"\n{len(chats)} chats {_verdict(comparison)}, with {same}/{len(chats)} the same.")
     if settings.out:
         figures = {
             "model_id": options.model_id,
@@ -73,12 +77,23 @@ def bench_throughput(options: ModelOptions, settings: BenchSettings) -> None:
             "max_new_tokens": settings.max_new_tokens,
             "temperature": settings.temperature,
             "cached": False,
+            "rounds": settings.rounds,
+            "ignore_eos": settings.ignore_eos,
             "batch": {
                 "chats": len(chats),
                 "tokens": tokens,
                 "seconds": seconds,
-                "speedup": median(speedups),
+                "speedup": comparison.ratio,
+                "comparison": comparison.as_json(),
                 "same_answers": same,
             },
         }
         write_json(settings.out / "bench.json", figures, cases=[])
+
+
+def _verdict(comparison: Comparison) -> str:
+    sooner = f"finish {comparison.ratio:.2f} times sooner in a batch"
+    if comparison.is_different is None:
+        return f"{sooner} (no spread: use --rounds 5)"
+    verdict = sooner if comparison.is_different else "show no difference in a batch"
+    return f"{verdict} ({comparison.spread} by round)"

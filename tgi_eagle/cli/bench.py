@@ -33,8 +33,19 @@ _SETTINGS: flags.Flags = {
     "temperature": Annotated[float, Option(min=0, callback=flags.finite, help="0 is greedy.")],
     "streams": _counts("Requests at once; each number is a case. One by default."),
     "context": _counts("Pad the prompts to this many tokens; each number is a case."),
-    "rounds": Annotated[int, Option(min=1, help="Passes over the requests.")],
+    "rounds": Annotated[int, Option(min=1, help="Passes over the requests, for a spread.")],
+    "ignore_eos": _switch("--ignore-eos", "Make every answer --max-new-tokens long."),
     "cached": _switch("--cached", "Have each prompt in the caches, to time decoding alone."),
+    "server": Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=URL",
+            help="Time a running OpenAI-style server as well; may repeat. "
+            "Its key is read from TGI_EAGLE_API_KEY_<NAME>.",
+        ),
+    ],
+    "pause": _switch("--pause", "Time how long a text stream stalls while a picture is read."),
+    "pause_tokens": Annotated[int, Option(min=2, help="The most tokens of that text stream.")],
     "transformers": _switch("--transformers", "Time transformers' generate as well."),
     "llama_cpp": Annotated[
         str, Option(help="And llama.cpp, at f16, bf16 or q8_0, with commas between.")
@@ -81,10 +92,11 @@ def bench(
         print("\n\n".join(time_passes(synthetic, n or USUAL_SPECULATE, options) for n in speculate))
     elif batch:
         has_cases = settings.streams != (1,) or settings.context or len(speculate) > 1
-        if has_cases or settings.cached or settings.offline_contenders or options.num_shard > 1:
+        has_others = settings.offline_contenders or settings.server
+        if has_cases or has_others or settings.cached or settings.pause or options.num_shard > 1:
             raise SetupError(
                 "--batch takes one --speculate, and none of --streams, --context, --cached, "
-                "--transformers, --llama-cpp, --serving and --num-shard"
+                "--server, --pause, --transformers, --llama-cpp, --serving and --num-shard"
             )
         from tgi_eagle.bench.throughput import bench_throughput
 
