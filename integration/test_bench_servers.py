@@ -219,6 +219,7 @@ def test_running_servers_are_contenders_in_every_case(zoo, server, stub, tmp_pat
         env={**os.environ, "TGI_EAGLE_API_KEY_LLAMA_CPP": "secret"},
     )
     assert result.returncode == 0, result.stderr
+    assert "the client left" not in result.stderr
     written = (tmp_path / "bench.json").read_text()
     assert "secret" not in written + result.stdout + result.stderr
     figures = json.loads(written)

@@ -1,6 +1,7 @@
 """An online contender: a shard behind a router, asked over HTTP."""
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -52,6 +53,8 @@ class OnlineContender:
 
 @asynccontextmanager
 async def start_online(name: str, options: ModelOptions) -> AsyncIterator[OnlineContender]:
+    # The client reports a failed request itself, and --pause leaves its streams on purpose.
+    logging.getLogger("router_adapter.ticket").setLevel(logging.ERROR)
     async with launch(shard_program(options)) as batcher:
         with bind("127.0.0.1", 0) as listener:
             listener.listen(MAX_STREAMS)
