@@ -13,7 +13,15 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden",
 FLAGS += ["-falign-loops=64"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
-    INSTRUCTION_SETS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
+    AVX2 = ["-mavx2", "-mfma"]
+    AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+    INSTRUCTION_SETS |= {
+        "avx2": AVX2,
+        "avx_vnni": [*AVX2, "-mavxvnni"],
+        "avx512": AVX512,
+        "avx512_vnni": [*AVX512, "-mavx512vnni"],
+        "amx": [*AVX512, "-mavx512vnni", "-mamx-tile", "-mamx-int8"],
+    }
 
 setup(
     packages=[*find_packages(include=["tgi_eagle*", "router_adapter*"]), "tgi_eagle.models"],
@@ -34,7 +42,7 @@ setup(
             extra_compile_args=FLAGS + flags,
             extra_link_args=["-pthread"],
             language="c++",
-            optional=True,  # without a compiler, the reference backend serves
+            optional=True,  # an old compiler builds fewer; with none, the reference backend serves
         )
         for name, flags in INSTRUCTION_SETS.items()
     ],

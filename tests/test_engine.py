@@ -95,11 +95,12 @@ def test_a_bad_image_fails_its_own_request_alone(zoo, monkeypatch, encode, error
     target = zoo.target("gemma3", backend)
     good = make_request(target, chat_parts(1))
     bad_tile, sound = torch.zeros(1), target.vision.encode
-    monkeypatch.setattr(
-        target.vision,
-        "encode",
-        lambda tile, grid: encode(tile) if tile is bad_tile else sound(tile, grid),
-    )
+
+    def sliced(tile, grid):
+        yield
+        return encode(tile) if tile is bad_tile else (yield from sound(tile, grid))
+
+    monkeypatch.setattr(target.vision, "encode", sliced)
     images = [PlacedImage(ImageItem("", [bad_tile]), good.prompt.images[0].positions)]
     engine = make_engine(target)
     survivor = add(engine, good)

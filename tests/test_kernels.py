@@ -4,13 +4,15 @@ import ctypes
 import logging
 import random
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from typing import get_args
 
 import pytest
 import torch
 
 from tests.support.steps import SLOTS, random_step
 from tgi_eagle.backends import create_backend
-from tgi_eagle.backends.base import AttentionSpec, Norm, Projection
+from tgi_eagle.backends.base import Activation, AttentionSpec, Norm, Projection, Rotation
 from tgi_eagle.backends.cpu import CpuBackend, library
 from tgi_eagle.backends.reference import ReferenceBackend, visible_slots
 from tgi_eagle.backends.weight_types import DenseWeight
@@ -45,42 +47,27 @@ def both(backend, activation, layer):
 
 
 @pytest.mark.parametrize("activation", [None, "silu", "gelu_tanh"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 33), (64, 48), (101, 130)])
 def test_linear_layers(backend, outputs, inputs, dtype, activation):
-    """The reference multiplies by the dequantised weight, so int8 is held to the same bounds."""
-    dense_dtype = dtype if dtype.is_floating_point else torch.bfloat16
-    weight, bias, _ = projection(outputs, inputs, dense_dtype, activation)
-    if dtype is torch.int8:
-        weight = backend.quantize(weight, is_gated=activation is not None)
-        assert weight.codes.dtype is torch.int8
-    lora_up = (torch.randn(len(bias), 3) / 4).to(dense_dtype)
+    weight, bias, _ = projection(outputs, inputs, dtype, activation)
+    lora_up = (torch.randn(len(bias), 3) / 4).to(dtype)
     ours, reference = both(backend, activation, Projection(weight, bias, lora_up))
-    norm = Norm(torch.randn(inputs), 1e-5)
     for count in [*range(18), 131]:
+        norm = Norm(torch.randn(inputs), 1e-5, torch.randn(inputs) if count % 2 else None)
         rows, residual = torch.randn(count, inputs), torch.randn(count, outputs)
         torch.testing.assert_close(ours(rows), reference(rows), **CLOSE)
         given = {"norm": norm, "residual": residual, "lora_rows": torch.randn(count, 3)}
         torch.testing.assert_close(ours(rows, **given), reference(rows, **given), **CLOSE)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", get_args(Activation))
 def test_activations_over_their_whole_range(backend, activation):
-    gate_times_one = Projection(DenseWeight(torch.tensor([[1.0], [0.0]])), torch.tensor([0.0, 1.0]))
-    ours, reference = both(backend, activation, gate_times_one)
+    identity = Projection(DenseWeight(torch.ones(1, 1)))
+    ours, reference = backend.linear(identity, activation), REFERENCE.linear(identity, activation)
     extremes = torch.tensor([-1e9, 1e9, torch.nan])
     rows = torch.cat([torch.linspace(-120, 120, 4001), extremes])[:, None]
     torch.testing.assert_close(ours(rows), reference(rows), atol=1e-6, rtol=1e-6, equal_nan=True)
-
-
-@pytest.mark.parametrize("activation", [None, "silu"])
-def test_int8_loses_about_one_part_in_a_hundred(backend, activation):
-    dense = projection(101, 130, activation=activation)
-    weight = backend.quantize(dense.weight, is_gated=activation is not None)
-    ours, _ = both(backend, activation, dense._replace(weight=weight))
-    _, reference = both(backend, activation, dense)
-    rows = torch.randn(11, 130)
-    assert 1e-4 < (ours(rows) - reference(rows)).norm() / reference(rows).norm() < 0.012
 
 
 def test_a_weight_that_no_kernel_would_read_rightly_is_refused(backend):
@@ -89,9 +76,6 @@ def test_a_weight_that_no_kernel_would_read_rightly_is_refused(backend):
 
     with pytest.raises(SetupError, match="no kernel for Unknown"):
         backend.linear(Projection(Unknown(torch.ones(2, 2))))
-    for_gating = backend.quantize(projection(100, 8).weight, is_gated=True)
-    with pytest.raises(ValueError, match="another layout"):
-        backend.linear(Projection(for_gating))
 
 
 def test_operations_on_rows(backend):
@@ -161,6 +145,48 @@ def test_attention_on_random_trees_windows_spans_and_pages(backend, seed):
         attended = candidate.attention(step, cache, query_rows)(qkv.clone(), 1, spec, rotation)
         results.append((attended, cache.entries))
     torch.testing.assert_close(*results, **CLOSE)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_towers_attention_in_any_windows_and_slices(backend, seed):
+    rng = random.Random(seed)
+    heads, head_dim = rng.choice([1, 3]), rng.choice([2, 8, 64, 72, 80])
+    cu_seqlens = [0, *accumulate(rng.choice([1, 4, 64, 64, 150]) for _ in range(seed % 5 + 1))]
+    rows = cu_seqlens[-1]
+    qkv, angles = 2 * torch.randn(rows, 3 * heads * head_dim), torch.randn(rows, head_dim // 2)
+
+    def attended(candidate, size):
+        attention = candidate.encoder_attention(rows, heads, head_dim)
+        slices = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+        for own in slices:
+            rotation = Rotation(angles[own].cos(), angles[own].sin()) if seed % 2 else None
+            attention.store(qkv[own], own.start, rotation)
+        return torch.cat([attention.attend(own.start, own.stop, cu_seqlens) for own in slices])
+
+    whole = attended(backend, rows)
+    assert torch.equal(attended(backend, 37), whole)
+    for size in (rows, 37):
+        torch.testing.assert_close(whole, attended(REFERENCE, size), **CLOSE)
+
+
+def test_a_towers_attention_refuses_rows_that_it_does_not_have(backend):
+    attention = backend.encoder_attention(8, 1, 4)
+    for misuse in (
+        lambda: attention.store(torch.zeros(4, 12), 5),
+        lambda: attention.attend(0, 9, [0, 8]),
+        lambda: attention.attend(0, 8, [0, 7]),
+        lambda: attention.attend(0, 8, [0, 9, 8]),
+    ):
+        with pytest.raises(IndexError):
+            misuse()
+
+
+def test_a_variable_chooses_the_instruction_set(monkeypatch):
+    monkeypatch.setenv("TGI_EAGLE_INSTRUCTION_SET", "baseline")
+    assert create_backend("cpu").instruction_set == "baseline"
+    monkeypatch.setenv("TGI_EAGLE_INSTRUCTION_SET", "mmx")
+    with pytest.raises(SetupError, match=r"is 'mmx', but here it can be .*baseline"):
+        create_backend()
 
 
 def test_the_visibility_rule_by_example():

@@ -183,7 +183,7 @@ def test_a_pass_is_recorded_once_and_spares_what_is_still_needed():
         lambda backend, step, rows: backend.scale(rows, 2.0 if rows == 0 else 3.0),
         lambda backend, step, rows: backend.add(rows, torch.ones(4, 4)),
         lambda backend, step, rows: backend.add(torch.ones(4, 4), rows),
-        lambda backend, step, rows: backend.rms_norm(rows, Norm(rows, 1e-6)),
+        lambda backend, step, rows: backend.norm(rows, Norm(rows, 1e-6)),
         lambda backend, step, rows: backend.eager(torch.relu, backend.scale(rows, 2.0)),
         lambda backend, step, rows: rows,
         lambda backend, step, rows: torch.ones(4, 4),

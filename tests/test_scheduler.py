@@ -1,5 +1,6 @@
 """No request holds another up, and none starves. All of it is counted in steps, not time."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.driving import (
     make_request,
     served_engine,
 )
+from tgi_eagle.engine import encoder_queue
 from tgi_eagle.engine.request import Request, SamplingParams
 from tgi_eagle.inputs.prompt import Prompt
 
@@ -34,7 +36,8 @@ def tiled(target, seed=0):
 
 
 @pytest.fixture
-def engine(zoo):
+def engine(zoo, monkeypatch):
+    monkeypatch.setattr(encoder_queue, "SLICE_SECONDS", math.inf)  # so a tile is one slice
     engine = served_engine(zoo, "idefics3", max_batch_total_tokens=2048)
     engine.configure(replace(engine.limits, max_prefill_tokens=BUDGET))
     engine.reset_caches()

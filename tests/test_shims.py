@@ -80,7 +80,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
 )
 def test_checkpoint_variants_match_transformers(tmp_path, family, options):
     save_checkpoint(tmp_path, family, **options)
-    target = open_target(ModelOptions(str(tmp_path), backend="cpu"))
+    target = open_target(ModelOptions(str(tmp_path), backend="cpu", dtype="float32"))
     parts = chat_parts(1 if family in VISION_FAMILIES else 0)
     assert_matches_transformers(target, Oracle(tmp_path, family), parts)
 
@@ -108,7 +108,7 @@ def test_qwen_config_as_published_flat_and_with_rope_scaling(tmp_path):
     path.write_text(
         json.dumps(text | config | {"rope_theta": rope["rope_theta"], "rope_scaling": scaling})
     )
-    target = open_target(ModelOptions(str(tmp_path), backend="cpu"))
+    target = open_target(ModelOptions(str(tmp_path), backend="cpu", dtype="float32"))
     assert_matches_transformers(target, Oracle(tmp_path, "qwen2_5_vl"), chat_parts(2))
 
 

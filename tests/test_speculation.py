@@ -18,6 +18,7 @@ from tests.support.driving import (
     trained_drafter,
 )
 from tests.support.scripted import ScriptedDrafter
+from tests.support.zoo import PRECISIONS
 from tgi_eagle.engine.request import Request
 from tgi_eagle.inputs.prompt import Prompt
 
@@ -100,9 +101,10 @@ def test_trees_that_the_host_has_not_read_are_laid_out_to_the_same_bits(zoo, fam
     [{}, {"cache_tokens": 208}, {"max_prefill_tokens": 13, "max_batch_size": 3}],
     ids=["roomy", "cache-runs-dry", "chunked"],
 )
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_changing_batch_equals_plain_runs_alone(zoo, family, limits, drafter):
-    target = zoo.target(family)
+def test_a_changing_batch_equals_plain_runs_alone(zoo, family, precision, limits, drafter):
+    target = zoo.target(family, precision=precision)
     requests = mixed_requests(target, family)
     plain = [answer(make_engine(target), request) for request in requests]
     scripted = ScriptedDrafter(plain, cycle(range(5)))
@@ -127,9 +129,10 @@ def test_a_changing_batch_equals_plain_runs_alone(zoo, family, limits, drafter):
 
 
 @pytest.mark.parametrize("sampling", ["greedy", "seeded"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_trained_draft_is_accepted_on_unseen_prompts(zoo, family, sampling):
-    target = zoo.target(family)
+def test_a_trained_draft_is_accepted_on_unseen_prompts(zoo, family, precision, sampling):
+    target = zoo.target(family, precision=precision)
     engine = make_engine(target, trained_drafter(zoo, family), speculate=7)
     steps = accepted = 0
     for seed in range(6):

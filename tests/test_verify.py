@@ -15,7 +15,6 @@ from tgi_eagle.train.run import Run
 from tgi_eagle.train.settings import DraftShape
 from tgi_eagle.train.store import Dataset
 from tgi_eagle.verify import verifier
-from tgi_eagle.verify.baseline import Baseline
 
 
 def verify(zoo, tmp_path, family, *flags, draft=None, rows=6):
@@ -45,7 +44,7 @@ def test_a_planted_wrong_token_is_caught(zoo, tmp_path, monkeypatch, way):
     def planting(engine, request):
         tokens = honest(engine, request)
         if way == "plain" or engine.limits.speculate:
-            tokens[-1] ^= 1
+            tokens[-1] = replace(tokens[-1], id=tokens[-1].id ^ 1)
         return tokens
 
     monkeypatch.setattr(verifier, "_answer", planting)
@@ -54,11 +53,29 @@ def test_a_planted_wrong_token_is_caught(zoo, tmp_path, monkeypatch, way):
     assert "0 identical, 0 rounding tie, 1 wrong" in result.stdout
 
 
-def test_a_near_tie_is_not_a_fault(zoo, tmp_path, monkeypatch):
-    honest = Baseline.shortfalls
-    monkeypatch.setattr(Baseline, "shortfalls", lambda *given: [1e-4, *honest(*given)[1:]])
-    result = verify(zoo, tmp_path, "llama", "--limit", 1)
-    assert (result.exit_code, "plain rounding tie (token 1 is" in result.stdout) == (0, True)
+@pytest.mark.parametrize(
+    ("flags", "tie", "fault"),
+    [(["--dtype", "float32"], 1e-4, 0.01), ([], 0.01, 0.1), (["--quantize", "int8"], 1, 3)],
+)
+def test_a_near_tie_is_not_a_fault(zoo, tmp_path, monkeypatch, flags, tie, fault):
+    for shortfall, exit_code, mark in ((tie, 0, "rounding tie"), (fault, 1, "wrong")):
+        monkeypatch.setattr(verifier, "_shortfalls", lambda *_, first=shortfall: [first, 0])
+        result = verify(zoo, tmp_path, "llama", "--limit", 1, *flags)
+        assert (result.exit_code, f"plain {mark} (token 1 is" in result.stdout) == (exit_code, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "least", "most"),
+    [
+        (["--dtype", "float32"], "float32", 0, 2e-5),
+        ([], "int16", 2e-5, 0.003),
+        (["--quantize", "int8"], "int8", 0.003, 0.12),
+    ],
+)
+def test_the_divergence_from_float32_is_reported(zoo, tmp_path, flags, name, least, most):
+    result = verify(zoo, tmp_path, "idefics3", "--limit", 3, *flags)
+    error = re.search(rf"Our {name} against its float32: rms error (\S+) in", result.stdout)[1]
+    assert result.exit_code == 0 and least < float(error) < most
 
 
 def test_a_planted_aux_offset_is_found(zoo, tmp_path):

@@ -5,42 +5,50 @@ from functools import partial
 import pytest
 import torch
 
-from tgi_eagle.backends.reference import ReferenceBackend
-from tgi_eagle.backends.weight_types import DenseWeight, Int8Weight
+from tgi_eagle.backends.weight_types import DenseWeight, Int8Weight, Int16Weight, hadamard
 
 ALL = slice(None)
-to_int8 = partial(Int8Weight.quantize, stride=4)
+TYPES = {
+    "dense": DenseWeight,
+    "int16": partial(Int16Weight.quantize, group_size=128),
+    "int8": partial(Int8Weight.quantize, group_size=128),
+}
 
 
-def dense(outputs):
-    return DenseWeight(torch.randn(outputs, 10).bfloat16())
+def matrix(outputs):
+    return torch.randn(outputs, 300).bfloat16()
 
 
-@pytest.mark.parametrize("convert", [lambda weight: weight, to_int8], ids=["dense", "int8"])
-def test_concat_and_shard(convert):
-    parts = [convert(dense(outputs)) for outputs in (8, 16, 5)]
-    whole, matrix = parts[0].concat(parts), torch.cat([part.dequantize() for part in parts])
-    assert whole.shape == (29, 10)
-    assert torch.equal(whole.dequantize(), matrix)
-    for part in ((slice(8, 21), ALL), (ALL, slice(3, 7)), (slice(24, None), slice(1))):
-        assert torch.equal(whole.shard(*part).dequantize(), matrix[part])
+@pytest.mark.parametrize("name", TYPES)
+def test_concat_and_shard(name):
+    parts = [TYPES[name](matrix(outputs)) for outputs in (8, 16, 5)]
+    whole, expected = parts[0].concat(parts), torch.cat([part.dequantize() for part in parts])
+    assert whole.shape == (29, 300)
+    torch.testing.assert_close(whole.dequantize(), expected)
+    for part in ((slice(7, 21), ALL), (ALL, slice(128, 256)), (slice(24, None), slice(128, None))):
+        torch.testing.assert_close(whole.shard(*part).dequantize(), expected[part])
 
 
-def test_int8_is_within_half_a_step():
-    weight = dense(29)
-    weight.values[3] = 0
-    rounded = to_int8(weight)
-    error = (rounded.dequantize() - weight.dequantize()).abs()
-    assert (error <= 0.5001 * weight.dequantize().abs().amax(1, keepdim=True) / 126 + 1e-20).all()
+@pytest.mark.parametrize(("name", "error"), [("int16", 6e-5), ("int8", 0.01)])
+def test_what_rounding_loses_at_any_magnitude(name, error):
+    values = matrix(29).double() * torch.logspace(-20, 20, 29)[:, None]
+    values[3] = 0
+    lost = (TYPES[name](values).dequantize() - values).norm(dim=1)
+    assert (lost <= error * values.norm(dim=1)).all()
 
 
-def test_int8_refuses_to_part_its_pairs():
-    with pytest.raises(ValueError, match="whole blocks"):
-        Int8Weight.concat([to_int8(dense(5)), to_int8(dense(8))])
-    with pytest.raises(ValueError, match="where a block does"):
-        to_int8(dense(16)).shard(slice(4, 12), ALL)
+def test_a_group_is_not_cut_or_joined_to_another_size():
+    weight = TYPES["int8"](matrix(4))
+    with pytest.raises(ValueError, match="groups are alike"):
+        Int8Weight.concat([weight, Int8Weight.quantize(matrix(4), 64)])
+    for inputs in (slice(64, 128), slice(0, 200)):
+        with pytest.raises(ValueError, match="whole groups"):
+            weight.shard(ALL, inputs)
+    for size in (0, 96, 2048):
+        with pytest.raises(ValueError, match="multiple of 64 inputs, up to 1024"):
+            Int16Weight.quantize(matrix(4), size)
 
 
-def test_a_backend_without_an_int8_kernel_keeps_a_weight_dense():
-    weight = dense(8)
-    assert ReferenceBackend().quantize(weight) is weight
+def test_the_hadamard_transform_is_orthogonal_and_spreads_a_mean():
+    assert torch.equal(hadamard() @ hadamard().T, 64 * torch.eye(64))
+    assert (torch.ones(64) @ hadamard()).abs().unique().tolist() == [8]

@@ -17,6 +17,8 @@ from tgi_eagle.train.store import Dataset
 
 TINY_CAPTURE = CaptureSettings(max_new_tokens=32)
 TINY_TRAINING = TrainSettings(epochs=10, learning_rate=2e-2, batch_tokens=256)
+# The options that choose each. The tiny checkpoints are stored in bfloat16, so that rounds nothing.
+PRECISIONS = {"float32": {"dtype": "bfloat16"}, "int16": {}, "int8": {"quantize": "int8"}}
 
 
 def data_uri(image):
@@ -75,11 +77,14 @@ class Zoo:
             edit_json(folder / "config.json", **config)
         return folder
 
-    def target(self, family, backend="cpu"):
-        if (family, backend) not in self._targets:
-            target = open_target(ModelOptions(str(self.folder(family)), backend=backend))
-            self._targets[family, backend] = target
-        return self._targets[family, backend]
+    def target(self, family, backend="cpu", precision="float32"):
+        key = family, backend, precision
+        if key not in self._targets:
+            options = ModelOptions(
+                str(self.folder(family)), backend=backend, **PRECISIONS[precision]
+            )
+            self._targets[key] = open_target(options)
+        return self._targets[key]
 
     def oracle(self, family):
         if family not in self._oracles:

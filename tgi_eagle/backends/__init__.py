@@ -8,6 +8,7 @@ import torch
 
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.backends.cpu import CpuBackend
+from tgi_eagle.backends.cpu.library import InstructionSetError
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.options import ModelOptions
@@ -66,6 +67,8 @@ def create_backend(name: str | None = None, options: ModelOptions | None = None)
             logger.warning("Using the CPU, since the cuda backend cannot run: %s", fault)
         try:
             return CpuBackend()
+        except InstructionSetError:
+            raise
         except SetupError as error:
             logger.warning("Using the slow reference backend: %s", error)
             return ReferenceBackend()

@@ -17,15 +17,16 @@ from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.ranking import LogitsOps
 from tgi_eagle.core.step import Step
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "quick_gelu", "relu"]
 Result = TypeVar("Result")
 
 
 class Norm(NamedTuple):
-    """An RMS norm."""
+    """An RMS norm or, if it has a bias, a LayerNorm."""
 
     weight: Tensor  # [width], float32
     eps: float
+    bias: Tensor | None = None  # [width], float32
 
 
 class Projection(NamedTuple):
@@ -88,6 +89,19 @@ class Attention(Protocol):
         """
 
 
+class EncoderAttention(Protocol):
+    """A vision tower's: in both directions, with no KV cache. Its layers use it in turn."""
+
+    def store(self, qkv: Tensor, start: int, rotation: Rotation | None = None) -> None:
+        """Takes `[rows, 3 * heads * head_dim]` for the rows from `start` on."""
+
+    def attend(self, start: int, stop: int, cu_seqlens: Sequence[int]) -> Tensor:
+        """`[stop - start, heads * head_dim]`, once all rows are stored.
+
+        A row sees its own window. `cu_seqlens` has the first row of each, and then the end.
+        """
+
+
 # A network's work on one step: from the step, a KV cache and some tensors, to some tensors.
 Pass = Callable[..., tuple[Tensor, ...]]
 
@@ -100,27 +114,32 @@ class Backend(ABC):
     dtype = torch.float32  # of the rows
     batch_invariant = False  # whether a row's bits are the same whatever rows are beside it
     is_async = False  # whether calls return before their work is done, so reading back is slow
+    has_integer_kernels = False  # for Int16Weight and Int8Weight
+    prefers_int16 = False  # whether that is faster than its floats
     logits_ops = LogitsOps()
 
+    def __str__(self) -> str:
+        return f"the {self.name} backend"
+
     @abstractmethod
-    def linear(self, projection: Projection) -> Linear:
-        """Prepares a linear layer."""
+    def linear(self, projection: Projection, activation: Activation | None = None) -> Linear:
+        """Prepares a linear layer, which may end in an activation."""
 
     @abstractmethod
     def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
         """Prepares the layer `activation(gate(x)) * up(x)`, from the two stacked in that order."""
 
     @abstractmethod
-    def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    def norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         """`residual + norm(rows)`."""
 
     @abstractmethod
     def attention(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attention:
         """Prepares one step's paged attention, for all layers. By default all rows are queries."""
 
-    def quantize(self, weight: Weight, is_gated: bool = False) -> Weight:
-        """The weight in int8, for a draft, if this backend has a kernel for that."""
-        return weight
+    @abstractmethod
+    def encoder_attention(self, rows: int, heads: int, head_dim: int) -> EncoderAttention:
+        """Prepares the attention of one tile's patches."""
 
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
         """Some rows of `[vocab, width]`, in the backend's type."""

@@ -12,11 +12,13 @@ from tgi_eagle.backends.base import (
     Attention,
     AttentionSpec,
     Backend,
+    EncoderAttention,
     Linear,
     Norm,
     Projection,
     Rotation,
 )
+from tgi_eagle.backends.sdpa import SdpaAttention, rotated
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
@@ -25,6 +27,9 @@ Product = Callable[[Tensor, Tensor | None], Tensor]  # of rows, and of their LoR
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": functional.relu,
 }
 
 
@@ -35,20 +40,24 @@ class ReferenceBackend(Backend):
         self.device = torch.device(device)
         self.threads = torch.get_num_threads()
 
-    def linear(self, projection: Projection) -> Linear:
-        return _with_norm_and_residual(affine(projection.weight.dequantize(), projection))
+    def linear(self, projection: Projection, activation: Activation | None = None) -> Linear:
+        product = affine(projection.weight.dequantize(), projection)
+        return _with_norm_and_residual(activated(product, activation))
 
     def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
         both = affine(gate_up.weight.dequantize(), gate_up)
         return _with_norm_and_residual(gated(both, activation))
 
-    def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    def norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return _normed(rows, norm) if residual is None else residual + _normed(rows, norm)
 
     def attention(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attention:
         if query_rows is None:
             query_rows = torch.arange(len(step.tokens))
         return partial(_attend, step, cache, query_rows)
+
+    def encoder_attention(self, rows: int, heads: int, head_dim: int) -> EncoderAttention:
+        return SdpaAttention(rows, heads, head_dim, self.device, self.dtype)
 
 
 def split_heads(
@@ -57,8 +66,8 @@ def split_heads(
     """Queries, keys and values `[rows, heads, head_dim]`, normed and rotated."""
     heads = qkv.unflatten(1, (-1, spec.head_dim))
     queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-    queries = _rotated(_normed(queries, spec.query_norm), rotation)
-    return queries, _rotated(_normed(keys, spec.key_norm), rotation), values
+    queries = rotated(_normed(queries, spec.query_norm), rotation)
+    return queries, rotated(_normed(keys, spec.key_norm), rotation), values
 
 
 def visible_slots(step: Step, row: int, window: int | None) -> Tensor:
@@ -108,13 +117,9 @@ def _normed(rows: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return rows
     rows = rows.float()
+    if norm.bias is not None:
+        return functional.layer_norm(rows, norm.weight.shape, norm.weight, norm.bias, norm.eps)
     return rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
-
-
-def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
-    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
 def affine(matrix: Tensor, projection: Projection) -> Product:
@@ -130,6 +135,12 @@ def affine(matrix: Tensor, projection: Projection) -> Product:
         return torch.addmm(result, lora_rows, lora_up.T)
 
     return product
+
+
+def activated(product: Product, activation: Activation | None) -> Product:
+    if activation is None:
+        return product
+    return lambda rows, lora_rows: _ACTIVATIONS[activation](product(rows, lora_rows))
 
 
 def gated(gate_up: Product, activation: Activation) -> Product:

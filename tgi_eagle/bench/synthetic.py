@@ -13,6 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from tgi_eagle.backends import create_backend
 from tgi_eagle.backends.base import Backend
+from tgi_eagle.backends.precision import choose_precision
 from tgi_eagle.core.group import SINGLE_PROCESS
 from tgi_eagle.core.kv_cache import FP8_DTYPES
 from tgi_eagle.core.options import ModelOptions, default_aux_layer_ids
@@ -82,12 +83,13 @@ def time_passes(shape: str, nodes: int, options: ModelOptions) -> str:
         plain = _seconds(lambda: target_pass(_CONTEXT, 1), backend)
         verify = _seconds(lambda: target_pass(_CONTEXT, 1 + nodes), backend)
         drafting = _seconds(draft_step, backend)
-    read = 2 * sum(
+    read = (1 if options.quantize else 2) * sum(
         math.prod(t.shape) for name, t in target.weights.stored.items() if name != EMBEDDINGS
     )
     least = (read + _CONTEXT * decoder.slot_bytes) / bandwidth
     return (
-        f"A random {shape} Llama on the {backend.name} backend, at {_CONTEXT} tokens of context\n"
+        f"A random {shape} Llama in {target.precision.name} on {backend}, "
+        f"at {_CONTEXT} tokens of context\n"
         f"Memory           {bandwidth / 1e9:7.0f} GB/s, so a pass needs {1e3 * least:.2f} ms\n"
         f"Plain pass       {1e3 * plain:7.2f} ms, {least / plain:.0%} of the bandwidth\n"
         f"Verify {nodes:2} nodes  {1e3 * verify:7.2f} ms, {least / verify:.0%} of the bandwidth\n"
@@ -110,7 +112,9 @@ def _random_target(shape: str, backend: Backend, options: ModelOptions) -> Any:
         return StoredTensor(tuple(size), read)
 
     spec = decoder_spec(config)
-    weights = Weights(shape, {name: random(size) for name, size in shapes.items()})
+    precision = choose_precision(options, backend)
+    stored = {name: random(size) for name, size in shapes.items()}
+    weights = Weights(shape, stored, weight_type=precision.decoder)
     stack = DecoderStack(
         LayerLoader(spec, weights, backend, SINGLE_PROCESS),
         FP8_DTYPES.get(options.kv_cache_dtype or ""),
@@ -119,6 +123,7 @@ def _random_target(shape: str, backend: Backend, options: ModelOptions) -> Any:
         model_id=shape,
         fingerprint=None,
         dtype=options.dtype,
+        precision=precision,
         spec=spec,
         weights=weights,
         backend=backend,

@@ -51,8 +51,11 @@ TARGET: Flags = {
         "Model",
         str | None,
         "DTYPE",
-        "On a GPU, bfloat16 or float16. On a CPU, bfloat16 or float32, for the weights alone.",
-        show_default="bfloat16 on a GPU, else the checkpoint's",
+        "On a GPU, bfloat16 or float16. On a CPU, bfloat16 or float32, multiplied as float32.",
+        show_default="bfloat16 on a GPU, 16-bit integers on a CPU",
+    ),
+    "quantize": flag(
+        "Model", str | None, "QUANTIZE", "int8, on a CPU: faster, and it changes answers."
     ),
     "backend": flag(
         "Model",

@@ -67,7 +67,6 @@ def serve(
     max_input_tokens: Annotated[int | None, Option(help="The router enforces it.")] = None,
     otlp_service_name: Annotated[str | None, Option(help="Only names traces.")] = None,
     otlp_endpoint: Refused = None,
-    quantize: Refused = None,
     sharded: Annotated[bool, Option("--sharded", help="Be rank RANK of WORLD_SIZE.")] = False,
     tcp_address: Annotated[
         str | None, Option(envvar="TGI_EAGLE_TCP_ADDRESS", help="Also listen on this HOST:PORT.")
@@ -75,7 +74,12 @@ def serve(
 ) -> None:
     """Serve generate.v3 on a Unix socket."""
     _prepare(logger_level, json_output)
-    _refuse({"--quantize": quantize, "--otlp-endpoint": otlp_endpoint})
+    _refuse({"--otlp-endpoint": otlp_endpoint})
+    if options.quantize == "eetq":
+        logger.info("--quantize eetq, the launcher's name for 8 bits, is served as int8")
+        options = replace(options, quantize="int8")
+    elif options.quantize != "int8":
+        _refuse({f"--quantize {options.quantize}": options.quantize})
     from tgi_eagle.core.ranks import world_size
 
     if world_size() > 1 and not sharded:

@@ -24,6 +24,7 @@ class ModelOptions:
     model_id: str = ""  # empty for the default model
     revision: str | None = None
     dtype: str | None = None
+    quantize: str | None = None
     backend: str | None = None
     max_image_edge: int | None = None
     draft: str | None = None  # a folder, a Hub id, LOOKUP or NO_DRAFT; None: the shipped one

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 from torch.nn import functional
 
 from tgi_eagle.backends.base import Activation, Backend, Linear, Norm, Projection
-from tgi_eagle.backends.weight_types import DenseWeight
+from tgi_eagle.backends.weight_types import DenseWeight, Int8Weight
 from tgi_eagle.drafts.config import HEAD
+
+_GROUP_SIZE = 768  # large, since its rounding changes only guesses
 
 
 @dataclass(frozen=True)
@@ -23,26 +26,27 @@ class DraftLoader:
         return None if weight is None else Norm(weight.to(self.backend.device).float(), self.eps)
 
     def normed(self, rows: Tensor, norm: Norm | None) -> Tensor:
-        return rows if norm is None else self.backend.rms_norm(rows, norm)
+        return rows if norm is None else self.backend.norm(rows, norm)
 
     def linear(self, *names: str) -> Linear:
         """One layer, or several with the same input, stacked."""
-        return self.backend.linear(self._projection(names, is_gated=False))
+        return self.backend.linear(self._projection(names))
 
     def gated_linear(self, gate: str, up: str, activation: Activation) -> Linear:
-        return self.backend.gated_linear(self._projection((gate, up), is_gated=True), activation)
+        return self.backend.gated_linear(self._projection((gate, up)), activation)
 
-    def _projection(self, names: tuple[str, ...], is_gated: bool) -> Projection:
+    def _projection(self, names: tuple[str, ...]) -> Projection:
+        is_int8 = self.quantize and self.backend.has_integer_kernels
+        weight_type = (
+            partial(Int8Weight.quantize, group_size=_GROUP_SIZE) if is_int8 else DenseWeight
+        )
         parts = [
             Projection(
-                DenseWeight(self.tensors[f"{name}.weight"]), self.tensors.get(f"{name}.bias")
+                weight_type(self.tensors[f"{name}.weight"]), self.tensors.get(f"{name}.bias")
             )
             for name in names
         ]
-        stacked = Projection.stacked(parts)
-        if not self.quantize:
-            return stacked
-        return Projection(self.backend.quantize(stacked.weight, is_gated), stacked.bias)
+        return Projection.stacked(parts)
 
 
 class ResidualHeads:

@@ -90,13 +90,15 @@ class Engine:
         """Frees a request, unless it has finished already."""
         if (sequence := self.sequences.pop(request_id, None)) is not None:
             self.kv_cache.free(sequence)
+            self._encoder_queue.drop_unwanted(self.sequences.values())
 
     @torch.inference_mode()
     def step(self) -> list[StepOutput]:
         """One pass of the target. There is an output for each request that gained or ended."""
         work = self._scheduler.schedule(list(self.sequences.values()), self.limits)
         if self._encoder_queue.has_work:
-            self._encoder_queue.step()
+            with self.target.backend.stepping():
+                self._encoder_queue.step()
         elif not work:
             time.sleep(_GRAMMAR_POLL_SECONDS)  # all that is left waits for a grammar's mask
         if work:

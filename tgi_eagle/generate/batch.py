@@ -61,8 +61,8 @@ def run_batch_job(
         if any(row["settings_hash"] != answerer.settings_hash for row in rows):
             raise SetupError(
                 f"{out} holds answers from another model, or with another --system, --schema, "
-                "--max-new-tokens, --temperature, --seed, --dtype, --kv-cache-dtype or "
-                f"--max-image-edge; {_START_OVER}"
+                "--max-new-tokens, --temperature, --seed, --dtype, --quantize, "
+                f"--kv-cache-dtype or --max-image-edge; {_START_OVER}"
             )
         answer_file.replace(rows)
 

@@ -61,7 +61,7 @@ class DecoderLayer:
             result = self.backend.all_reduce(result, self.group)
         if norm is None:
             return self.backend.add(residual, result)
-        return self.backend.rms_norm(result, norm, residual)
+        return self.backend.norm(result, norm, residual)
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class LoraLinear:
         projection = Projection.stacked([shard.projection for shard in shards])
         downs, ups, owners = [], [], []
         for number, adapter in enumerate(adapters, 1):
-            for term in _terms(adapter, shards, backend):
+            for term in _terms(adapter, shards):
                 downs.append(term.down)
                 ups.append(term.up)
                 owners += [number] * len(term.down)
@@ -89,25 +89,19 @@ class LoraLinear:
         """`adapters` `[rows]` holds each row's adapter, or 0."""
         if self.down is None or adapters is None:
             return self.linear(rows, norm, residual)
-        rows = rows if norm is None else self.backend.rms_norm(rows, norm)
+        rows = rows if norm is None else self.backend.norm(rows, norm)
         lora_rows = self.backend.mask_columns(self.down.linear(rows), adapters, self.down.adapters)
         return self.linear(rows, residual=residual, lora_rows=lora_rows)
 
 
-def _terms(adapter: Adapter, shards: Sequence[WeightShard], backend: Backend) -> list[LowRank]:
+def _terms(adapter: Adapter, shards: Sequence[WeightShard]) -> list[LowRank]:
     """An adapter's updates to stacked shards, each with zeros for the other shards' outputs."""
     heights = [shard.projection.weight.shape[0] for shard in shards]
     terms = []
     for index, shard in enumerate(shards):
         if (update := adapter.updates.get(shard.name)) is None:
             continue
-        down, weight = update.down[:, shard.inputs], shard.projection.weight
         padding = (0, 0, sum(heights[:index]), sum(heights[index + 1 :]))
         up = functional.pad(update.up[shard.outputs], padding)
-        # B takes a dense weight's type. Where sums are finer, a second term keeps what that loses.
-        dtype = weight.values.dtype if isinstance(weight, DenseWeight) else torch.float32
-        rounded = up.to(dtype)
-        terms.append(LowRank(down, rounded))
-        if backend.dtype == torch.float32 and (rest := (up - rounded).to(dtype)).any():
-            terms.append(LowRank(down, rest))
+        terms.append(LowRank(update.down[:, shard.inputs], up))
     return terms

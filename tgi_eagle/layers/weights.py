@@ -23,6 +23,7 @@ class Weights:
     source: str  # the file or model that errors name
     stored: Mapping[str, StoredTensor]  # in the file's own types
     dtype: torch.dtype | None = None  # what `get` converts floats to
+    weight_type: Callable[[Tensor], Weight] = DenseWeight  # what `linear` makes of a matrix
 
     @classmethod
     def from_tensors(cls, source: str, tensors: Mapping[str, Tensor]) -> "Weights":
@@ -45,5 +46,5 @@ class Weights:
         return tensor.to(self.dtype) if self.dtype and tensor.is_floating_point() else tensor
 
     def linear(self, name: str, outputs: int, inputs: int, part: TensorSlice = ()) -> Weight:
-        """The weight of the linear layer `name`, in the type in which it is stored."""
-        return DenseWeight(self.get(f"{name}.weight", outputs, inputs, part=part))
+        """The weight of the linear layer `name`."""
+        return self.weight_type(self.get(f"{name}.weight", outputs, inputs, part=part))

@@ -1,6 +1,7 @@
 """Loads the model whose answers we serve."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tgi_eagle.backends.base import Backend
+from tgi_eagle.backends.precision import Precision, choose_precision
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.core.kv_cache import FP8_DTYPES
@@ -23,6 +25,9 @@ from tgi_eagle.loading.generation_config import read_eos_token_ids, read_generat
 from tgi_eagle.loading.stored import StoredModel, open_model
 from tgi_eagle.loading.template_file import check_chat_template, read_chat_template
 from tgi_eagle.shims.base import Vision, VisionLoader
+from tgi_eagle.towers.loader import TowerLoader
+
+logger = logging.getLogger(__name__)
 
 _DTYPES = {
     None: None,
@@ -41,6 +46,8 @@ class Target(StoredModel):
     eos_token_ids: frozenset[int]
     generation_config: dict[str, Any]  # what generation_config.json holds, if there is one
     dtype: str | None  # as the user gave it
+    quantize: str | None
+    precision: Precision
     max_image_edge: int | None
     adapters: tuple[str, ...]  # their names; the first is number 1
 
@@ -59,10 +66,12 @@ def load_stack(
         raise SetupError(f"--kv-cache-dtype must be {' or '.join(FP8_DTYPES)}")
     if options.kv_cache_dtype and backend.batch_invariant:
         raise SetupError(f"--kv-cache-dtype is not for the {backend.name} backend")
+    precision = choose_precision(options, backend)
     located = locate_adapters(options.lora_adapters)
     model = open_model(options.model_id, options.revision, _DTYPES[options.dtype])
     adapters = [load_adapter(name, checkpoint, model) for name, checkpoint in located.items()]
-    loader = LayerLoader(model.spec, model.weights, backend, group, adapters)
+    weights = replace(model.weights, weight_type=precision.decoder)
+    loader = LayerLoader(model.spec, weights, backend, group, adapters)
     try:
         return (
             model,
@@ -85,7 +94,13 @@ def load_target(
         raise SetupError(
             f"--max-image-edge does not apply to {model.model_id}, which takes text only"
         )
-    tokenizer = _load_tokenizer(checkpoint)
+    tokenizer, precision = _load_tokenizer(checkpoint), choose_precision(options, backend)
+    logger.info("Products are in %s, on %s", precision.name, backend)
+    if options.quantize:
+        logger.warning(
+            "--quantize %s changes answers; `tgi-eagle verify` measures by how much",
+            options.quantize,
+        )
 
     vision = None
     if model.shim.vision is not None:
@@ -95,8 +110,7 @@ def load_target(
                     image_processor=partial(_load_image_processor, checkpoint),
                     config=config,
                     tokenizer=tokenizer,
-                    weights=model.weights,
-                    backend=backend,
+                    tower=TowerLoader(model.weights, backend, precision),
                     max_image_edge=edge,
                 )
             )
@@ -119,6 +133,8 @@ def load_target(
         eos_token_ids=read_eos_token_ids(checkpoint, config, tokenizer),
         generation_config=read_generation_config(checkpoint),
         dtype=options.dtype,
+        quantize=options.quantize,
+        precision=precision,
         max_image_edge=edge,
         adapters=adapters,
     )

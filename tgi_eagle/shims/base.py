@@ -3,17 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-from torch import Tensor, nn
-from transformers.initialization import no_init_weights
+from torch import Tensor
 
-from tgi_eagle.backends.base import Backend
 from tgi_eagle.inputs.vision import ImageProcessor
 from tgi_eagle.layers.spec import DecoderSpec
-from tgi_eagle.layers.weights import Weights
-
-Module = TypeVar("Module", bound=nn.Module)
+from tgi_eagle.towers.encoder import Sliced
+from tgi_eagle.towers.loader import TowerLoader
 
 
 @dataclass(frozen=True)
@@ -23,21 +20,8 @@ class VisionLoader:
     image_processor: Callable[[Any], Any]  # loads the checkpoint's, given its class
     config: Any  # transformers' config for the whole model
     tokenizer: Any
-    weights: Weights
-    backend: Backend
+    tower: TowerLoader
     max_image_edge: int | None
-
-    def module(self, prefix: str, build: Callable[[], Module]) -> Module:
-        """One of transformers' modules, on the device, filled from the tensors under `prefix`."""
-        with no_init_weights():
-            module = build().float().eval().requires_grad_(False)
-        for name, tensor in module.state_dict().items():
-            # Some releases of transformers nest SigLIP one level deeper.
-            stored = f"{prefix}.{name.removeprefix('vision_model.')}"
-            tensor.copy_(self.weights.get(stored, *tensor.shape))
-        for weight in module.parameters():  # buffers, such as rotary frequencies, stay float32
-            weight.data = weight.data.to(self.backend.dtype)
-        return module.to(self.backend.device)
 
 
 class Vision(ImageProcessor):
@@ -49,10 +33,10 @@ class Vision(ImageProcessor):
         if self.placeholder is None:
             raise ValueError(f"the tokenizer has no token for image_token_id {self.placeholder_id}")
         self._max_image_edge = loader.max_image_edge
-        self._backend = loader.backend
+        self._backend = loader.tower.backend
 
     @abstractmethod
-    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Tensor:
+    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
         """One of an `ImageItem`'s tiles, to its `[placeholders, hidden_size]`."""
 
     def _on_device(self, pixels: Tensor) -> Tensor:

@@ -1,20 +1,23 @@
 """Gemma3: local and global layers, and attention in both directions inside an image."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
-import torch
 from PIL import Image
 from torch import Tensor
-from transformers import AutoModel, Gemma3ImageProcessorPil
-from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
+from torch.nn import functional
+from transformers import Gemma3ImageProcessorPil
 
+from tgi_eagle.backends.base import Projection
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.inputs.images import within_edge
 from tgi_eagle.inputs.prompt import ImageItem
 from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
 from tgi_eagle.shims.base import Shim, Vision, VisionLoader
 from tgi_eagle.shims.llama import common_spec, read_rotary
+from tgi_eagle.towers.encoder import Sliced
+from tgi_eagle.towers.siglip import SiglipTower
 
 
 def decoder_spec(config: Any) -> DecoderSpec:
@@ -51,8 +54,16 @@ class Gemma3Vision(Vision):
         )
         self._text = f"\n\n{self.marker}{self.placeholder * config.mm_tokens_per_image}{end}\n\n"
         self._processor = loader.image_processor(Gemma3ImageProcessorPil)
-        self._tower = loader.module("tower", lambda: AutoModel.from_config(config.vision_config))
-        self._projector = loader.module("projector", lambda: Gemma3MultiModalProjector(config))
+        tower, width = loader.tower, config.vision_config.hidden_size
+        self._tower = SiglipTower(tower, config.vision_config)
+        self._pool = self._tower.side // math.isqrt(config.mm_tokens_per_image)
+        self._norm = tower.rms_norm(
+            "projector.mm_soft_emb_norm", width, config.vision_config.layer_norm_eps, offset=1.0
+        )
+        matrix = tower.weights.get(
+            "projector.mm_input_projection_weight", width, config.text_config.hidden_size
+        )
+        self._projector = self._backend.linear(Projection(tower.precision.projector(matrix.T)))
 
     def resize(self, picture: Image.Image) -> Image.Image:
         picture, processor = within_edge(picture, self._max_image_edge), self._processor
@@ -65,11 +76,12 @@ class Gemma3Vision(Vision):
         pixels = self._processor(
             [picture], do_resize=False, do_pan_and_scan=False, return_tensors="pt"
         )["pixel_values"]
-        return ImageItem(self._text, [pixels])
+        return ImageItem(self._text, list(pixels))
 
-    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Tensor:
-        patches = self._tower(pixel_values=self._on_device(tile)).last_hidden_state
-        return torch.flatten(self._projector(patches), 0, 1)
+    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
+        patches = yield from self._tower(self._on_device(tile))
+        pooled = functional.avg_pool2d(patches.permute(2, 0, 1), self._pool)
+        return self._projector(pooled.flatten(1).T.contiguous(), self._norm)
 
 
 TEXT_SHIM = Shim(decoder_spec, renames={})

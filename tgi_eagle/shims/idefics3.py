@@ -9,16 +9,14 @@ from PIL import Image
 from torch import Tensor
 from transformers import Idefics3ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
-from transformers.models.idefics3.modeling_idefics3 import (
-    Idefics3Connector,
-    Idefics3VisionTransformer,
-)
 
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.inputs.prompt import ImageItem
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.shims import llama
 from tgi_eagle.shims.base import Shim, Vision, VisionLoader
+from tgi_eagle.towers.encoder import Sliced
+from tgi_eagle.towers.siglip import SiglipTower
 
 _FENCE = "<fake_token_around_image>"
 
@@ -35,11 +33,18 @@ class Idefics3Vision(Vision):
         super().__init__(loader)
         config, tower = loader.config, loader.config.vision_config
         self.marker = self.placeholder
-        tile_rows = (tower.image_size // tower.patch_size) ** 2 // config.scale_factor**2
+        side, self._scale_factor = tower.image_size // tower.patch_size, config.scale_factor
+        tile_rows = side**2 // config.scale_factor**2
         self._tile_text = self.placeholder * tile_rows
         self._processor = loader.image_processor(Idefics3ImageProcessorPil)
-        self._tower = loader.module("tower", lambda: Idefics3VisionTransformer._from_config(tower))
-        self._connector = loader.module("projector", lambda: Idefics3Connector(config))
+        self._tower = SiglipTower(loader.tower, tower, _position_ids(side))
+        projection = loader.tower.outer(
+            "projector.modality_projection.proj",
+            config.text_config.hidden_size,
+            tower.hidden_size * config.scale_factor**2,
+            has_bias=False,
+        )
+        self._projector = self._backend.linear(projection)
 
     def resize(self, picture: Image.Image) -> Image.Image:
         processor = self._processor
@@ -67,9 +72,19 @@ class Idefics3Vision(Vision):
         text += f"{_FENCE}<global-img>{self._tile_text}{_FENCE}"
         return ImageItem(text, list(tiles))
 
-    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Tensor:
-        patches = self._tower(pixel_values=self._on_device(tile[None])).last_hidden_state
-        return torch.flatten(self._connector(patches), 0, 1)
+    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
+        patches = yield from self._tower(self._on_device(tile))
+        # The pixel shuffle: each square of patches becomes one row.
+        factor, side = self._scale_factor, self._tower.side // self._scale_factor
+        squares = patches.view(side, factor, side, -1).transpose(1, 2)
+        return self._projector(squares.reshape(side * side, -1).contiguous())
+
+
+def _position_ids(side: int) -> Tensor:
+    """Idefics3 finds a patch's place by fractions, whose rounding may give it its neighbour's."""
+    fractions = torch.arange(side, dtype=torch.float32) * (1 / torch.tensor(side))
+    places = torch.bucketize(fractions, torch.arange(1 / side, 1.0, 1 / side), right=True)
+    return (places[:, None] * side + places).flatten()
 
 
 SHIM = Shim(

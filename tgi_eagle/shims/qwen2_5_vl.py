@@ -7,9 +7,6 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 from transformers import Qwen2VLImageProcessorPil
-from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
-    Qwen2_5_VisionTransformerPretrainedModel,
-)
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from tgi_eagle.core.step import RotaryLayout, RotaryPosition
@@ -18,6 +15,8 @@ from tgi_eagle.inputs.prompt import ImageItem, PlacedImage, linear_layout
 from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
 from tgi_eagle.shims.base import Shim, Vision, VisionLoader
 from tgi_eagle.shims.llama import common_spec, read_rotary
+from tgi_eagle.towers.encoder import Sliced
+from tgi_eagle.towers.qwen2_5_vl import Qwen25Tower
 
 
 def decoder_spec(config: Any) -> DecoderSpec:
@@ -41,10 +40,7 @@ class Qwen25Vision(Vision):
         )
         self.marker = self._start + self.placeholder + self._end
         self._processor = loader.image_processor(Qwen2VLImageProcessorPil)
-        self._tower = loader.module(
-            "tower",
-            lambda: Qwen2_5_VisionTransformerPretrainedModel._from_config(config.vision_config),
-        )
+        self._tower = Qwen25Tower(loader.tower, config.vision_config)
 
     def resize(self, picture: Image.Image) -> Image.Image:
         picture, processor = within_edge(picture, self._max_image_edge), self._processor
@@ -66,13 +62,10 @@ class Qwen25Vision(Vision):
         text = self._start + self.placeholder * (height * width) + self._end
         return ImageItem(text, [pixels], (height, width))
 
-    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Tensor:
+    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
         """The one tile is the whole image's patches."""
         assert grid is not None
-        height, width = (side * self._processor.merge_size for side in grid)
-        grid_thw = self._backend.indices([1, height, width])[None]
-        features: Tensor = self._tower(self._on_device(tile), grid_thw=grid_thw).pooler_output
-        return features
+        return self._tower(self._on_device(tile), grid)
 
     def rotary_layout(self, images: list[PlacedImage]) -> RotaryLayout:
         """An image is a grid at one moment, and the text resumes after its longer side."""

@@ -56,7 +56,7 @@ class Features:
 
     def with_states(self, target: Target, aux: Tensor, hidden: Tensor) -> Self:
         """`hidden` is the last state before the final norm."""
-        final = target.backend.rms_norm(hidden.contiguous(), target.decoder.final_norm)
+        final = target.backend.norm(hidden.contiguous(), target.decoder.final_norm)
         return replace(self, aux=aux.bfloat16().cpu(), final=final.bfloat16().cpu())
 
     @property

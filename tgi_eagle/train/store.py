@@ -68,6 +68,8 @@ def capture_manifest(target: Target, data: Dataset, settings: CaptureSettings) -
         "data": data.content,
         **asdict(settings),
         "aux_boundaries": list(settings.aux_layer_ids(target.spec)),
+        # Only if it is set, so that other folders keep their names.
+        **({"quantize": target.quantize} if target.quantize else {}),
     }
 
 
@@ -142,6 +144,8 @@ def _claim(folder: Path, manifest: dict[str, Any]) -> str | None:
             return "is not empty"
         write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2).encode())
     found = read_manifest(folder)
-    differing = [name for name, value in manifest.items() if found.get(name) != value]
+    differing = [
+        name for name in manifest | {"quantize": None} if found.get(name) != manifest.get(name)
+    ]
     differing = [name for name in differing if name != "target_model_id"]
     return f"holds features made with other {differing[0]}" if differing else None

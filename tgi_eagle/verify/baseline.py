@@ -75,19 +75,19 @@ class Baseline:
     def text(self, tokens: list[int]) -> str:
         return str(self._processor.decode(tokens, skip_special_tokens=True))
 
-    def shortfalls(self, inputs: Any, answer: list[int]) -> list[float]:
-        """Leads `generate` along an answer. For each token, how far its logit is below the best."""
-        shortfalls: list[float] = []
+    def logprobs(self, inputs: Any, answer: list[int]) -> Tensor:
+        """Leads `generate` along an answer, as far as it goes. `[tokens, vocab_size]`."""
+        rows: list[Tensor] = []
 
         def lead(history: Tensor, logits: Tensor) -> Tensor:
-            token = answer[len(shortfalls)]
-            shortfalls.append(float(logits.max() - logits[0, token]))
+            token = answer[len(rows)]
+            rows.append(logits[0].log_softmax(0).cpu())
             forced = torch.full_like(logits, -torch.inf)
             forced[0, token] = 0
             return forced
 
         self.greedy(inputs, len(answer), logits_processor=[lead])
-        return shortfalls
+        return torch.stack(rows)
 
     def _render(self, messages: Sequence[Message[bytes]]) -> Any:
         chat = [

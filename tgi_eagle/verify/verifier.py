@@ -14,14 +14,15 @@ from tgi_eagle.drafts.overrides import parse_overrides, spell_override
 from tgi_eagle.engine.builder import build_engine, open_draft, open_target, resolved
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.replay import Recording
-from tgi_eagle.engine.request import Request
+from tgi_eagle.engine.request import Request, Token
 from tgi_eagle.inputs.dataset.rows import Row
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.verify.baseline import Baseline
 from tgi_eagle.verify.config_variants import candidate_aux_layer_ids, rank_variants
+from tgi_eagle.verify.divergence import TOP_TOKENS, Divergence
 
-# How far apart two logits may be for another order of summing to swap them.
-_TIES = {torch.float32: 2e-3, torch.float16: 0.06, torch.bfloat16: 0.5}
+# How far apart two logits may be for a precision's rounding to swap them.
+_TIES = {"float32": 2e-3, "int16": 0.03, "float16": 0.06, "bfloat16": 0.5, "int8": 1.5}
 _SHOWN_VARIANTS = 8
 
 Mark = Literal["identical", "rounding tie", "wrong"]
@@ -45,6 +46,7 @@ class Verifier:
         self._engine = build_engine(options, target, self._draft)
         self._plain = build_engine(options.without_draft(), target, None)
         self._answers: list[tuple[Prompt, list[int]]] = []
+        self._divergence = Divergence()
         backend = target.backend
         try:
             self._baseline = Baseline(
@@ -74,6 +76,9 @@ class Verifier:
             said = (f"{way} {verdict}" for way, verdict in verdicts.items())
             print(f"{row.location}: {', '.join(said)}", flush=True)
         print(f"\nAgainst transformers: {', '.join(f'{marks[m]} {m}' for m in _MARKS)}")
+        if self._divergence.tokens:
+            theirs = str(self.target.backend.dtype).removeprefix("torch.")
+            print(f"Our {self.target.precision.name} against its {theirs}: {self._divergence}")
         return not marks["wrong"]
 
     def report_speculation(self) -> None:
@@ -125,38 +130,50 @@ class Verifier:
         messages = row.read_question()
         prompt = self.target.input_processor.encode_chat(messages)
         inputs = self._baseline.inputs(messages)
-        plain = _answer(self._plain, Request(prompt, self._max_new_tokens))
-        self._answers.append((prompt, plain))
+        request = Request(prompt, self._max_new_tokens, top_n_tokens=TOP_TOKENS)
+        plain = _answer(self._plain, request)
+        self._answers.append((prompt, _ids(plain)))
         verdicts = {"plain": self._compare(inputs, prompt, plain)}
         if self._engine.limits.speculate:
-            drafted = _answer(self._engine, Request(prompt, self._max_new_tokens))
-            if drafted == plain:
+            drafted = _answer(self._engine, request)
+            if _ids(drafted) == _ids(plain):
                 verdicts["speculative"] = verdicts["plain"]
-            elif self.target.backend.name == "cpu":  # whose logits are equal bit for bit
+            elif self.target.backend.batch_invariant:
                 verdicts["speculative"] = Verdict("wrong", "it differs from plain decoding")
             else:
                 verdicts["speculative"] = self._compare(inputs, prompt, drafted)
         return verdicts
 
-    def _compare(self, inputs: Any, prompt: Prompt, answer: list[int]) -> Verdict:
+    def _compare(self, inputs: Any, prompt: Prompt, answer: list[Token]) -> Verdict:
         if inputs["input_ids"][0].tolist() != prompt.tokens:
             return Verdict("wrong", "the prompt's tokens differ")
-        shortfalls = self._baseline.shortfalls(inputs, answer)
-        if len(shortfalls) < len(answer):
-            return Verdict("wrong", f"it goes on after token {len(shortfalls)}")
+        logprobs = self._baseline.logprobs(inputs, _ids(answer))
+        if len(logprobs) < len(answer):
+            return Verdict("wrong", f"it goes on after token {len(logprobs)}")
+        self._divergence.add(answer, logprobs)
+        shortfalls = _shortfalls(logprobs, _ids(answer))
         worst = max(shortfalls)
         if worst:
             detail = f"token {shortfalls.index(worst) + 1} is {worst:.2g} below the best logit"
-            is_tie = worst <= _TIES[self.target.backend.dtype]
+            is_tie = worst <= _TIES[self.target.precision.name]
             return Verdict("rounding tie" if is_tie else "wrong", detail)
         return Verdict("identical")
 
 
-def _answer(engine: Engine, request: Request) -> list[int]:
+def _answer(engine: Engine, request: Request) -> list[Token]:
     (completion,) = engine.generate([request])
     if completion.error:
         raise RequestError(completion.error)
-    return [token.id for token in completion.tokens]
+    return completion.tokens
+
+
+def _ids(tokens: list[Token]) -> list[int]:
+    return [token.id for token in tokens]
+
+
+def _shortfalls(logprobs: torch.Tensor, answer: list[int]) -> list[float]:
+    """For each token, how far it is below the best."""
+    return (logprobs.amax(1) - logprobs[range(len(answer)), answer]).tolist()
 
 
 def _spelt(changes: dict[str, Any]) -> list[str]:

@@ -16,6 +16,7 @@ from tgi_eagle.backends.base import (
     Activation,
     Attention,
     Backend,
+    EncoderAttention,
     Linear,
     Norm,
     Pass,
@@ -23,13 +24,13 @@ from tgi_eagle.backends.base import (
     Result,
 )
 from tgi_eagle.backends.cpu import library
+from tgi_eagle.backends.cpu.encoder_attention import BlockedAttention
 from tgi_eagle.backends.cpu.library import Storage
 from tgi_eagle.backends.cpu.operations import PackedLinear, PagedAttention, plan_step
-from tgi_eagle.backends.cpu.packing import Layout, WeightArena
+from tgi_eagle.backends.cpu.packing import WeightArena
 from tgi_eagle.backends.cpu.ranking import CpuLogitsOps
 from tgi_eagle.backends.cpu.recording import Break, Symbol, launch, new_rows, operand, sizes
 from tgi_eagle.backends.cpu.replay import RecordedPass
-from tgi_eagle.backends.weight_types import Int8Weight, Weight
 from tgi_eagle.core.group import ProcessGroup
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
@@ -40,34 +41,35 @@ _TABLE_STORAGE = {torch.float32: Storage.FLOAT32, torch.bfloat16: Storage.BFLOAT
 class CpuBackend(Backend):
     name = "cpu"
     batch_invariant = True
+    has_integer_kernels = True
 
     def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
         self.threads = threads or torch.get_num_threads()
-        self._kernels = library.load_kernels(
-            instruction_set or library.instruction_sets()[0], self.threads
-        )
+        self.instruction_set = instruction_set or library.default_instruction_set()
+        self.prefers_int16 = self.instruction_set != "baseline"
+        self._kernels = library.load_kernels(self.instruction_set, self.threads)
         self.logits_ops = CpuLogitsOps(self._kernels)
         self._arena = WeightArena()
 
-    def quantize(self, weight: Weight, is_gated: bool = False) -> Weight:
-        stride = Layout(self._kernels.lanes, is_gated).stride(weight.shape[0])
-        return Int8Weight.quantize(weight, stride)
+    def __str__(self) -> str:
+        return f"{super().__str__()} ({self.instruction_set}, {self.threads} threads)"
 
-    def linear(self, projection: Projection) -> Linear:
-        return PackedLinear(self._kernels, self._arena, projection, None)
+    def linear(self, projection: Projection, activation: Activation | None = None) -> Linear:
+        return PackedLinear(self._kernels, self._arena, projection, activation, is_gated=False)
 
     def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
-        return PackedLinear(self._kernels, self._arena, gate_up, activation)
+        return PackedLinear(self._kernels, self._arena, gate_up, activation, is_gated=True)
 
-    def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    def norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         count, width = sizes(rows)
         return launch(
             self._kernels,
-            "rms_norm",
+            "norm",
             operand(rows, count, width),
             count,
             width,
             operand(norm.weight, width),
+            operand(norm.bias, width),
             norm.eps,
             operand(residual, count, width),
             new_rows(count, width),
@@ -80,6 +82,9 @@ class CpuBackend(Backend):
         else:
             plan = self.eager(plan_step, step, cache, query_rows)
         return PagedAttention(self._kernels, plan, query_rows)
+
+    def encoder_attention(self, rows: int, heads: int, head_dim: int) -> EncoderAttention:
+        return BlockedAttention(self._kernels, rows, heads, head_dim)
 
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
         if table.dtype not in _TABLE_STORAGE or not table.is_contiguous():

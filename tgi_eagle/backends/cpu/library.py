@@ -1,6 +1,7 @@
 """Finds the compiled kernels that suit this processor, and declares their C interface."""
 
 import ctypes
+import os
 import struct
 from collections.abc import Sequence
 from ctypes import c_char_p, c_float, c_int64, c_void_p, sizeof
@@ -15,16 +16,20 @@ from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError
 
-# The floats in a vector that each build needs from the processor, widest first.
-_LANES_NEEDED = {"avx512": 16, "avx2": 8, "baseline": 0}
+# The builds of setup.py, fastest first.
+_INSTRUCTION_SETS = ("amx", "avx512_vnni", "avx512", "avx_vnni", "avx2", "baseline")
+_CHOICE_VARIABLE = "TGI_EAGLE_INSTRUCTION_SET"
 _MAX_ARGUMENTS = 10
 
 # The kernels' parameters, in the order of api.cpp: P is a pointer, q an integer and d a float.
 SIGNATURES = {
-    "linear": "PPqPdPPP",
-    "rms_norm": "PqqPdPP",
+    "linear": "PPqPPdPPP",
+    "pack_integers": "PqqqqP",
+    "norm": "PqqPPdPP",
     "check_pages": "P",
     "paged_attention": "PPPPPqqP",
+    "store_heads": "PPPqqqqqP",
+    "encoder_attention": "PPqqqqqdP",
     "take": "PqqqPqP",
     "copy_columns": "PqqqqqqP",
     "add": "PPqqP",
@@ -33,10 +38,18 @@ SIGNATURES = {
 }
 
 
+class InstructionSetError(SetupError):
+    """The user asked for a build that cannot run, so no other may stand in."""
+
+
 class Storage(IntEnum):
     FLOAT32 = 0
     BFLOAT16 = 1
     INT8 = 2
+    INT16 = 3
+
+
+ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "quick_gelu", "relu")  # in the order of types.h
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -52,7 +65,7 @@ class _Structure(ctypes.Structure):
 
 class PackedLinear(_Structure):
     _fields_ = _fields(c_void_p, "panels bias scales lora_panels") + _fields(
-        c_int64, "inputs outputs lora_rank storage lora_storage gate"
+        c_int64, "inputs outputs lora_rank group_size storage activation is_gated"
     )
 
 
@@ -183,8 +196,18 @@ def _interface() -> list[str]:
 
 def instruction_sets() -> list[str]:
     """The builds that are installed and that this processor runs, fastest first."""
-    widest = _open("baseline").eagle_widest_lanes()
-    return [name for name, lanes in _LANES_NEEDED.items() if lanes <= widest and _path(name)]
+    supports = _open("baseline").eagle_supports
+    return [name for name in _INSTRUCTION_SETS if _path(name) and supports(name.encode())]
+
+
+def default_instruction_set() -> str:
+    usable = instruction_sets()
+    chosen = os.getenv(_CHOICE_VARIABLE) or usable[0]
+    if chosen not in usable:
+        raise InstructionSetError(
+            f"{_CHOICE_VARIABLE} is {chosen!r}, but here it can be {', '.join(usable)}"
+        )
+    return chosen
 
 
 @cache

@@ -12,8 +12,6 @@ from tgi_eagle.backends.weight_types import DenseWeight, kernel_for
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
-_GATES: dict[Activation | None, int] = {None: 0, "silu": 1, "gelu_tanh": 2}
-
 
 class PackedLinear:
     def __init__(
@@ -21,10 +19,11 @@ class PackedLinear:
         kernels: library.Kernels,
         arena: WeightArena,
         projection: Projection,
-        gate: Activation | None,
+        activation: Activation | None,
+        is_gated: bool,
     ) -> None:
         weight, bias, lora_up = projection
-        layout = Layout(kernels.lanes, is_gated=gate is not None)
+        layout = Layout(kernels, arena, is_gated)
         packed = kernel_for(weight, PACKERS, "cpu")(weight, layout)
         outputs, self._inputs = weight.shape
         self._outputs = outputs // 2 if layout.is_gated else outputs
@@ -35,17 +34,19 @@ class PackedLinear:
             outputs=self._outputs,
             lora_rank=self._lora_rank,
             storage=packed.storage,
-            gate=_GATES[gate],
+            group_size=packed.group_size,
+            activation=library.ACTIVATIONS.index(activation),
+            is_gated=is_gated,
         )
-        self._layer.point("panels", arena.copy(packed.panels))
+        self._layer.point("panels", packed.panels)
         if packed.scales is not None:
             self._layer.point("scales", packed.scales)
         if bias is not None:
             self._layer.point("bias", layout.panels(bias.float()[:, None]))
         if lora_up is not None:
-            packed = pack_dense(DenseWeight(lora_up), layout)
-            self._layer.point("lora_panels", arena.copy(packed.panels))
-            self._layer.lora_storage = packed.storage
+            self._layer.point(
+                "lora_panels", pack_dense(DenseWeight(lora_up.float()), layout).panels
+            )
 
     def __call__(
         self,
@@ -62,6 +63,7 @@ class PackedLinear:
             operand(rows, count, self._inputs),
             count,
             None if norm is None else operand(norm.weight, self._inputs),
+            None if norm is None else operand(norm.bias, self._inputs),
             0.0 if norm is None else norm.eps,
             operand(lora_rows, count, self._lora_rank),
             operand(residual, count, self._outputs),

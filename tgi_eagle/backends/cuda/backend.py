@@ -16,6 +16,7 @@ from tgi_eagle.backends.base import (
     Attention,
     AttentionSpec,
     Backend,
+    EncoderAttention,
     Linear,
     Norm,
     Pass,
@@ -25,7 +26,8 @@ from tgi_eagle.backends.base import (
 from tgi_eagle.backends.cuda import kernel
 from tgi_eagle.backends.cuda.flash import Prefill, find_flash_attn
 from tgi_eagle.backends.cuda.graphs import CudaRecorder, Graphs, Outputs, Recorder
-from tgi_eagle.backends.reference import Product, affine, gated, split_heads
+from tgi_eagle.backends.reference import Product, activated, affine, gated, split_heads
+from tgi_eagle.backends.sdpa import SdpaAttention
 from tgi_eagle.backends.weight_types import DenseWeight, Weight, kernel_for
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.kv_cache import KVCache
@@ -81,20 +83,27 @@ class CudaBackend(Backend):
             return tensor
         return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
 
-    def linear(self, projection: Projection) -> Linear:
-        return self._layer(self._product(projection))
+    def linear(self, projection: Projection, activation: Activation | None = None) -> Linear:
+        return self._layer(activated(self._product(projection), activation))
 
     def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
         return self._layer(gated(self._product(gate_up), activation))
 
-    def rms_norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        normed = functional.rms_norm(rows.float(), norm.weight.shape, norm.weight, norm.eps)
+    def norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        weight, eps, bias = norm
+        if bias is None:
+            normed = functional.rms_norm(rows.float(), weight.shape, weight, eps)
+        else:
+            normed = functional.layer_norm(rows.float(), weight.shape, weight, bias, eps)
         return (normed if residual is None else normed + residual).to(self.dtype)
 
     def attention(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attention:
         chains = self._long_chains(step) if query_rows is None else []
         prefill = Prefill(step, chains, self.varlen, self.indices) if chains else None
         return _Attention(step, cache, query_rows, prefill)
+
+    def encoder_attention(self, rows: int, heads: int, head_dim: int) -> EncoderAttention:
+        return SdpaAttention(rows, heads, head_dim, self.device, self.dtype)
 
     def record(self, work: Pass) -> Pass:
         return partial(self._run, work)
@@ -137,7 +146,7 @@ class CudaBackend(Backend):
             residual: Tensor | None = None,
             lora_rows: Tensor | None = None,
         ) -> Tensor:
-            result = product(rows if norm is None else self.rms_norm(rows, norm), lora_rows)
+            result = product(rows if norm is None else self.norm(rows, norm), lora_rows)
             return result if residual is None else result.add_(residual)
 
         return apply

@@ -72,7 +72,7 @@ class GrowingDrafter(Drafter):
 
     def _normed(self, aux: Tensor) -> Tensor:
         """The target's states as the network expects them."""
-        return aux if self._target_norm is None else self._backend.rms_norm(aux, self._target_norm)
+        return aux if self._target_norm is None else self._backend.norm(aux, self._target_norm)
 
     def _newest_states(self, committed: Sequence[Committed]) -> Tensor:
         """`[items, width]`, for a network that reads no others."""

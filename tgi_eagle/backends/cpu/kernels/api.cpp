@@ -3,8 +3,10 @@
 #include <string>
 
 #include "attention.h"
+#include "encoder_attention.h"
 #include "linear.h"
 #include "norm.h"
+#include "processor.h"
 #include "rank.h"
 #include "replay.h"
 #include "rows.h"
@@ -16,9 +18,12 @@ using namespace eagle;
 // In the order of `SIGNATURES` in library.py. A kernel that has an output takes it last.
 static constexpr Kernel kKernels[] = {
     KERNEL(linear),
-    KERNEL(rms_norm),
+    KERNEL(pack_integers),
+    KERNEL(norm),
     KERNEL(check_pages),
     KERNEL(paged_attention),
+    KERNEL(store_heads),
+    KERNEL(encoder_attention),
     KERNEL(take),
     KERNEL(copy_columns),
     KERNEL(add),
@@ -41,7 +46,8 @@ static std::string describe_interface() {
     using Struct = PackedLinear;
     describe("PackedLinear", sizeof(Struct),
              {FIELD(panels), FIELD(bias), FIELD(scales), FIELD(lora_panels), FIELD(inputs),
-              FIELD(outputs), FIELD(lora_rank), FIELD(storage), FIELD(lora_storage), FIELD(gate)});
+              FIELD(outputs), FIELD(lora_rank), FIELD(group_size), FIELD(storage),
+              FIELD(activation), FIELD(is_gated)});
   }
   {
     using Struct = StepPlan;
@@ -75,14 +81,8 @@ EXPORT const char* eagle_interface() {
 
 EXPORT int64_t eagle_lanes() { return kLanes; }
 
-// The widest vector, in floats, that this processor has kernels for. Ask the baseline build.
-EXPORT int64_t eagle_widest_lanes() {
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f")) return 16;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return 8;
-#endif
-  return kLanes;
-}
+// Whether this processor runs the build of that name in setup.py. Ask the baseline build.
+EXPORT int64_t eagle_supports(const char* instruction_set) { return supports(instruction_set); }
 
 // A pool lives as long as the process.
 EXPORT Pool* eagle_create_pool(int64_t threads) { return new Pool(threads); }

@@ -10,6 +10,7 @@
 
 #include "norm.h"
 #include "pool.h"
+#include "rotary.h"
 #include "simd.h"
 #include "types.h"
 
@@ -95,15 +96,11 @@ class Attention {
 
   void rotate_and_store(int64_t row, const float* cos, const float* sin) const {
     for (int64_t head = 0; head < layer_.heads + layer_.kv_heads; head++) {
-      float *low = head_of(row, head), *high = low + dim_ / 2;
+      float* own = head_of(row, head);
       const bool is_query = head < layer_.heads;
       if (const float* weight = is_query ? layer_.query_norm : layer_.key_norm)
-        rms_norm_row(low, weight, is_query ? layer_.query_eps : layer_.key_eps, dim_, nullptr, low);
-      for (int64_t i = 0; i < dim_ / 2; i++) {
-        const float a = low[i], b = high[i];
-        low[i] = a * cos[i] - b * sin[i];
-        high[i] = b * cos[i] + a * sin[i];
-      }
+        norm_row(own, {weight, nullptr, is_query ? layer_.query_eps : layer_.key_eps}, dim_, own);
+      rotate(own, cos, sin, dim_);
     }
     for (int64_t head = 0; head < layer_.kv_heads; head++) {
       const int64_t at = head * head_stride_ + plan_.slots[row] * dim_;

@@ -16,8 +16,6 @@ ALWAYS_INLINE Floats load_logits(const float* source, int64_t count) {
   return load(lanes);
 }
 
-ALWAYS_INLINE Floats larger(Floats a, Floats b) { return select(a > b, a, b); }
-
 ALWAYS_INLINE float largest_lane(Floats vector) {
   float largest = vector[0];
   for (int lane = 1; lane < kLanes; lane++) largest = std::max(largest, vector[lane]);
@@ -80,7 +78,7 @@ ALWAYS_INLINE Floats log_of_ratio(Floats s) {
 ALWAYS_INLINE Floats logarithm(Floats x) {
   const Ints exponent = ((Ints)x - (Ints)splat(0.70710678f)) >> 23;
   const Floats near_one = (Floats)((Words)x - ((Words)exponent << 23));
-  return multiply_add(__builtin_convertvector(exponent, Floats), splat(0.69314718f),
+  return multiply_add(to_floats(exponent), splat(0.69314718f),
                       log_of_ratio((near_one - 1.f) / (near_one + 1.f)));
 }
 

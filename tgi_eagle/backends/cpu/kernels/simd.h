@@ -1,8 +1,10 @@
 // Vectors as wide as the instruction set that this library is compiled for.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -56,15 +58,11 @@ ALWAYS_INLINE void store_some(float* destination, Floats vector, int64_t count) 
   for (int lane = 0; lane < count; lane++) destination[lane] = lanes[lane];
 }
 
-ALWAYS_INLINE Ints widen_shorts(const void* source) {
-#if defined(__AVX512F__)
-  return (Ints)_mm512_cvtepi16_epi32(load<__m256i>(source));
-#elif defined(__AVX2__)
-  return (Ints)_mm256_cvtepi16_epi32(load<__m128i>(source));
-#else
-  typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(load<Shorts>(source), Ints);
-#endif
+// At least `count` items, aligned for vectors. `memory` only grows, so that calls can share it.
+template <class Item>
+Item* reserve(std::vector<Floats>& memory, int64_t count) {
+  memory.resize(std::max(memory.size(), count * sizeof(Item) / sizeof(Floats) + 1));
+  return reinterpret_cast<Item*>(memory.data());
 }
 
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
@@ -86,6 +84,10 @@ ALWAYS_INLINE Floats select(Ints mask, Floats chosen, Floats otherwise) {
   return (Floats)((mask & (Ints)chosen) | (~mask & (Ints)otherwise));
 }
 
+ALWAYS_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+ALWAYS_INLINE Floats to_floats(Ints vector) { return __builtin_convertvector(vector, Floats); }
+
 ALWAYS_INLINE float sum_lanes(Floats vector) {
   Quad quads[kLanes / 4];
   std::memcpy(quads, &vector, sizeof vector);
@@ -97,8 +99,7 @@ ALWAYS_INLINE float sum_lanes(Floats vector) {
 // e^x to within two units in the last place, saturating at e^80 and zero below e^-80, which keeps
 // slow subnormal numbers out of later sums. NaN stays NaN.
 ALWAYS_INLINE Floats exponential(Floats x) {
-  const Ints vanishes = x < splat(-80.f);
-  x = select(x > splat(80.f), splat(80.f), x);
+  x = splat(80.f) < x ? splat(80.f) : x;
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
   const Floats rounder = splat(12582912.f);
   const Floats shifted = multiply_add(x, splat(1.44269504f), rounder);
@@ -108,7 +109,7 @@ ALWAYS_INLINE Floats exponential(Floats x) {
   constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
   UNROLL for (float coefficient : kTaylor) series = multiply_add(series, r, splat(coefficient));
   const Floats power = (Floats)(((Words)shifted + 127u) << 23);
-  return select(vanishes, Floats{}, series * power);
+  return x < splat(-80.f) ? Floats{} : series * power;
 }
 
 }  // namespace eagle

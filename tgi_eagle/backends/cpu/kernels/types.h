@@ -2,15 +2,26 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 namespace eagle {
 
-// How a matrix's elements are stored. Mirrored in library.py.
-enum Storage : int64_t { kFloat32 = 0, kBfloat16 = 1, kInt8 = 2 };
+// Both enumerations are mirrored in library.py.
+enum Storage : int64_t { kFloat32 = 0, kBfloat16 = 1, kInt8 = 2, kInt16 = 3 };
+enum Activation : int64_t { kIdentity = 0, kSilu, kGeluTanh, kGelu, kQuickGelu, kRelu };
 
 // Thrown by a kernel before it would leave a tensor, and never from a task of the pool.
 struct OutOfRange {
   const char* message;
 };
+
+constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+// Calls `function` with `count`, from 1 to `Most`, as a constant: a tile's sums need registers.
+template <int Most, class Function>
+inline __attribute__((always_inline)) void with_constant(int64_t count, const Function& function) {
+  if (count == Most) return function(std::integral_constant<int, Most>{});
+  if constexpr (Most > 1) with_constant<Most - 1>(count, function);
+}
 
 }  // namespace eagle

@@ -1,0 +1,1 @@
+"""Vision towers, on a backend's operations."""

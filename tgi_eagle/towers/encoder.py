@@ -1,0 +1,69 @@
+"""The transformer layers that all towers have, run in slices so that decoding can go on between."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from tgi_eagle.backends.base import Backend, Linear, Norm, Rotation
+
+# Work that yields wherever it may pause, and returns its result.
+Sliced = Generator[None, None, Tensor]
+
+_ROWS_A_THREAD = 128  # of a slice on a CPU, whose activations then stay in the caches
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderLayer:
+    """Its parts, in order of use."""
+
+    attention_norm: Norm
+    qkv: Linear
+    output: Linear
+    mlp_norm: Norm
+    up: Linear  # with its activation, and its gate if it has one
+    down: Linear
+    is_windowed: bool = False
+
+
+@dataclass(frozen=True)
+class Encoder:
+    backend: Backend
+    layers: Sequence[EncoderLayer]
+    heads: int
+
+    def __call__(
+        self, hidden: Tensor, rotation: Rotation | None = None, windows: Sequence[int] = ()
+    ) -> Sliced:
+        """`[patches, width]` to the same. `windows` are the `cu_seqlens` of windowed layers."""
+        rows, width = hidden.shape
+        attention = self.backend.encoder_attention(rows, self.heads, width // self.heads)
+        slices = self.slices(rows)
+        states = [hidden[own] for own in slices]
+        for layer in self.layers:
+            for own, state in zip(slices, states, strict=True):
+                angles = rotation and Rotation(rotation.cos[own], rotation.sin[own])
+                attention.store(layer.qkv(state, layer.attention_norm), own.start, angles)
+                yield
+            cu_seqlens = windows if layer.is_windowed else (0, rows)
+            for index, own in enumerate(slices):
+                attended = attention.attend(own.start, own.stop, cu_seqlens)
+                yield
+                state = layer.output(attended, residual=states[index])
+                states[index] = layer.down(layer.up(state, layer.mlp_norm), residual=state)
+                yield
+        return torch.cat(states)
+
+    def project(self, linear: Linear, rows: Tensor, norm: Norm | None = None) -> Sliced:
+        """A layer before or after the others."""
+        parts = []
+        for own in self.slices(len(rows)):
+            parts.append(linear(rows[own], norm))
+            yield
+        return torch.cat(parts)
+
+    def slices(self, rows: int) -> list[slice]:
+        size = rows if self.backend.is_async else _ROWS_A_THREAD * self.backend.threads
+        return [slice(start, stop) for start, stop in pairwise([*range(0, rows, size), rows])]
