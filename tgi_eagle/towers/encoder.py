@@ -40,7 +40,7 @@ class Encoder:
         """`[patches, width]` to the same. `windows` are the `cu_seqlens` of windowed layers."""
         rows, width = hidden.shape
         attention = self.backend.encoder_attention(rows, self.heads, width // self.heads)
-        slices = self.slices(rows)
+        slices = row_slices(rows, self.backend)
         states = [hidden[own] for own in slices]
         for layer in self.layers:
             for own, state in zip(slices, states, strict=True):
@@ -59,11 +59,12 @@ class Encoder:
     def project(self, linear: Linear, rows: Tensor, norm: Norm | None = None) -> Sliced:
         """A layer before or after the others."""
         parts = []
-        for own in self.slices(len(rows)):
+        for own in row_slices(len(rows), self.backend):
             parts.append(linear(rows[own], norm))
             yield
         return torch.cat(parts)
 
-    def slices(self, rows: int) -> list[slice]:
-        size = rows if self.backend.is_async else _ROWS_A_THREAD * self.backend.threads
-        return [slice(start, stop) for start, stop in pairwise([*range(0, rows, size), rows])]
+
+def row_slices(rows: int, backend: Backend) -> list[slice]:
+    size = rows if backend.is_async else _ROWS_A_THREAD * backend.threads
+    return [slice(start, stop) for start, stop in pairwise([*range(0, rows, size), rows])]

@@ -36,6 +36,7 @@ from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 
 _TABLE_STORAGE = {torch.float32: Storage.FLOAT32, torch.bfloat16: Storage.BFLOAT16}
+_PEAK_TASKS = 512
 
 
 class CpuBackend(Backend):
@@ -45,7 +46,7 @@ class CpuBackend(Backend):
 
     def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
         self.threads = threads or torch.get_num_threads()
-        self.instruction_set = instruction_set or library.default_instruction_set()
+        self.instruction_set = library.choose_instruction_set(instruction_set)
         self.prefers_int16 = self.instruction_set != "baseline"
         self._kernels = library.load_kernels(self.instruction_set, self.threads)
         self.logits_ops = CpuLogitsOps(self._kernels)
@@ -177,6 +178,16 @@ class CpuBackend(Backend):
             return function(*arguments)
         result: Result = arguments[0].recording.add_eager_call(function, arguments)
         return result
+
+    def multiply_at_peak(self, storage: Storage, count: int) -> None:
+        """For benchmarks: this many multiply-adds, on registers."""
+        launch(self._kernels, "multiply_at_peak", int(storage), _PEAK_TASKS, count // _PEAK_TASKS)
+
+    def prepare_read_at_peak(self, size: int) -> Callable[[], object]:
+        """For benchmarks: a pass over this many bytes, placed as weights are."""
+        memory = self._arena.copy(torch.ones(size, dtype=torch.uint8))
+        each = size // _PEAK_TASKS // 64 * 64
+        return partial(launch, self._kernels, "read_at_peak", memory, _PEAK_TASKS, each)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:

@@ -35,6 +35,8 @@ SIGNATURES = {
     "add": "PPqqP",
     "scale": "PdqqP",
     "mask_columns": "PPPqqP",
+    "multiply_at_peak": "qqq",
+    "read_at_peak": "Pqq",
 }
 
 
@@ -200,9 +202,10 @@ def instruction_sets() -> list[str]:
     return [name for name in _INSTRUCTION_SETS if _path(name) and supports(name.encode())]
 
 
-def default_instruction_set() -> str:
+def choose_instruction_set(name: str | None = None) -> str:
+    """The named build, else the user's, else the fastest. AMX faults unless this was called."""
     usable = instruction_sets()
-    chosen = os.getenv(_CHOICE_VARIABLE) or usable[0]
+    chosen = name or os.getenv(_CHOICE_VARIABLE) or usable[0]
     if chosen not in usable:
         raise InstructionSetError(
             f"{_CHOICE_VARIABLE} is {chosen!r}, but here it can be {', '.join(usable)}"

@@ -6,6 +6,7 @@
 #include "encoder_attention.h"
 #include "linear.h"
 #include "norm.h"
+#include "peak.h"
 #include "processor.h"
 #include "rank.h"
 #include "replay.h"
@@ -29,6 +30,8 @@ static constexpr Kernel kKernels[] = {
     KERNEL(add),
     KERNEL(scale),
     KERNEL(mask_columns),
+    KERNEL(multiply_at_peak),
+    KERNEL(read_at_peak),
 };
 
 #define FIELD(name) \
