@@ -147,6 +147,41 @@ def test_attention_on_random_trees_windows_spans_and_pages(backend, seed):
     torch.testing.assert_close(*results, **CLOSE)
 
 
+@pytest.mark.parametrize("window", [None, 5, 130])
+@pytest.mark.parametrize("length", [125, 128, 129, 254, 400])
+def test_long_contexts_give_the_same_bits_in_any_step_on_any_threads(backend, length, window):
+    """The kernel cuts the keys into segments of 128, which a tree may straddle."""
+    spec, tree, depth = AttentionSpec(6, 2, 24, 0.4, window), Tree(0), 6
+    path = [0]
+    for _ in range(depth):
+        tree.add(path[-1], 1)
+        path.append(tree.add(path[-1], 2))
+    table = PageTable(16, random.Random(length).sample(range(30), 30))
+    qkv = torch.randn(length + len(tree) - 1, 10 * 24)
+    on_path = [*range(length), *(length - 1 + node for node in path[1:])]
+
+    def attend(candidate, cache, start, rows, has_tree=False):
+        builder = StepBuilder()
+        builder.add_chain(table, linear_layout, start, [0] * (length - start if has_tree else len(rows)))
+        if has_tree:
+            builder.add_nodes(table, linear_layout, length - 1, tree, first=1)
+        step = builder.build()
+        rotation = Rotary(plain_frequencies(100.0, 24))(step.rotary_positions, True)
+        return candidate.attention(step, cache)(rows.clone(), 0, spec, rotation)
+
+    cache = KVCache(KVCacheShape(1, 2, 24), 480)
+    expected = attend(REFERENCE, cache, 0, qkv[on_path])
+    chain = attend(backend, cache, 0, qkv[on_path])
+    torch.testing.assert_close(chain, expected, **CLOSE)
+    for threads in (1, 5):
+        other = CpuBackend(backend.instruction_set, threads)
+        nodes = attend(other, cache, length - 1, qkv[length - 1 :], has_tree=True)
+        assert torch.equal(nodes[path], chain[length - 1 :])
+        for position in range(length - 1, length + depth):
+            alone = attend(other, cache, position, qkv[on_path[position], None])
+            assert torch.equal(alone[0], chain[position])
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_a_towers_attention_in_any_windows_and_slices(backend, seed):
     rng = random.Random(seed)

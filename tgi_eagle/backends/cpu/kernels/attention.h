@@ -1,30 +1,25 @@
 // Paged attention under the visibility rule of core/step.py.
 //
-// Each lane of a vector holds one query head of one row. A block of them from one sequence shares a
-// pass over the KV cache, so a small tree costs little more than its root. A lane adds its visible
-// keys in logical order and masked ones as exact zeros, so paging and batching change no bit.
+// A block of query heads from one sequence shares a pass over the KV cache, so a small tree costs
+// little more than its root. With too few blocks for the threads, they share out its segments, as
+// in Flash-Decoding.
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <vector>
 
+#include "attention_segment.h"
 #include "norm.h"
 #include "pool.h"
 #include "rotary.h"
 #include "simd.h"
+#include "step_plan.h"
 #include "types.h"
 
 namespace eagle {
 
-// Both structures are mirrored in library.py.
-struct StepPlan {
-  const int64_t *logical_positions, *slots, *owners, *prefix_ends, *branch_slots, *page_table;
-  const int64_t* query_rows;  // null: every row
-  float* cache;               // [layers, 2, kv_heads, cache_slots, head_dim]
-  int64_t rows, queries, sequences, branch_width, table_width, page_size, prefix_start;
-  int64_t layers, kv_heads, cache_slots, head_dim;
-};
-
+// Mirrored in library.py.
 struct AttentionLayer {
   const float *query_norm, *key_norm;  // [head_dim], or null
   int64_t index, heads, kv_heads, head_dim;
@@ -45,50 +40,22 @@ class Attention {
         values_(keys_ + layer.kv_heads * head_stride_) {}
 
   void run(Pool& pool, const float* cos, const float* sin, float* out) const {
-    constexpr int64_t kStoreRows = 16;
-    pool.run((plan_.rows + kStoreRows - 1) / kStoreRows, [&](int64_t task) {
+    constexpr int64_t kStoreRows = 4;
+    pool.run(ceil_div(plan_.rows, kStoreRows), [&](int64_t task) {
       const int64_t end = std::min(plan_.rows, (task + 1) * kStoreRows);
       for (int64_t row = task * kStoreRows; row < end; row++)
         rotate_and_store(row, cos + row * dim_ / 2, sin + row * dim_ / 2);
     });
-    const std::vector<QueryBlock> blocks = query_blocks();
-    pool.run(layer_.kv_heads * blocks.size(), [&](int64_t task) {
+    const std::vector<QueryBlock> blocks = query_blocks(plan_, group_, layer_.window);
+    const int64_t passes = layer_.kv_heads * blocks.size();
+    if (passes < kPassesAThread * pool.threads()) return attend_by_segment(pool, blocks, out);
+    pool.run(passes, [&](int64_t task) {
       attend(blocks[task % blocks.size()], task / blocks.size(), out);
     });
   }
 
  private:
-  static constexpr int kKeysAtOnce = 8;
-  // Query heads and channels whose sums stay in registers while the values pass by.
-  static constexpr int kPvHeads = kRegisters == 16 ? 3 : 6, kValueVectors = 4;
-
-  // Query heads that share a KV head. Number i is head i % group of query row i / group.
-  struct QueryBlock {
-    int64_t first, count;
-  };
-
-  // The keys that a block sees: first `prefix` of the committed ones, then tree nodes.
-  struct VisibleKeys {
-    std::vector<int64_t> offsets;  // of each key within a head of the cache
-    std::vector<Ints> masks;       // for each key, a mask of lanes
-    int64_t prefix;
-  };
-
-  int64_t row_of(int64_t query) const { return plan_.query_rows ? plan_.query_rows[query] : query; }
-
-  std::vector<QueryBlock> query_blocks() const {
-    std::vector<QueryBlock> blocks;
-    for (int64_t first = 0, end; first < plan_.queries; first = end) {
-      const int64_t owner = plan_.owners[row_of(first)];
-      for (end = first + 1; end < plan_.queries && plan_.owners[row_of(end)] == owner;) end++;
-      const int64_t heads = (end - first) * group_, parts = (heads + kLanes - 1) / kLanes;
-      for (int64_t part = 0; part < parts; part++) {
-        const int64_t start = heads * part / parts;
-        blocks.push_back({first * group_ + start, heads * (part + 1) / parts - start});
-      }
-    }
-    return blocks;
-  }
+  static constexpr int64_t kPassesAThread = 4;  // enough to keep them all busy to the end
 
   float* head_of(int64_t row, int64_t head) const {
     return qkv_ + (row * (layer_.heads + 2 * layer_.kv_heads) + head) * dim_;
@@ -109,156 +76,83 @@ class Attention {
     }
   }
 
-  void list_visible(const QueryBlock& block, VisibleKeys& visible) const {
-    Ints earliest{}, ends{};
-    int64_t low = INT64_MAX, high = 0, deepest = 0;
+  // The block's queries as `[head_dim, vectors]`, valid until this thread's next call.
+  const Floats* gather_queries(const QueryBlock& block, int64_t kv_head) const {
+    static thread_local std::vector<Floats> queries;
+    const int64_t vectors = ceil_div(block.count, kLanes);
+    queries.assign(dim_ * vectors, Floats{});
     for (int lane = 0; lane < block.count; lane++) {
-      const int64_t row = row_of((block.first + lane) / group_), own = plan_.logical_positions[row];
-      earliest[lane] = std::max(plan_.prefix_start, layer_.window ? own + 1 - layer_.window : 0);
-      ends[lane] = plan_.prefix_ends[row];
-      low = std::min<int64_t>(low, earliest[lane]);
-      high = std::max<int64_t>(high, ends[lane]);
-      deepest = std::max(deepest, own + 1 - ends[lane]);
+      const float* query = head_of(block.rows[lane], kv_head * group_ + (block.first + lane) % group_);
+      float* column = reinterpret_cast<float*>(queries.data()) + lane;
+      for (int64_t channel = 0; channel < dim_; channel++) column[channel * vectors * kLanes] = query[channel];
     }
-
-    visible.prefix = std::max<int64_t>(high - low, 0);
-    visible.offsets.resize(visible.prefix);
-    visible.masks.resize(visible.prefix);
-    const int64_t owner = plan_.owners[row_of(block.first / group_)];
-    const int64_t* pages = plan_.page_table + owner * plan_.table_width;
-    for (int64_t position = low; position < high;) {
-      const int64_t page = position / plan_.page_size;
-      const int64_t shift = (pages[page] - page) * plan_.page_size;
-      const int64_t end = std::min(high, (page + 1) * plan_.page_size);
-      for (; position < end; position++) {
-        visible.offsets[position - low] = (position + shift) * dim_;
-        visible.masks[position - low] =
-            (earliest <= int32_t(position)) & (ends > int32_t(position));
-      }
-    }
-
-    for (int64_t level = 0; level < deepest; level++) {
-      const size_t level_start = visible.offsets.size();
-      for (int lane = 0; lane < block.count; lane++) {
-        const int64_t row = row_of((block.first + lane) / group_), position = ends[lane] + level;
-        if (position > plan_.logical_positions[row] || position < earliest[lane]) continue;
-        const int64_t offset = plan_.branch_slots[row * plan_.branch_width + level] * dim_;
-        size_t key = level_start;
-        while (key < visible.offsets.size() && visible.offsets[key] != offset) key++;
-        if (key == visible.offsets.size()) {
-          visible.offsets.push_back(offset);
-          visible.masks.push_back(Ints{});
-        }
-        visible.masks[key][lane] = -1;
-      }
-    }
+    return queries.data();
   }
 
-  struct Task {
-    const VisibleKeys& visible;
-    const float *keys, *values;
-    Floats* weights;  // one for each key
-    Floats totals;
-    float* out[kLanes];
-  };
-
-  void attend(const QueryBlock& block, int64_t kv_head, float* out) const {
+  // `index` counts from the block's first segment.
+  void attend_to_segment(const QueryBlock& block, int64_t kv_head, const Floats* queries,
+                         int64_t index, Attended& out) const {
     static thread_local VisibleKeys visible;
-    static thread_local std::vector<Floats> queries, weights;
-    list_visible(block, visible);
-    queries.assign(dim_, Floats{});
-    weights.resize(visible.offsets.size() + kKeysAtOnce);
-    const int64_t start = kv_head * head_stride_;
-    Task task{visible, keys_ + start, values_ + start, weights.data(), {}, {}};
+    const int64_t number = block.first_segment() + index, after = (number + 1) * kSegmentKeys;
+    visible.list(plan_, block, number);
+    const float* keys = keys_ + kv_head * head_stride_;
+    const float* next = keys + block.slot(plan_, after < block.prefix_end ? after : 0) * dim_;
+    if (after >= block.prefix_end) next += head_stride_;
+    const Segment segment{visible, keys, values_ + kv_head * head_stride_, next, queries, block.count, dim_, layer_.scale};
+    if (block.count > kLanes) SegmentAttention<2>::run(segment, out);
+    else SegmentAttention<1>::run(segment, out);
+  }
+
+  void write(const QueryBlock& block, int64_t kv_head, Attended& attended, float* out) const {
     for (int lane = 0; lane < block.count; lane++) {
       const int64_t number = block.first + lane, head = kv_head * group_ + number % group_;
-      const float* query = head_of(row_of(number / group_), head);
-      float* column = reinterpret_cast<float*>(queries.data()) + lane;
-      for (int64_t channel = 0; channel < dim_; channel++)
-        column[channel * kLanes] = query[channel];
-      task.out[lane] = out + (number / group_ * layer_.heads + head) * dim_;
-    }
-    qk_softmax(task, queries.data());
-    const int64_t parts = (block.count + kPvHeads - 1) / kPvHeads;
-    for (int64_t part = 0; part < parts; part++) {
-      const int64_t lane = block.count * part / parts;
-      pv(task, lane, block.count * (part + 1) / parts - lane);
+      float* own = out + (number / group_ * layer_.heads + head) * dim_;
+      const float *sums = attended.sums() + lane * dim_, scale = 1 / attended.totals[lane];
+      for (int64_t channel = 0; channel < dim_; channel++) own[channel] = sums[channel] * scale;
     }
   }
 
-  // QK and softmax: fills in the unnormalised weights, and their sums.
-  void qk_softmax(Task& task, const Floats* queries) const {
-    const int64_t count = task.visible.offsets.size(), dim = dim_;
-    const int64_t* offsets = task.visible.offsets.data();
-    const Ints* masks = task.visible.masks.data();
-    Floats max_score = splat(-INFINITY);
-    for (int64_t first = 0; first < count; first += kKeysAtOnce) {
-      const float* keys[kKeysAtOnce];
-      UNROLL for (int i = 0; i < kKeysAtOnce; i++) {
-        keys[i] = task.keys + offsets[std::min(first + i, count - 1)];
-      }
-      // Slots are mostly consecutive, so each channel fetches a part of what comes next.
-      const float* later_keys = task.keys + offsets[std::min(first + 2 * kKeysAtOnce, count - 1)];
-      const float* values = task.values + offsets[first];
-      Floats sums[kKeysAtOnce] = {};
-      for (int64_t channel = 0; channel < dim; channel++) {
-        __builtin_prefetch(later_keys + channel * kKeysAtOnce);
-        __builtin_prefetch(values + channel * kKeysAtOnce, 0, 2);
-        UNROLL for (int i = 0; i < kKeysAtOnce; i++) sums[i] =
-            multiply_add(splat(keys[i][channel]), queries[channel], sums[i]);
-      }
-      UNROLL for (int i = 0; i < kKeysAtOnce; i++) {
-        const Ints mask = first + i < count ? masks[first + i] : Ints{};
-        const Floats score = select(mask, sums[i] * layer_.scale, splat(-INFINITY));
-        task.weights[first + i] = score;
-        max_score = select(score > max_score, score, max_score);
-      }
+  void attend(const QueryBlock& block, int64_t kv_head, float* out) const {
+    static thread_local std::vector<Floats> first_memory, later_memory;
+    const int64_t bytes = Attended::bytes(block.count, dim_);
+    auto& all = *reinterpret_cast<Attended*>(reserve<char>(first_memory, bytes));
+    auto& later = *reinterpret_cast<Attended*>(reserve<char>(later_memory, bytes));
+    const Floats* queries = gather_queries(block, kv_head);
+    attend_to_segment(block, kv_head, queries, 0, all);
+    for (int64_t index = 1; index < block.segments(); index++) {
+      attend_to_segment(block, kv_head, queries, index, later);
+      all.merge(later, block.count, dim_);
     }
-    Floats totals{};
-    for (int64_t i = 0; i < count; i++) {
-      task.weights[i] = exponential(task.weights[i] - max_score);
-      totals += task.weights[i];
-    }
-    task.totals = totals;
+    write(block, kv_head, all, out);
   }
 
-  // PV: the weighted sum of the values, for `count` lanes from `lane` on.
-  template <int Count = kPvHeads>
-  void pv(const Task& task, int64_t lane, int64_t count) const {
-    if constexpr (Count > 1)
-      if (count < Count) return pv<Count - 1>(task, lane, count);
-    int64_t channel = 0;
-    for (; channel + kValueVectors * kLanes <= dim_; channel += kValueVectors * kLanes)
-      pv_tile<Count, kValueVectors>(task, lane, channel, kLanes);
-    for (; channel < dim_; channel += kLanes)
-      pv_tile<Count, 1>(task, lane, channel, dim_ - channel);
-  }
-
-  template <int Count, int Vectors>
-  ALWAYS_INLINE void pv_tile(const Task& task, int64_t lane, int64_t channel, int64_t width) const {
-    const VisibleKeys& visible = task.visible;
-    const float* weights = reinterpret_cast<const float*>(task.weights) + lane;
-    Floats sums[Count][Vectors] = {};
-    const auto add = [&](int64_t key, int head) __attribute__((always_inline)) {
-      const float* value = task.values + visible.offsets[key] + channel;
-      const Floats weight = splat(weights[key * kLanes + head]);
-      UNROLL for (int v = 0; v < Vectors; v++) sums[head][v] =
-          multiply_add(weight, load_some(value + v * kLanes, width), sums[head][v]);
+  // The same arithmetic, with a task for each segment. A pass's last task merges them.
+  void attend_by_segment(Pool& pool, const std::vector<QueryBlock>& blocks, float* out) const {
+    struct Task {
+      const QueryBlock& block;
+      int64_t kv_head, index, pass;
     };
-    for (int64_t key = 0; key < visible.prefix; key++)
-      UNROLL for (int head = 0; head < Count; head++) add(key, head);
-    // A weight of zero would not stop a NaN in a node that the target goes on to reject.
-    for (size_t key = visible.prefix; key < visible.offsets.size(); key++) {
-      UNROLL for (int head = 0; head < Count; head++) {
-        if (visible.masks[key][lane + head]) add(key, head);
+    std::vector<Task> tasks;
+    int64_t passes = 0, bytes = 0;
+    for (int64_t kv_head = 0; kv_head < layer_.kv_heads; kv_head++) {
+      for (const QueryBlock& block : blocks) {
+        for (int64_t index = 0; index < block.segments(); index++) tasks.push_back({block, kv_head, index, passes});
+        passes++;
+        bytes = std::max(bytes, Attended::bytes(block.count, dim_));
       }
     }
-    UNROLL for (int head = 0; head < Count; head++) {
-      float* out = task.out[lane + head] + channel;
-      UNROLL for (int v = 0; v < Vectors; v++) {
-        store_some(out + v * kLanes, sums[head][v] / task.totals[lane + head], width);
-      }
-    }
+    static thread_local std::vector<Floats> memory;
+    char* const results = reserve<char>(memory, tasks.size() * bytes);
+    const auto result = [&](int64_t task) -> Attended& { return *reinterpret_cast<Attended*>(results + task * bytes); };
+    std::vector<std::atomic<int64_t>> finished(passes);
+    pool.run(tasks.size(), [&](int64_t task) {
+      const auto& [block, kv_head, index, pass] = tasks[task];
+      attend_to_segment(block, kv_head, gather_queries(block, kv_head), index, result(task));
+      if (++finished[pass] < block.segments()) return;
+      Attended& all = result(task - index);
+      for (int64_t later = 1; later < block.segments(); later++) all.merge(result(task - index + later), block.count, dim_);
+      write(block, kv_head, all, out);
+    });
   }
 
   const StepPlan& plan_;
@@ -285,6 +179,7 @@ inline void paged_attention(Pool& pool, const StepPlan* plan, const AttentionLay
   const bool heads_fit = layer->kv_heads == plan->kv_heads && layer->head_dim == plan->head_dim;
   if (layer->index >= plan->layers || !heads_fit)
     throw OutOfRange{"the KV cache was not made for this network"};
+  if (layer->head_dim % 2) throw OutOfRange{"RoPE needs a head of even width"};
   Attention(*plan, *layer, qkv).run(pool, cos, sin, out);
 }
 

@@ -14,8 +14,8 @@ inline void linear(Pool& pool, const PackedLinear* layer, const float* rows, int
   switch (layer->storage) {
     case kFloat32: return multiply_floats<Float32Weights>(pool, product);
     case kBfloat16: return multiply_floats<Bfloat16Weights>(pool, product);
-    case kInt8: return IntegerProduct<Int8Format>::run(pool, product);
-    case kInt16: return IntegerProduct<Int16Format>::run(pool, product);
+    case kInt8: return multiply_integers<Int8Format>(pool, product);
+    case kInt16: return multiply_integers<Int16Format>(pool, product);
   }
 }
 
@@ -23,10 +23,8 @@ inline void linear(Pool& pool, const PackedLinear* layer, const float* rows, int
 inline void pack_integers(Pool& pool, const void* codes, Storage storage, int64_t panels,
                           int64_t inputs, int64_t group_size, char* out) {
   const Groups groups(inputs, group_size);
-  if (storage == kInt8)
-    IntegerProduct<Int8Format>::pack(pool, static_cast<const int8_t*>(codes), panels, groups, out);
-  else
-    IntegerProduct<Int16Format>::pack(pool, static_cast<const int16_t*>(codes), panels, groups, out);
+  if (storage == kInt8) IntegerProduct<IntegerTiles<Int8Format>>::pack(pool, codes, panels, groups, out);
+  else IntegerProduct<IntegerTiles<Int16Format>>::pack(pool, codes, panels, groups, out);
 }
 
 }  // namespace eagle

@@ -22,6 +22,8 @@ class Pool {
       std::thread([this, thread] { serve(thread); }).detach();
   }
 
+  int64_t threads() const { return shares_.size(); }
+
   // Calls `task(i)` once for each i below `count`.
   template <class Task>
   void run(int64_t count, const Task& task) {

@@ -31,9 +31,9 @@ struct Groups {
   const int64_t blocks, each, count;
 };
 
-template <class Format>
+template <class Tiles>
 class IntegerProduct {
-  typedef IntegerTiles<Format> Tiles;
+  typedef typename Tiles::Format Format;
   typedef typename Format::Code Code;
   static constexpr int kRows = Tiles::kRows;
   // For one block of inputs.
@@ -43,8 +43,9 @@ class IntegerProduct {
   static constexpr int64_t kBandBytes = (kLanes == 16 ? 512 : 256) << 10, kBandTiles = 128 / kRows;
 
  public:
-  // From `codes` [panels, 2, lanes, padded inputs] to as many bytes, in the order of their use.
-  static void pack(Pool& pool, const Code* codes, int64_t panels, const Groups& groups, char* out) {
+  // From [panels, 2, lanes, padded inputs] to as many bytes, in the order of their use.
+  static void pack(Pool& pool, const void* all, int64_t panels, const Groups& groups, char* out) {
+    const Code* codes = static_cast<const Code*>(all);
     const int64_t inputs = groups.blocks * kBlock;
     pool.run(panels, [&](int64_t panel) {
       for (int64_t group = 0; group < groups.count; group++) {
@@ -56,8 +57,11 @@ class IntegerProduct {
   }
 
   static void run(Pool& pool, const Product& product) {
+    if (!product.count) return;
     const IntegerProduct self(product);
-    pool.run(self.tiles_, [&](int64_t tile) { self.quantize(tile); });
+    // A task is a part of a tile, so that the threads share even a single one.
+    const int64_t parts = std::clamp<int64_t>(std::min(product.count / 2, pool.threads() / self.tiles_), 1, kRows);
+    pool.run(self.tiles_ * parts, [&](int64_t task) { self.quantize(task / parts, task % parts, parts); });
     const int64_t fitting = kBandBytes / (self.groups_.blocks * kTileBytes);
     const int64_t bands = ceil_div(self.tiles_, std::clamp<int64_t>(fitting, 4, kBandTiles));
     const int64_t panels = product.panels();
@@ -87,17 +91,20 @@ class IntegerProduct {
     return row_scales_ + (tile * groups_.count + group) * kRows;
   }
 
-  void quantize(int64_t tile) const {
+  void quantize(int64_t tile, int64_t part, int64_t parts) const {
     static thread_local std::vector<Floats> memory;
     const int64_t inputs = product_.layer.inputs, padded = groups_.blocks * kBlock;
     const int64_t start = first_row(tile), rows = first_row(tile + 1) - start;
-    float* values = reserve<float>(memory, padded);
-    for (int64_t row = 0; row < rows; row++) {
-      const float* source = product_.rows + (start + row) * inputs;
-      if (product_.norm.weight) norm_row(source, product_.norm, inputs, values);
-      else std::copy_n(source, inputs, values);
-      std::fill(values + inputs, values + padded, 0.f);
-      Format::transform(values, padded);
+    float* const changed = reserve<float>(memory, padded);
+    for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; row++) {
+      const float* values = product_.rows + (start + row) * inputs;
+      if (product_.norm.weight || padded > inputs || Format::kIsTransformed) {
+        if (product_.norm.weight) norm_row(values, product_.norm, inputs, changed);
+        else std::copy_n(values, inputs, changed);
+        std::fill(changed + inputs, changed + padded, 0.f);
+        if constexpr (Format::kIsTransformed) Format::transform(changed, padded);
+        values = changed;
+      }
       for (int64_t group = 0; group < groups_.count; group++) {
         row_scales_of(tile, group)[row] = quantize_group(
             values + group * groups_.each * kBlock, groups_.blocks_of(group), row, codes_of(tile, group));
@@ -161,5 +168,14 @@ class IntegerProduct {
   char* codes_;           // [tiles, blocks, kTileBytes]
   RowScale* row_scales_;  // [tiles, groups, kRows]
 };
+
+template <class Format>
+void multiply_integers(Pool& pool, const Product& product) {
+#if defined(__AMX_INT8__)
+  constexpr int64_t kFewRows = 16;
+  if (product.count <= kFewRows) return IntegerProduct<typename AmxTiles<Format>::ForFewRows>::run(pool, product);
+#endif
+  IntegerProduct<IntegerTiles<Format>>::run(pool, product);
+}
 
 }  // namespace eagle

@@ -48,7 +48,7 @@ ALWAYS_INLINE Ints round_to_ints(Floats x) {
 // sum of their products leaves 32 bits: rounding adds at most 16 to the norm of 1,024 numbers.
 struct Int16Format {
   typedef int16_t Code;
-  static void transform(float*, int64_t) {}
+  static constexpr bool kIsTransformed = false;
 
   static ALWAYS_INLINE float factor(const float* group, int64_t size, float largest) {
     // An upper bound on the norm, from magnitudes rounded up to 1,025 at most.
@@ -66,6 +66,8 @@ struct Int16Format {
 // takes the precision of the others. The weights have the inverse.
 struct Int8Format {
   typedef int8_t Code;
+  static constexpr bool kIsTransformed = true;
+
   static ALWAYS_INLINE float factor(const float*, int64_t, float largest) { return 127.f / largest; }
 
   static void transform(float* row, int64_t size) {
