@@ -108,7 +108,8 @@ def test_the_tower_gets_the_processors_pixels_to_the_bit(zoo, family):
     for size in [(1, 1), (3, 40), (40, 3), (33, 64), (1001, 750), *thin]:
         data = encoded(noise(size))
         image = zoo.target(family).input_processor.prepare_image(data, "")
-        ours = torch.cat([tile.flatten() for tile in image.tiles])
+        assert {tile.dtype for tile in image.tiles} == {torch.uint8}
+        ours = torch.cat([*map(zoo.target(family).vision.pixel_values, image.tiles)]).flatten()
         assert torch.equal(ours, zoo.oracle(family).inputs([data])["pixel_values"].flatten())
 
 

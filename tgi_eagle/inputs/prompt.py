@@ -21,7 +21,7 @@ class ImageItem:
     """A preprocessed image. Several prompts may share one, and then it is encoded once."""
 
     text: str  # the placeholders and markers that stand for it in the prompt
-    tiles: list[Tensor]  # the vision tower's inputs that are still to be encoded, one for each call
+    tiles: list[Tensor]  # those still to be encoded; uint8, [1 or patches, channels, ...]
     grid: tuple[int, int] | None = None  # height and width in placeholders, for M-RoPE
     features: Tensor | None = None  # [placeholders, hidden_size], once no tile is left
     # Of its file, if that is known; otherwise like no other.

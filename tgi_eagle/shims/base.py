@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from tgi_eagle.inputs.vision import ImageProcessor
@@ -27,20 +29,40 @@ class VisionLoader:
 class Vision(ImageProcessor):
     """A family's image processor and its vision encoder: the tower and the projector."""
 
-    def __init__(self, loader: VisionLoader) -> None:
+    def __init__(self, loader: VisionLoader, processor_class: Any) -> None:
         self.placeholder_id: int = loader.config.image_token_id
         self.placeholder: str = loader.tokenizer.convert_ids_to_tokens(self.placeholder_id)
         if self.placeholder is None:
             raise ValueError(f"the tokenizer has no token for image_token_id {self.placeholder_id}")
         self._max_image_edge = loader.max_image_edge
         self._backend = loader.tower.backend
+        self._processor = loader.image_processor(processor_class)
+        self._levels = _normalized_levels(self._processor).to(self._backend.device)
 
     @abstractmethod
     def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
         """One of an `ImageItem`'s tiles, to its `[placeholders, hidden_size]`."""
 
-    def _on_device(self, pixels: Tensor) -> Tensor:
-        return self._backend.upload(pixels).to(self._backend.dtype)
+    def pixel_values(self, tile: Tensor) -> Tensor:
+        """What the processor's rescaling and normalising make of a tile, on the device."""
+        codes = self._backend.upload(tile).long().view(len(tile), 3, -1)
+        values = self._levels.expand(len(tile), -1, -1).gather(2, codes)
+        return values.view(tile.shape).to(self._backend.dtype)
+
+    def _process(self, images: Any, **options: Any) -> Any:
+        """The processor's steps between resizing and rescaling. Tiles wait as bytes."""
+        skipped = {"do_resize": False, "do_rescale": False, "do_normalize": False}
+        return self._processor(images, return_tensors="pt", **skipped, **options)
+
+
+def _normalized_levels(processor: Any) -> Tensor:
+    """`[channels, 256]`: the processor's own result for each value of a byte."""
+    levels = np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
+    if processor.do_rescale:
+        levels = processor.rescale(levels, processor.rescale_factor)
+    if processor.do_normalize:
+        levels = processor.normalize(levels, processor.image_mean, processor.image_std)
+    return torch.tensor(levels[:, 0], dtype=torch.float32)
 
 
 @dataclass(frozen=True)

@@ -47,13 +47,12 @@ class Gemma3Vision(Vision):
     bidirectional = True
 
     def __init__(self, loader: VisionLoader) -> None:
-        super().__init__(loader)
+        super().__init__(loader, Gemma3ImageProcessorPil)
         config = loader.config
         self.marker, end = loader.tokenizer.convert_ids_to_tokens(
             [config.boi_token_index, config.eoi_token_index]
         )
         self._text = f"\n\n{self.marker}{self.placeholder * config.mm_tokens_per_image}{end}\n\n"
-        self._processor = loader.image_processor(Gemma3ImageProcessorPil)
         tower, width = loader.tower, config.vision_config.hidden_size
         self._tower = SiglipTower(tower, config.vision_config)
         self._pool = self._tower.side // math.isqrt(config.mm_tokens_per_image)
@@ -73,13 +72,11 @@ class Gemma3Vision(Vision):
 
     def prepare(self, picture: Image.Image) -> ImageItem:
         # No pan-and-scan, like transformers' combined processor, whatever this one's own setting.
-        pixels = self._processor(
-            [picture], do_resize=False, do_pan_and_scan=False, return_tensors="pt"
-        )["pixel_values"]
-        return ImageItem(self._text, list(pixels))
+        pixels = self._process([picture], do_pan_and_scan=False)["pixel_values"]
+        return ImageItem(self._text, [pixels.contiguous()])
 
     def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
-        patches = yield from self._tower(self._on_device(tile))
+        patches = yield from self._tower(self.pixel_values(tile)[0])
         pooled = functional.avg_pool2d(patches.permute(2, 0, 1), self._pool)
         return self._projector(pooled.flatten(1).T.contiguous(), self._norm)
 

@@ -30,13 +30,12 @@ def decoder_spec(config: Any) -> DecoderSpec:
 
 class Idefics3Vision(Vision):
     def __init__(self, loader: VisionLoader) -> None:
-        super().__init__(loader)
+        super().__init__(loader, Idefics3ImageProcessorPil)
         config, tower = loader.config, loader.config.vision_config
         self.marker = self.placeholder
         side, self._scale_factor = tower.image_size // tower.patch_size, config.scale_factor
         tile_rows = side**2 // config.scale_factor**2
         self._tile_text = self.placeholder * tile_rows
-        self._processor = loader.image_processor(Idefics3ImageProcessorPil)
         self._tower = SiglipTower(loader.tower, tower, _position_ids(side))
         projection = loader.tower.outer(
             "projector.modality_projection.proj",
@@ -58,9 +57,7 @@ class Idefics3Vision(Vision):
         return picture.resize((width, height), processor.resample)
 
     def prepare(self, picture: Image.Image) -> ImageItem:
-        inputs = self._processor(
-            [[picture]], do_resize=False, return_row_col_info=True, return_tensors="pt"
-        )
+        inputs = self._process([[picture]], do_pad=False, return_row_col_info=True)
         rows, columns = int(inputs["rows"][0][0]), int(inputs["cols"][0][0])
         tiles = inputs["pixel_values"][0]  # [tiles, 3, height, width]; the whole picture is last
 
@@ -70,10 +67,10 @@ class Idefics3Vision(Vision):
                 text += f"{_FENCE}<row_{row}_col_{column}>{self._tile_text}"
             text += "\n" if row < rows else "\n\n"
         text += f"{_FENCE}<global-img>{self._tile_text}{_FENCE}"
-        return ImageItem(text, list(tiles))
+        return ImageItem(text, list(tiles.contiguous().split(1)))
 
     def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
-        patches = yield from self._tower(self._on_device(tile))
+        patches = yield from self._tower(self.pixel_values(tile)[0])
         # The pixel shuffle: each square of patches becomes one row.
         factor, side = self._scale_factor, self._tower.side // self._scale_factor
         squares = patches.view(side, factor, side, -1).transpose(1, 2)

@@ -33,13 +33,12 @@ def decoder_spec(config: Any) -> DecoderSpec:
 
 class Qwen25Vision(Vision):
     def __init__(self, loader: VisionLoader) -> None:
-        super().__init__(loader)
+        super().__init__(loader, Qwen2VLImageProcessorPil)
         config = loader.config
         self._start, self._end = loader.tokenizer.convert_ids_to_tokens(
             [config.vision_start_token_id, config.vision_end_token_id]
         )
         self.marker = self._start + self.placeholder + self._end
-        self._processor = loader.image_processor(Qwen2VLImageProcessorPil)
         self._tower = Qwen25Tower(loader.tower, config.vision_config)
 
     def resize(self, picture: Image.Image) -> Image.Image:
@@ -56,16 +55,16 @@ class Qwen25Vision(Vision):
         return picture.resize((width, height), processor.resample)
 
     def prepare(self, picture: Image.Image) -> ImageItem:
-        inputs = self._processor([picture], do_resize=False, return_tensors="pt")
+        inputs = self._process([picture])
         pixels, patch_grid = inputs["pixel_values"], inputs["image_grid_thw"]
         height, width = (patch_grid[0, 1:] // self._processor.merge_size).tolist()
         text = self._start + self.placeholder * (height * width) + self._end
-        return ImageItem(text, [pixels], (height, width))
+        return ImageItem(text, [pixels.byte()], (height, width))
 
     def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
         """The one tile is the whole image's patches."""
         assert grid is not None
-        return self._tower(self._on_device(tile), grid)
+        return self._tower(self.pixel_values(tile), grid)
 
     def rotary_layout(self, images: list[PlacedImage]) -> RotaryLayout:
         """An image is a grid at one moment, and the text resumes after its longer side."""
