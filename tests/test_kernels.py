@@ -162,7 +162,9 @@ def test_long_contexts_give_the_same_bits_in_any_step_on_any_threads(backend, le
 
     def attend(candidate, cache, start, rows, has_tree=False):
         builder = StepBuilder()
-        builder.add_chain(table, linear_layout, start, [0] * (length - start if has_tree else len(rows)))
+        builder.add_chain(
+            table, linear_layout, start, [0] * (length - start if has_tree else len(rows))
+        )
         if has_tree:
             builder.add_nodes(table, linear_layout, length - 1, tree, first=1)
         step = builder.build()

@@ -67,7 +67,10 @@ def _tower_layer(backend: CpuBackend, random: Callable[[int, int], Projection]) 
     """With its norms, activation and residuals, and its number of multiply-adds."""
     width, inner = _TOWER_WIDTH, _TOWER_INNER
     qkv, output = backend.linear(random(3 * width, width)), backend.linear(random(width, width))
-    up, down = backend.linear(random(inner, width), "gelu_tanh"), backend.linear(random(width, inner))
+    up, down = (
+        backend.linear(random(inner, width), "gelu_tanh"),
+        backend.linear(random(width, inner)),
+    )
     hidden, norm = torch.randn(_PATCHES, width), Norm(torch.ones(width), 1e-6, torch.zeros(width))
 
     def work() -> None:

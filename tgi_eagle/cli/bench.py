@@ -62,6 +62,16 @@ def _sizes(text: str) -> list[int | None]:
     return sizes
 
 
+def _bench_synthetic(shape: str, sizes: list[int | None], options: ModelOptions) -> None:
+    from tgi_eagle.bench.kernels import time_kernels
+    from tgi_eagle.bench.synthetic import time_passes
+
+    if shape == "kernels":
+        print(time_kernels(options))
+    else:
+        print("\n\n".join(time_passes(shape, n or USUAL_SPECULATE, options) for n in sizes))
+
+
 @flags.model_options(flags.TARGET, flags.RANKS, flags.DRAFT, flags.GPU)
 @flags.gathered("settings", BenchSettings, _SETTINGS)
 def bench(
@@ -74,7 +84,8 @@ def bench(
         ),
     ] = "auto",
     synthetic: Annotated[
-        Literal["8b", "135m"] | None, Option(help="Instead, time single passes on random weights.")
+        Literal["8b", "135m", "kernels"] | None,
+        Option(help="Instead, time single passes, or the CPU's kernels, on random weights."),
     ] = None,
     batch: Annotated[
         bool, Option("--batch", help="Instead, time generate_batch against one chat after another.")
@@ -85,11 +96,9 @@ def bench(
     if synthetic:
         if settings != BenchSettings() or batch or options.draft or options.num_shard > 1:
             raise SetupError(
-                "--synthetic takes only --speculate, --backend, --dtype and the GPU's flags"
+                "--synthetic takes only --speculate, --backend, --dtype, --quantize and the GPU's flags"
             )
-        from tgi_eagle.bench.synthetic import time_passes
-
-        print("\n\n".join(time_passes(synthetic, n or USUAL_SPECULATE, options) for n in speculate))
+        _bench_synthetic(synthetic, speculate, options)
     elif batch:
         has_cases = settings.streams != (1,) or settings.context or len(speculate) > 1
         has_others = settings.offline_contenders or settings.server

@@ -8,6 +8,7 @@ from typing import Any
 from tgi_eagle.backends import create_backend
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
+from tgi_eagle.core.memory import release_free_memory
 from tgi_eagle.core.options import AUTO_SPECULATE, LOOKUP, NO_DRAFT, ModelOptions
 from tgi_eagle.core.shipped import SHIPPED_PREFIX, shipped_drafts
 from tgi_eagle.drafts.checkpoint import load_draft, locate_draft
@@ -123,6 +124,7 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
         ) from error
     if limits.fills_memory:
         fill_memory(engine, limits.max_prefill_tokens)
+    release_free_memory()  # what loading has left in the heap
     return engine
 
 

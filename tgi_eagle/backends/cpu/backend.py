@@ -186,7 +186,7 @@ class CpuBackend(Backend):
     def prepare_read_at_peak(self, size: int) -> Callable[[], object]:
         """For benchmarks: a pass over this many bytes, placed as weights are."""
         memory = self._arena.copy(torch.ones(size, dtype=torch.uint8))
-        each = size // _PEAK_TASKS // 64 * 64
+        each = size // _PEAK_TASKS // 4096 * 4096
         return partial(launch, self._kernels, "read_at_peak", memory, _PEAK_TASKS, each)
 
     @contextmanager

@@ -82,9 +82,11 @@ class Attention {
     const int64_t vectors = ceil_div(block.count, kLanes);
     queries.assign(dim_ * vectors, Floats{});
     for (int lane = 0; lane < block.count; lane++) {
-      const float* query = head_of(block.rows[lane], kv_head * group_ + (block.first + lane) % group_);
+      const float* query =
+          head_of(block.rows[lane], kv_head * group_ + (block.first + lane) % group_);
       float* column = reinterpret_cast<float*>(queries.data()) + lane;
-      for (int64_t channel = 0; channel < dim_; channel++) column[channel * vectors * kLanes] = query[channel];
+      for (int64_t channel = 0; channel < dim_; channel++)
+        column[channel * vectors * kLanes] = query[channel];
     }
     return queries.data();
   }
@@ -98,7 +100,9 @@ class Attention {
     const float* keys = keys_ + kv_head * head_stride_;
     const float* next = keys + block.slot(plan_, after < block.prefix_end ? after : 0) * dim_;
     if (after >= block.prefix_end) next += head_stride_;
-    const Segment segment{visible, keys, values_ + kv_head * head_stride_, next, queries, block.count, dim_, layer_.scale};
+    const Segment segment{visible, keys,        values_ + kv_head * head_stride_,
+                          next,    queries,     block.count,
+                          dim_,    layer_.scale};
     if (block.count > kLanes) SegmentAttention<2>::run(segment, out);
     else SegmentAttention<1>::run(segment, out);
   }
@@ -136,21 +140,25 @@ class Attention {
     int64_t passes = 0, bytes = 0;
     for (int64_t kv_head = 0; kv_head < layer_.kv_heads; kv_head++) {
       for (const QueryBlock& block : blocks) {
-        for (int64_t index = 0; index < block.segments(); index++) tasks.push_back({block, kv_head, index, passes});
+        for (int64_t index = 0; index < block.segments(); index++)
+          tasks.push_back({block, kv_head, index, passes});
         passes++;
         bytes = std::max(bytes, Attended::bytes(block.count, dim_));
       }
     }
     static thread_local std::vector<Floats> memory;
     char* const results = reserve<char>(memory, tasks.size() * bytes);
-    const auto result = [&](int64_t task) -> Attended& { return *reinterpret_cast<Attended*>(results + task * bytes); };
+    const auto result = [&](int64_t task) -> Attended& {
+      return *reinterpret_cast<Attended*>(results + task * bytes);
+    };
     std::vector<std::atomic<int64_t>> finished(passes);
     pool.run(tasks.size(), [&](int64_t task) {
       const auto& [block, kv_head, index, pass] = tasks[task];
       attend_to_segment(block, kv_head, gather_queries(block, kv_head), index, result(task));
       if (++finished[pass] < block.segments()) return;
       Attended& all = result(task - index);
-      for (int64_t later = 1; later < block.segments(); later++) all.merge(result(task - index + later), block.count, dim_);
+      for (int64_t later = 1; later < block.segments(); later++)
+        all.merge(result(task - index + later), block.count, dim_);
       write(block, kv_head, all, out);
     });
   }

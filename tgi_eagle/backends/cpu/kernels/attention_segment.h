@@ -15,7 +15,7 @@ namespace eagle {
 // Unnormalised attention. The sums `[count, head_dim]` follow it in memory.
 struct Attended {
   float maxima[QueryBlock::kMost];  // of the scores
-  float totals[QueryBlock::kMost];              // of the weights
+  float totals[QueryBlock::kMost];  // of the weights
 
   static int64_t bytes(int64_t count, int64_t head_dim) {
     return sizeof(Attended) + ceil_div(count * head_dim, 16) * 64;
@@ -30,13 +30,15 @@ struct Attended {
       const Floats most = larger(own, others);
       const Floats own_scale = exponential(own - most), later_scale = exponential(others - most);
       store(maxima + lane, most);
-      store(totals + lane, load(totals + lane) * own_scale + load(later.totals + lane) * later_scale);
+      store(totals + lane,
+            load(totals + lane) * own_scale + load(later.totals + lane) * later_scale);
       store(own_scales + lane, own_scale);
       store(later_scales + lane, later_scale);
     }
     for (int lane = 0; lane < count; lane++) {
       float *own = sums() + lane * head_dim, *others = later.sums() + lane * head_dim;
-      for (int64_t i = 0; i < head_dim; i++) own[i] = own[i] * own_scales[lane] + others[i] * later_scales[lane];
+      for (int64_t i = 0; i < head_dim; i++)
+        own[i] = own[i] * own_scales[lane] + others[i] * later_scales[lane];
     }
   }
 };
@@ -84,7 +86,7 @@ class SegmentAttention {
     const Floats* queries = segment.queries;
     for (int64_t first = 0; first < count; first += kKeysAtOnce) {
       const float* keys[kKeysAtOnce];
-      UNROLL for (int i = 0; i < kKeysAtOnce; i++) keys[i] = segment.keys + offsets[std::min(first + i, count - 1)];
+    UNROLL for (int i = 0; i < kKeysAtOnce; i++) keys[i] = segment.keys + offsets[std::min(first + i, count - 1)];
       // Slots are mostly consecutive, so each channel fetches a part of what comes next.
       const int64_t later = first + 2 * kKeysAtOnce;
       const float* later_keys = later < count ? segment.keys + offsets[later] : segment.next_keys + (later - count) * dim;

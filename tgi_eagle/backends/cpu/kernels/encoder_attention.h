@@ -16,8 +16,8 @@
 
 namespace eagle {
 
-// From `qkv` [count, 3, heads, head_dim] to rows `start` and on of `out` [3, heads, rows, head_dim].
-// `cos` and `sin` [count, head_dim / 2] may be null.
+// From `qkv` [count, 3, heads, head_dim] to rows `start` and on of `out` [3, heads, rows,
+// head_dim]. `cos` and `sin` [count, head_dim / 2] may be null.
 inline void store_heads(Pool& pool, const float* qkv, const float* cos, const float* sin,
                         int64_t count, int64_t start, int64_t rows, int64_t heads, int64_t head_dim,
                         float* out) {
@@ -62,7 +62,7 @@ class EncoderBlock {
 
   void write(float* out, int64_t stride) {
     for (int64_t channel = 0; channel < dim_; channel++) {
-      UNROLL for (int v = 0; v < kVectors; v++) sums_[channel].of[v] *= 1.f / totals_.of[v];
+    UNROLL for (int v = 0; v < kVectors; v++) sums_[channel].of[v] *= 1.f / totals_.of[v];
     }
     for (int64_t query = 0; query < count_; query++) {
       for (int64_t channel = 0; channel < dim_; channel++)

@@ -88,8 +88,7 @@ struct IntegerTile {
   const char* codes;           // [blocks, kRows, kBlock]
   const RowScale* row_scales;  // [kRows]
   int64_t blocks, rows;
-  const char* prefetch;    // weights that are needed next
-  int64_t prefetch_lines;  // for each block
+  WeightPrefetcher prefetcher;
 };
 
 ALWAYS_INLINE void add_scaled(Floats& sum, Ints products, const float* weight_scales, float scale) {
@@ -122,23 +121,26 @@ struct VectorTiles {
 
   static void begin() {}
 
-  static ALWAYS_INLINE void accumulate(const IntegerTile& tile, int, Sums* sums) {
+  static ALWAYS_INLINE void accumulate(IntegerTile& tile, int, Sums* sums) {
     with_constant<kRows>(tile.rows, [&](auto rows) { accumulate_rows<rows>(tile, sums); });
   }
 
  private:
   template <int Rows>
-  static __attribute__((noinline)) void accumulate_rows(const IntegerTile& tile, Sums* sums) {
+  static __attribute__((noinline)) void accumulate_rows(IntegerTile& tile, Sums* sums) {
     Ints first[Rows], second[Rows];
     UNROLL for (int row = 0; row < Rows; row++) {
       first[row] = second[row] = Ints{} + (kWeightOffset ? tile.row_scales[row].first_sum : 0);
     }
-    constexpr int kWords = kBlockBytes / 4, kLinesAWord = ceil_div(8 * kLanes, 64);
-    const int64_t stride = ceil_div(64 * tile.prefetch_lines, kWords * kLinesAWord);
-    const char *weights = tile.weights, *codes = tile.codes, *prefetch = tile.prefetch;
+    constexpr int kWordBytes = 8 * kLanes, kWords = kBlockBytes / 4;
+    constexpr int kRoundWords = WeightPrefetcher::kRoundBytes / kWordBytes;
+    const char *weights = tile.weights, *codes = tile.codes;
+    WeightPrefetcher prefetcher = tile.prefetcher;
     for (int64_t block = tile.blocks; block--; codes += (kRows - 1) * kBlockBytes) {
-      _Pragma("GCC unroll 2") for (int word = 0; word < kWords; word++) {
-        for (int line = 0; line < kLinesAWord; line++, prefetch += stride) prefetch_weights(prefetch);
+     ROLLED for (int round = 0; round < kWords / kRoundWords; round++) {
+      prefetcher.next_round();
+      UNROLL for (int word = 0; word < kRoundWords; word++) {
+        prefetcher.fetch_for<kWordBytes>(word * kWordBytes);
         const Ints first_weights = load<Ints>(weights), second_weights = load<Ints>(weights + 4 * kLanes);
         UNROLL for (int row = 0; row < Rows; row++) {
           const Ints x = Ints{} + load<int32_t>(codes + row * kBlockBytes);
@@ -148,7 +150,9 @@ struct VectorTiles {
         weights += 8 * kLanes;
         codes += 4;
       }
+     }
     }
+    tile.prefetcher = prefetcher;
     const float* weight_scales = tile.weight_scales;
     const RowScale* row_scales = tile.row_scales;
     UNROLL for (int row = 0; row < Rows; row++) {

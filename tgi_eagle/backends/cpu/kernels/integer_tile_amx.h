@@ -25,8 +25,9 @@ struct AmxBase {
   }
 
  protected:
-  static ALWAYS_INLINE void fetch(const char*& prefetch, int64_t lines) {
-    for (; lines--; prefetch += 64) prefetch_weights(prefetch);
+  // Whole rounds, since the loads of tiles leave no room for idle fetches.
+  static ALWAYS_INLINE void fetch_block(WeightPrefetcher& prefetcher) {
+    prefetcher.fetch_rounds_for(2 * kTileBytes);
   }
 };
 
@@ -44,8 +45,8 @@ struct AmxTiles<Int8Format> : AmxBase {
     store_codes<int8_t>(block + row * kBlock + input, codes);
   }
 
-  static ALWAYS_INLINE void accumulate(const IntegerTile& tile, int, Sums* sums) {
-    const char *weights = tile.weights, *codes = tile.codes, *prefetch = tile.prefetch;
+  static ALWAYS_INLINE void accumulate(IntegerTile& tile, int, Sums* sums) {
+    const char *weights = tile.weights, *codes = tile.codes;
     _tile_zero(0);
     _tile_zero(1);
     for (int64_t block = tile.blocks; block--; weights += 2 * kTileBytes, codes += kTileBytes) {
@@ -54,7 +55,7 @@ struct AmxTiles<Int8Format> : AmxBase {
       _tile_dpbsud(0, 4, 6);
       _tile_loadd(7, weights + 64, 128);
       _tile_dpbsud(1, 4, 7);
-      fetch(prefetch, tile.prefetch_lines);
+      fetch_block(tile.prefetcher);
     }
     Ints first[kRows], second[kRows];
     _tile_stored(0, first, 64);
@@ -71,20 +72,24 @@ struct AmxTiles<Int8Format> : AmxBase {
 struct SplitInt16Tiles : VectorTiles<Int16Format> {
   static constexpr int kPasses = 2;
 
-  static ALWAYS_INLINE void accumulate(const IntegerTile& tile, int pass, Sums* sums) {
+  static ALWAYS_INLINE void accumulate(IntegerTile& tile, int pass, Sums* sums) {
     with_constant<kRows>(tile.rows, [&](auto rows) { accumulate_rows<rows>(tile, pass, sums); });
   }
 
  private:
   template <int Rows>
-  static __attribute__((noinline)) void accumulate_rows(const IntegerTile& tile, int pass, Sums* sums) {
+  static __attribute__((noinline)) void accumulate_rows(IntegerTile& tile, int pass, Sums* sums) {
     constexpr int64_t kTileBytes = AmxBase::kTileBytes;
     Ints first[Rows] = {}, second[Rows] = {};
-    const int64_t stride = 2 * tile.prefetch_lines;
-    const char *weights = tile.weights, *codes = tile.codes, *prefetch = tile.prefetch;
-    for (int64_t block = tile.blocks; block--; weights += kTileBytes, codes += (kRows - 1) * kBlockBytes) {
-      _Pragma("GCC unroll 2") for (int word = 0; word < 16; word++, weights += 64, codes += 8) {
-        for (int line = 0; line < 2; line++, prefetch += stride) prefetch_weights(prefetch);
+    constexpr int kRoundWords = WeightPrefetcher::kRoundBytes / 128;
+    WeightPrefetcher prefetcher = tile.prefetcher;
+    const char *weights = tile.weights, *codes = tile.codes;
+    for (int64_t block = tile.blocks; block--;
+         weights += kTileBytes, codes += (kRows - 1) * kBlockBytes) {
+    ROLLED for (int round = 0; round < 16 / kRoundWords; round++) {
+      prefetcher.next_round();
+      UNROLL for (int word = 0; word < kRoundWords; word++, weights += 64, codes += 8) {
+        prefetcher.fetch_for<128>(word * 128);
         const auto high = load<__m512i>(weights), low = load<__m512i>(weights + kTileBytes);
         const Ints first_weights = (Ints)_mm512_unpacklo_epi8(low, high);
         const Ints second_weights = (Ints)_mm512_unpackhi_epi8(low, high);
@@ -94,7 +99,9 @@ struct SplitInt16Tiles : VectorTiles<Int16Format> {
           add_dot(Format{}, second[row], second_weights, x);
         }
       }
+     }
     }
+    tile.prefetcher = prefetcher;
     UNROLL for (int row = 0; row < Rows; row++) {
       const Floats a = (Floats)first[row], b = (Floats)second[row];
       const Ints products = (Ints)_mm512_shuffle_ps(a, b, 0x88) + (Ints)_mm512_shuffle_ps(a, b, 0xdd);
@@ -131,8 +138,8 @@ struct AmxTiles<Int16Format> : AmxBase {
     store_codes<int8_t>(block + kTileBytes + row * kBlock + input, codes);
   }
 
-  static ALWAYS_INLINE void accumulate(const IntegerTile& tile, int pass, Sums* sums) {
-    const char *weights = tile.weights, *codes = tile.codes, *prefetch = tile.prefetch;
+  static ALWAYS_INLINE void accumulate(IntegerTile& tile, int pass, Sums* sums) {
+    const char *weights = tile.weights, *codes = tile.codes;
     _tile_zero(0);
     _tile_zero(1);
     _tile_zero(2);
@@ -145,7 +152,7 @@ struct AmxTiles<Int16Format> : AmxBase {
       _tile_stream_loadd(5, codes + kTileBytes, 64);
       _tile_dpbusd(1, 5, 6);
       _tile_dpbuud(2, 5, 7);
-      fetch(prefetch, tile.prefetch_lines);
+      fetch_block(tile.prefetcher);
     }
     Words high[kRows], middle[kRows], low[kRows];
     _tile_stored(0, high, 64);

@@ -10,7 +10,8 @@ namespace eagle {
 inline void linear(Pool& pool, const PackedLinear* layer, const float* rows, int64_t count,
                    const float* norm_weight, const float* norm_bias, float eps,
                    const float* lora_rows, const float* residual, float* out) {
-  const Product product{*layer, count, rows, {norm_weight, norm_bias, eps}, lora_rows, residual, out};
+  const Product product{*layer,    count,    rows, {norm_weight, norm_bias, eps},
+                        lora_rows, residual, out};
   switch (layer->storage) {
     case kFloat32: return multiply_floats<Float32Weights>(pool, product);
     case kBfloat16: return multiply_floats<Bfloat16Weights>(pool, product);
@@ -23,7 +24,8 @@ inline void linear(Pool& pool, const PackedLinear* layer, const float* rows, int
 inline void pack_integers(Pool& pool, const void* codes, Storage storage, int64_t panels,
                           int64_t inputs, int64_t group_size, char* out) {
   const Groups groups(inputs, group_size);
-  if (storage == kInt8) IntegerProduct<IntegerTiles<Int8Format>>::pack(pool, codes, panels, groups, out);
+  if (storage == kInt8)
+    IntegerProduct<IntegerTiles<Int8Format>>::pack(pool, codes, panels, groups, out);
   else IntegerProduct<IntegerTiles<Int16Format>>::pack(pool, codes, panels, groups, out);
 }
 

@@ -23,7 +23,7 @@ template <class Vector, class Step>
 ALWAYS_INLINE void repeat_on_sums(int64_t steps, const Step& step) {
   Vector sums[kPeakSums] = {}, operand = Vector{} + 1;
   for (; steps > 0; steps -= kPeakSums) {
-    UNROLL for (Vector& sum : sums) {
+  UNROLL for (Vector& sum : sums) {
       hide(operand);
       step(sum, operand);
       hide(sum);
@@ -63,13 +63,19 @@ inline void multiply_at_peak(Pool& pool, Storage storage, int64_t tasks, int64_t
   });
 }
 
-// Touches each cache line of `tasks` times `bytes`.
+// Touches each cache line of `tasks` times `bytes`, which is a multiple of a page.
 inline void read_at_peak(Pool& pool, const char* memory, int64_t tasks, int64_t bytes) {
   pool.run(tasks, [&](int64_t task) {
-    for (const char* line = memory + task * bytes; line < memory + (task + 1) * bytes; line += 64) {
-      prefetch_weights(line + kPrefetchBytes);
-      Quad value = load<Quad>(line);
-      hide(value);
+    const char* line = memory + task * bytes;
+    WeightPrefetcher prefetcher(memory + pool.end_of_share(task, tasks) * bytes, 1);
+    prefetcher.aim(line, WeightPrefetcher::kWindowBytes);
+    while (line < memory + (task + 1) * bytes) {
+      prefetcher.next_round();
+      UNROLL for (int page = 0; page < WeightPrefetcher::kPages; page++, line += 64) {
+        prefetcher.fetch(page);
+        Quad value = load<Quad>(line);
+        hide(value);
+      }
     }
   });
 }

@@ -24,6 +24,12 @@ class Pool {
 
   int64_t threads() const { return shares_.size(); }
 
+  // The first task after those that begin with the same thread as this one.
+  int64_t end_of_share(int64_t task, int64_t count) const {
+    const int64_t thread = ((task + 1) * threads() - 1) / count;
+    return count * (thread + 1) / threads();
+  }
+
   // Calls `task(i)` once for each i below `count`.
   template <class Task>
   void run(int64_t count, const Task& task) {

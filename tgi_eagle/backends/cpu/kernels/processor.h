@@ -40,7 +40,9 @@ inline bool supports(std::string_view name) {
 #if defined(__x86_64__)
   if (name == "avx2") return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (name == "avx_vnni") return supports("avx2") && has_avx_vnni();
-  if (name == "avx512") return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+  if (name == "avx512")
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512dq");
   if (name == "avx512_vnni") return supports("avx512") && __builtin_cpu_supports("avx512vnni");
   if (name == "amx") return supports("avx512_vnni") && acquire_amx();
 #endif

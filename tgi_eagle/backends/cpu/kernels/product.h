@@ -7,6 +7,8 @@
 #include <cmath>
 
 #include "norm.h"
+#include "pool.h"
+#include "prefetch.h"
 #include "simd.h"
 #include "types.h"
 
@@ -39,18 +41,19 @@ struct Product {
 
   int64_t panel_outputs() const { return layer.is_gated ? kLanes : 2 * kLanes; }
   int64_t panels() const { return ceil_div(layer.outputs, panel_outputs()); }
+
+  // Where the weights end that a task's thread goes on to read. Tasks go by rows, then by panel.
+  const char* end_of_share(const Pool& pool, int64_t task, int64_t tasks,
+                           int64_t panel_bytes) const {
+    const int64_t end = std::min(panels(), task % panels() + pool.end_of_share(task, tasks) - task);
+    return static_cast<const char*>(layer.panels) + end * panel_bytes;
+  }
 };
 
 // One row's sums for one panel.
 struct Sums {
   Floats first, second;
 };
-
-// How far ahead of a single pass over the weights they are fetched.
-constexpr int64_t kPrefetchBytes = 6144;
-
-// Into level 2, which can have more lines under way.
-ALWAYS_INLINE void prefetch_weights(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 ALWAYS_INLINE Floats times_sigmoid(Floats x, Floats z) { return x / (exponential(-z) + 1.f); }
 

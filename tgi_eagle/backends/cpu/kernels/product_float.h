@@ -36,24 +36,33 @@ struct FloatTile {
   const char* weights;  // a panel
   const float* rows;    // [rows, inputs]
   int64_t inputs;
-  const char* prefetch;  // weights that are needed next
-  int64_t prefetch_stride;
 };
 
 template <class Weights, int Rows>
-__attribute__((noinline)) void multiply_float_tile(FloatTile tile, Sums* sums) {
+__attribute__((noinline)) void multiply_float_tile(FloatTile tile, WeightPrefetcher& shared,
+                                                   Sums* sums) {
   Floats first[Rows] = {}, second[Rows] = {};
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < tile.inputs; k++) {
-    prefetch_weights(tile.prefetch);
-    tile.prefetch += tile.prefetch_stride;
+  const auto add = [&](int64_t k) __attribute__((always_inline)) {
     Floats first_weights, second_weights;
     Weights::widen(tile.weights + k * Weights::kBytes, first_weights, second_weights);
-    UNROLL for (int row = 0; row < Rows; row++) {
+  UNROLL for (int row = 0; row < Rows; row++) {
       const Floats x = splat(tile.rows[row * tile.inputs + k]);
       first[row] = multiply_add(x, first_weights, first[row]);
       second[row] = multiply_add(x, second_weights, second[row]);
     }
+  };
+  constexpr int kRoundInputs = WeightPrefetcher::kRoundBytes / Weights::kBytes;
+  WeightPrefetcher prefetcher = shared;
+  int64_t k = 0;
+  for (; k + kRoundInputs <= tile.inputs; k += kRoundInputs) {
+    prefetcher.next_round();
+    UNROLL for (int i = 0; i < kRoundInputs; i++) {
+      prefetcher.fetch_for<Weights::kBytes>(i * Weights::kBytes);
+      add(k + i);
+    }
   }
+  for (; k < tile.inputs; k++) add(k);
+  shared = prefetcher;
   UNROLL for (int row = 0; row < Rows; row++) sums[row] = {first[row], second[row]};
 }
 
@@ -76,14 +85,14 @@ void multiply_floats(Pool& pool, const Product& product) {
     const int64_t tiles = ceil_div(count, kFloatTileRows);
     const char* weights = static_cast<const char*>(product.layer.panels) + panel * panel_bytes;
     // Each tile fetches a part of the next panel, so memory is busy during all of the arithmetic.
-    const char* upcoming = weights + (tiles == 1 ? kPrefetchBytes : panel_bytes);
+    WeightPrefetcher prefetcher(product.end_of_share(pool, task, blocks * panels, panel_bytes), tiles);
+    prefetcher.aim(weights, WeightPrefetcher::kWindowBytes + (tiles > 1 ? panel_bytes : 0));
     for (int64_t i = 0; i < tiles; i++) {
       const int64_t row = start + count * i / tiles, end = start + count * (i + 1) / tiles;
-      const FloatTile tile{weights, rows + row * inputs, inputs, upcoming + panel_bytes * i / tiles,
-                           ceil_div(Weights::kBytes, tiles)};
+      const FloatTile tile{weights, rows + row * inputs, inputs};
       Sums sums[kFloatTileRows];
       with_constant<kFloatTileRows>(end - row, [&](auto size) {
-        multiply_float_tile<Weights, size>(tile, sums);
+        multiply_float_tile<Weights, size>(tile, prefetcher, sums);
       });
       finish(product, panel, row, end - row, sums);
     }

@@ -26,7 +26,9 @@ using IntegerTiles = VectorTiles<Format>;
 // How a row's blocks are divided among its groups. The last group may be shorter.
 struct Groups {
   Groups(int64_t inputs, int64_t group_size)
-      : blocks(ceil_div(inputs, kBlock)), each(group_size / kBlock), count(ceil_div(blocks, each)) {}
+      : blocks(ceil_div(inputs, kBlock)),
+        each(group_size / kBlock),
+        count(ceil_div(blocks, each)) {}
   int64_t blocks_of(int64_t group) const { return std::min(each, blocks - group * each); }
   const int64_t blocks, each, count;
 };
@@ -60,14 +62,19 @@ class IntegerProduct {
     if (!product.count) return;
     const IntegerProduct self(product);
     // A task is a part of a tile, so that the threads share even a single one.
-    const int64_t parts = std::clamp<int64_t>(std::min(product.count / 2, pool.threads() / self.tiles_), 1, kRows);
-    pool.run(self.tiles_ * parts, [&](int64_t task) { self.quantize(task / parts, task % parts, parts); });
+    const int64_t parts =
+        std::clamp<int64_t>(std::min(product.count / 2, pool.threads() / self.tiles_), 1, kRows);
+    pool.run(self.tiles_ * parts,
+             [&](int64_t task) { self.quantize(task / parts, task % parts, parts); });
     const int64_t fitting = kBandBytes / (self.groups_.blocks * kTileBytes);
     const int64_t bands = ceil_div(self.tiles_, std::clamp<int64_t>(fitting, 4, kBandTiles));
     const int64_t panels = product.panels();
     pool.run(bands * panels, [&](int64_t task) {
       const int64_t band = task / panels;
-      self.multiply(task % panels, self.tiles_ * band / bands, self.tiles_ * (band + 1) / bands);
+      const char* end =
+          product.end_of_share(pool, task, bands * panels, self.groups_.blocks * kPanelBytes);
+      self.multiply(task % panels, end, self.tiles_ * band / bands,
+                    self.tiles_ * (band + 1) / bands);
     });
   }
 
@@ -106,8 +113,9 @@ class IntegerProduct {
         values = changed;
       }
       for (int64_t group = 0; group < groups_.count; group++) {
-        row_scales_of(tile, group)[row] = quantize_group(
-            values + group * groups_.each * kBlock, groups_.blocks_of(group), row, codes_of(tile, group));
+        row_scales_of(tile, group)[row] =
+            quantize_group(values + group * groups_.each * kBlock, groups_.blocks_of(group), row,
+                           codes_of(tile, group));
       }
     }
   }
@@ -116,7 +124,7 @@ class IntegerProduct {
     const Rounding rounding = rounding_of<Format>(values, blocks * kBlock);
     Ints total{};
     for (; blocks--; values += kBlock, out += kTileBytes) {
-      UNROLL for (int input = 0; input < kBlock; input += kLanes) {
+    UNROLL for (int input = 0; input < kBlock; input += kLanes) {
         Ints codes{};
         if (rounding.factor) codes = round_to_ints(load(values + input) * rounding.factor);
         Tiles::store_inputs(out, row, input, codes);
@@ -126,7 +134,7 @@ class IntegerProduct {
     return {rounding.scale, -Tiles::kWeightOffset * sum_lanes(total)};
   }
 
-  void multiply(int64_t panel, int64_t first_tile, int64_t end_tile) const {
+  void multiply(int64_t panel, const char* end_of_share, int64_t first_tile, int64_t end_tile) const {
     const PackedLinear& layer = product_.layer;
     const int64_t tiles = end_tile - first_tile;
     int64_t starts[kBandTiles + 1];
@@ -138,16 +146,16 @@ class IntegerProduct {
     tile.weights = static_cast<const char*>(layer.panels) + panel * groups_.blocks * kPanelBytes;
     tile.weight_scales = layer.scales + panel * groups_.count * 2 * kLanes;
     // Each tile fetches a part of the next weights, so memory is busy during all the arithmetic.
-    tile.prefetch_lines = ceil_div(kPanelBytes / Tiles::kPasses / 64, tiles);
+    tile.prefetcher = WeightPrefetcher(end_of_share, tiles);
     Tiles::begin();
     for (int64_t group = 0; group < groups_.count; group++, tile.weight_scales += 2 * kLanes) {
       tile.blocks = groups_.blocks_of(group);
       const int64_t bytes = tile.blocks * kPanelBytes / Tiles::kPasses;
       for (int line = 0; line < 2 * kLanes; line += 16)
-        prefetch_weights(tile.weight_scales + 8 * kLanes + line);
+        prefetch(tile.weight_scales + 8 * kLanes + line);
       for (int pass = 0; pass < Tiles::kPasses; pass++, tile.weights += bytes) {
         const bool is_last = group == groups_.count - 1 && pass == Tiles::kPasses - 1;
-        tile.prefetch = tile.weights + (tiles == 1 ? kPrefetchBytes : std::max(bytes, kPrefetchBytes));
+        tile.prefetcher.aim(tile.weights, WeightPrefetcher::kWindowBytes + (tiles > 1 ? bytes : 0));
         for (int64_t i = 0; i < tiles; i++) {
           tile.codes = codes_of(first_tile + i, group);
           tile.row_scales = row_scales_of(first_tile + i, group);
@@ -156,7 +164,6 @@ class IntegerProduct {
           if (is_last) prefetch_outputs(product_, panel, starts[i], tile.rows);
           Tiles::accumulate(tile, pass, own);
           if (is_last) finish(product_, panel, starts[i], tile.rows, own);
-          tile.prefetch += 64 * tile.prefetch_lines * tile.blocks;
         }
       }
     }
@@ -172,8 +179,8 @@ class IntegerProduct {
 template <class Format>
 void multiply_integers(Pool& pool, const Product& product) {
 #if defined(__AMX_INT8__)
-  constexpr int64_t kFewRows = 16;
-  if (product.count <= kFewRows) return IntegerProduct<typename AmxTiles<Format>::ForFewRows>::run(pool, product);
+  typedef typename AmxTiles<Format>::ForFewRows ForFewRows;
+  if (product.count <= ForFewRows::kRows) return IntegerProduct<ForFewRows>::run(pool, product);
 #endif
   IntegerProduct<IntegerTiles<Format>>::run(pool, product);
 }

@@ -55,7 +55,8 @@ struct Int16Format {
     const float coarse = 1024.f / largest;
     Ints squares{};
     for (int64_t i = 0; i < size; i += kLanes) {
-      const Ints above = __builtin_convertvector((Floats)magnitude_bits(group + i) * coarse, Ints) + 1;
+      const Ints above =
+          __builtin_convertvector((Floats)magnitude_bits(group + i) * coarse, Ints) + 1;
       squares += above * above;
     }
     return 32700.f / std::sqrt(float(sum_lanes(squares))) * coarse;
@@ -68,13 +69,15 @@ struct Int8Format {
   typedef int8_t Code;
   static constexpr bool kIsTransformed = true;
 
-  static ALWAYS_INLINE float factor(const float*, int64_t, float largest) { return 127.f / largest; }
+  static ALWAYS_INLINE float factor(const float*, int64_t, float largest) {
+    return 127.f / largest;
+  }
 
   static void transform(float* row, int64_t size) {
     constexpr int kVectors = kBlock / kLanes;
     for (float* block = row; block < row + size; block += kBlock) {
       Floats x[kVectors];
-      UNROLL for (int v = 0; v < kVectors; v++) {
+    UNROLL for (int v = 0; v < kVectors; v++) {
         x[v] = within_vector(load(block + v * kLanes) * load(kSigns.of + v * kLanes));
       }
       UNROLL for (int step = 1; step < kVectors; step *= 2) {

@@ -32,7 +32,7 @@ struct QueryBlock {
   // For each lane: its row, and the logical positions at which its view begins, at which its
   // committed keys end, and at which its branch of a tree does.
   int32_t rows[kMost], begins[kMost], prefix_ends[kMost], ends[kMost];
-  int64_t begin, prefix_end, end;  // of all lanes together
+  int64_t begin, prefix_end, end;    // of all lanes together
   int64_t common_begin, common_end;  // the committed keys that every lane sees
 
   QueryBlock(const StepPlan& plan, int64_t first, int64_t count, int64_t group, int64_t window)
@@ -53,7 +53,9 @@ struct QueryBlock {
   }
 
   int64_t first_segment() const { return begin / kSegmentKeys; }
-  int64_t segments() const { return std::max<int64_t>(ceil_div(end, kSegmentKeys) - first_segment(), 1); }
+  int64_t segments() const {
+    return std::max<int64_t>(ceil_div(end, kSegmentKeys) - first_segment(), 1);
+  }
 
   int64_t slot(const StepPlan& plan, int64_t position) const {
     return pages[position / plan.page_size] * plan.page_size + position % plan.page_size;
@@ -67,7 +69,8 @@ inline std::vector<QueryBlock> query_blocks(const StepPlan& plan, int64_t group,
     const int64_t owner = plan.owners[plan.row_of(first)];
     for (end = first + 1; end < plan.queries && plan.owners[plan.row_of(end)] == owner;) end++;
     for (int64_t head = first * group; head < end * group; head += QueryBlock::kMost)
-      blocks.emplace_back(plan, head, std::min<int64_t>(QueryBlock::kMost, end * group - head), group, window);
+      blocks.emplace_back(plan, head, std::min<int64_t>(QueryBlock::kMost, end * group - head),
+                          group, window);
   }
   return blocks;
 }
@@ -92,7 +95,8 @@ struct VisibleKeys {
     offsets.resize(prefix);
     for (int64_t key = 0; key < prefix;) {
       const int64_t end = std::min(prefix, key + plan.page_size - (low + key) % plan.page_size);
-      for (int64_t slot = block.slot(plan, low + key); key < end; key++) offsets[key] = slot++ * plan.head_dim;
+      for (int64_t slot = block.slot(plan, low + key); key < end; key++)
+        offsets[key] = slot++ * plan.head_dim;
     }
     masks.clear();
     if (block.common_begin <= low && high <= block.common_end) return;
