@@ -11,7 +11,7 @@ from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.speculate.acceptance import accept
-from tgi_eagle.speculate.costs import StepCosts
+from tgi_eagle.speculate.costs import Load, StepCosts
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.planner import TreePlanner
@@ -167,6 +167,19 @@ def test_under_load_a_fruitless_lookup_backs_off_until_it_is_of_use(streams, lea
         world.run(streams, 400)
     assert least <= chain.call_count / streams <= most
     assert world.run(streams, 200, period=20)[1] > 3
+
+
+def test_a_sequences_keys_are_read_once_however_many_rows_it_has():
+    """Or a long context in a large batch would be held against every node."""
+
+    def truth(rows, load):
+        return memory_bound(rows) + (rows * 2e-7 + load.sequences * 3e-6) * load.context_length
+
+    costs = StepCosts({n: memory_bound(n) for n in (1, 8, 64)}, 2e-7, read_seconds=3e-6)
+    for context in range(100, 1000):
+        costs.update(16, Load(16, context), truth(16, Load(16, context)))
+    load = Load(16, 1000)
+    assert costs.seconds([16, 32], load) == pytest.approx([truth(16, load), truth(32, load)])
 
 
 def test_selection_looks_past_a_jump_in_cost_and_stops_where_a_row_is_not_repaid():

@@ -96,7 +96,8 @@ def bench(
     if synthetic:
         if settings != BenchSettings() or batch or options.draft or options.num_shard > 1:
             raise SetupError(
-                "--synthetic takes only --speculate, --backend, --dtype, --quantize and the GPU's flags"
+                "--synthetic takes only --speculate, --backend, --dtype, --quantize "
+                "and the GPU's flags"
             )
         _bench_synthetic(synthetic, speculate, options)
     elif batch:

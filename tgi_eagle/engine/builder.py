@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tgi_eagle.backends import create_backend
+from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.core.memory import release_free_memory
@@ -138,11 +139,18 @@ def _limits(options: ModelOptions, target: Target, slot_bytes: int, nodes: int) 
         cache_tokens=tokens,
         max_total_tokens=min(context, tokens),
         speculate=nodes,
-        max_prefill_tokens=_GPU_PREFILL_TOKENS if is_gpu else Limits.max_prefill_tokens,
+        max_prefill_tokens=_default_prefill_tokens(target.backend),
         max_batch_size=options.max_batch_size,
         prefix_caching=options.prefix_caching,
         fills_memory=options.fills_memory and is_gpu and not options.max_batch_total_tokens,
     )
+
+
+def _default_prefill_tokens(backend: Backend) -> int:
+    """Running answers wait for each chunk, so a small processor gets a smaller one."""
+    if backend.is_async:
+        return _GPU_PREFILL_TOKENS
+    return Limits.max_prefill_tokens if backend.threads >= 4 else Limits.max_prefill_tokens // 2
 
 
 def _drafter(options: ModelOptions, target: Target, draft: Draft | None) -> Drafter | None:

@@ -1,7 +1,7 @@
 """The scheduler: continuous batching with chunked prefill, fair to short and to long prompts.
 
 Pages go to the oldest requests first. A step then has every running answer, and one slice of
-prefill: an image's tile, a chunk of one prompt, or as many whole prompts as fit the budget. The
+prefill: a part of a tile, a chunk of one prompt, or as many whole prompts as fit the budget. The
 least work goes first, but once others have had a slice, the next is the oldest prompt's.
 """
 
@@ -29,7 +29,7 @@ class Scheduler:
         self._retries: deque[set[Sequence]] = deque()
 
     def schedule(self, queue: list[Sequence], limits: Limits) -> list[Work]:
-        """`queue` has the oldest first. A tile goes to the encoder queue."""
+        """`queue` has the oldest first. An image's slice goes to the encoder queue."""
         admitted = self._admit(queue, limits.max_batch_size)
         ready = [sequence for sequence in admitted if not sequence.is_blocked()]
         while self._retries:
@@ -105,7 +105,7 @@ class Scheduler:
 
 
 def _work_left(sequence: Sequence, budget: int) -> int:
-    """In tokens. A tile takes a whole slice."""
+    """In tokens, of which a tile counts as a whole budget."""
     images = _unencoded_images(sequence, stop=len(sequence.tokens))
     return sequence.num_uncomputed_tokens + budget * sum(len(each.image.tiles) for each in images)
 

@@ -28,6 +28,7 @@ _GRAPH_BYTES = 1 << 30
 _MOST_TIMED_ROWS = 64
 _TIMING_SECONDS = 3
 _ATTENTION_SLOWNESS = 3  # of a multiplication in attention, against one in a linear layer
+_CACHE_SLOWNESS = 1.3  # of reading a byte of the KV cache, against one of the weights
 
 
 def fill_memory(engine: Engine, prefill_tokens: int) -> None:
@@ -99,9 +100,15 @@ def time_steps(target: Target) -> StepCosts:
     )
     logger.info("Milliseconds a step, by its rows: %s", ", ".join(shown))
 
-    # A first guess at the cost of a key, from its multiplications beside those of a row.
+    # First guesses at the costs of a key, from its multiplications and bytes beside the weights'.
     most = max(measured)
     row_seconds = max(measured[most] - measured[1], 0.01 * measured[1]) / most
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
-    return StepCosts(measured, _ATTENTION_SLOWNESS * row_seconds * 2 * queries / weights)
+    all_weights = len(spec.layers) * weights + spec.vocab_size * spec.hidden_size
+    rank_bytes = all_weights * (1 if target.quantize else 2) / decoder.group.size
+    return StepCosts(
+        measured,
+        key_seconds=_ATTENTION_SLOWNESS * row_seconds * 2 * queries / weights,
+        read_seconds=_CACHE_SLOWNESS * measured[1] * decoder.slot_bytes / rank_bytes,
+    )

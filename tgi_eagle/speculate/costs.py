@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +12,22 @@ from tgi_eagle.speculate import tuning
 SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 65536)
 
 
-class StepCosts:
-    """A step takes `pace * (by_size(rows) + rows * context * key_seconds)`."""
+class Load(NamedTuple):
+    """The sequences of a step."""
 
-    def __init__(self, measured: Mapping[int, float], key_seconds: float = 0.0) -> None:
+    sequences: int
+    context_length: float  # their mean
+
+
+class StepCosts:
+    """A step takes `pace * (by_size(rows) + (rows * key + sequences * read) * context)`.
+
+    Each row multiplies by its sequence's keys, and each sequence's are read from memory once.
+    """
+
+    def __init__(
+        self, measured: Mapping[int, float], key_seconds: float = 0.0, read_seconds: float = 0.0
+    ) -> None:
         """`measured` has the seconds of two or more sizes. Beyond them, the last slope goes on."""
         sizes = sorted(measured)
         seconds = np.maximum.accumulate([measured[size] for size in sizes])
@@ -22,24 +35,25 @@ class StepCosts:
         slope = (seconds[-1] - seconds[middle]) / (sizes[-1] - sizes[middle])
         beyond = slope * np.maximum(np.array(SIZES) - sizes[-1], 0)
         self._by_size: list[float] = (np.interp(SIZES, sizes, seconds) + beyond).tolist()
-        self._key_seconds = key_seconds
+        self._key_seconds, self._read_seconds = key_seconds, read_seconds
         self._pace = 1.0
         self._steps = 0
         self._visits = [0] * len(SIZES)
         self._last_seen = [-tuning.COST_STALE_STEPS] * len(SIZES)
 
-    def seconds(self, sizes: Iterable[int], context_length: float) -> list[float]:
+    def seconds(self, sizes: Iterable[int], load: Load) -> list[float]:
         """For each of these numbers of rows."""
-        by_size, row_attention, seconds = self._by_size, context_length * self._key_seconds, []
+        reading = load.sequences * load.context_length * self._read_seconds
+        by_size, row_attention, seconds = self._by_size, load.context_length * self._key_seconds, []
         for rows in sizes:
             low, toward_high = _between_sizes(rows)
             layers = by_size[low] + toward_high * (by_size[low + 1] - by_size[low])
-            seconds.append(self._pace * (layers + rows * row_attention))
+            seconds.append(self._pace * (layers + reading + rows * row_attention))
         return seconds
 
-    def update(self, rows: int, context_length: float, seconds: float) -> float:
+    def update(self, rows: int, load: Load, seconds: float) -> float:
         """Returns the ratio of the observed time to the predicted one."""
-        (predicted,) = self.seconds([rows], context_length)
+        (predicted,) = self.seconds([rows], load)
         lowest, highest = tuning.COST_RATIO_LIMITS
         ratio = min(max(seconds / predicted, lowest), highest)
         low, toward_high = _between_sizes(rows)
@@ -56,8 +70,12 @@ class StepCosts:
                 self._rescale(index, ratio ** (weight * tuning.COST_SIZE_RATE))
                 self._pace *= ratio ** (weight * tuning.COST_PACE_RATE)
             self._last_seen[index] = self._steps
-        attention_share = self._pace * rows * context_length * self._key_seconds / predicted
-        self._key_seconds *= ratio ** (attention_share * tuning.COST_KEY_RATE)
+        attention = (
+            rows * self._key_seconds + load.sequences * self._read_seconds
+        ) * load.context_length
+        correction = ratio ** (self._pace * attention / predicted * tuning.COST_KEY_RATE)
+        self._key_seconds *= correction
+        self._read_seconds *= correction
         return ratio
 
     def _rescale(self, index: int, factor: float) -> None:

@@ -24,7 +24,7 @@ from tgi_eagle.speculate.calibration import (
     path_probs_of,
     tree_of,
 )
-from tgi_eagle.speculate.costs import StepCosts
+from tgi_eagle.speculate.costs import Load, StepCosts
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.proposers import (
     Clock,
@@ -52,7 +52,7 @@ class _Plan:
     """What the step under way was given."""
 
     starts: dict[SequenceData, int]  # each one's length
-    context_length: float  # the mean of those
+    load: Load
     plain_seconds: float
     rows: int
     probe: _Probe | None
@@ -123,7 +123,7 @@ class TreePlanner:
         if seconds is None:
             return
         verifying = max(seconds - plan.proposing_seconds, 1e-6)
-        ratio = self._costs.update(plan.rows, plan.context_length, verifying)
+        ratio = self._costs.update(plan.rows, plan.load, verifying)
         if plan.probe and ratio < tuning.PROBE_REPEAT_RATIO:
             self._probes.record_try(self._steps, retry=True)
         tokens = sum(len(sequence.tokens) - start for sequence, start in plan.starts.items())
@@ -134,9 +134,9 @@ class TreePlanner:
     def _begin(self, budgets: Sequence[TreeBudget], rows: int) -> _Plan:
         self._steps += 1
         starts = {budget.sequence: len(budget.sequence.tokens) for budget in budgets}
-        context_length = sum(starts.values()) / len(starts)
-        (plain_seconds,) = self._costs.seconds([rows], context_length)
-        return _Plan(starts, context_length, plain_seconds, rows, self._next_probe())
+        load = Load(len(starts), sum(starts.values()) / len(starts))
+        (plain_seconds,) = self._costs.seconds([rows], load)
+        return _Plan(starts, load, plain_seconds, rows, self._next_probe())
 
     def _next_probe(self) -> _Probe | None:
         if not self._probes.is_due(self._steps, tuning.PROBE_INTERVAL):
@@ -152,7 +152,7 @@ class TreePlanner:
         return StepEstimate(
             number=self._steps,
             rows=plan.rows,
-            seconds=partial(self._costs.seconds, context_length=plan.context_length),
+            seconds=partial(self._costs.seconds, load=plan.load),
             plain_rate=plain_rate,
             token_rate=plain_rate * self._speed_up,
             is_probe=plan.probe is _Probe.LARGER_TREES,

@@ -96,8 +96,13 @@ class DraftProposer:
         seconds = step.seconds(range(step.rows, step.rows + count * len(probs) + 1, count))
         cost = self._cost(count, plain_seconds=seconds[0])
 
-        gain = select_nodes(probs, seconds, step.plain_rate).gain
-        pays = gain > step.plain_rate * cost.step + tuning.MIN_GAIN * count
+        # Under load, a single level may pay where the usual depth does not.
+        gain = max(
+            select_nodes(probs, seconds, step.plain_rate).gain - step.plain_rate * cost.step,
+            select_nodes(probs[:1], seconds[:2], step.plain_rate).gain
+            - step.plain_rate * cost.level,
+        )
+        pays = gain > tuning.MIN_GAIN * count
         is_due = self._backoff.is_due(step.number, interval=tuning.DRAFT_BACKOFF_STEPS * count)
         if not (pays or is_due or step.is_probe):
             return Offer()

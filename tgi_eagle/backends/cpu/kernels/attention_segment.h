@@ -86,10 +86,12 @@ class SegmentAttention {
     const Floats* queries = segment.queries;
     for (int64_t first = 0; first < count; first += kKeysAtOnce) {
       const float* keys[kKeysAtOnce];
-    UNROLL for (int i = 0; i < kKeysAtOnce; i++) keys[i] = segment.keys + offsets[std::min(first + i, count - 1)];
+      UNROLL for (int i = 0; i < kKeysAtOnce; i++)
+        keys[i] = segment.keys + offsets[std::min(first + i, count - 1)];
       // Slots are mostly consecutive, so each channel fetches a part of what comes next.
       const int64_t later = first + 2 * kKeysAtOnce;
-      const float* later_keys = later < count ? segment.keys + offsets[later] : segment.next_keys + (later - count) * dim;
+      const float* later_keys =
+          later < count ? segment.keys + offsets[later] : segment.next_keys + (later - count) * dim;
       const float* values = segment.values + offsets[first];
       Floats sums[kKeysAtOnce][Vectors] = {};
       for (int64_t pair = 0; pair < dim; pair += 2) {
@@ -104,7 +106,8 @@ class SegmentAttention {
         }
       }
       UNROLL for (int i = 0; i < kKeysAtOnce; i++) {
-        UNROLL for (int v = 0; v < Vectors; v++) scores[(first + i) * Vectors + v] = sums[i][v] * segment.scale;
+        UNROLL for (int v = 0; v < Vectors; v++)
+          scores[(first + i) * Vectors + v] = sums[i][v] * segment.scale;
       }
     }
   }
@@ -115,9 +118,11 @@ class SegmentAttention {
     for (int v = 0; v < Vectors; v++) {
       Floats *own = weights + v, maxima = splat(-FLT_MAX), totals{};
       for (int64_t key = 0; key < masked; key++)
-        own[key * Vectors] = select(segment.visible.masks[key].of[v], own[key * Vectors], splat(-INFINITY));
+        own[key * Vectors] =
+            select(segment.visible.masks[key].of[v], own[key * Vectors], splat(-INFINITY));
       for (int64_t key = 0; key < count; key++) maxima = larger(own[key * Vectors], maxima);
-      for (int64_t key = 0; key < count; key++) totals += own[key * Vectors] = exponential(own[key * Vectors] - maxima);
+      for (int64_t key = 0; key < count; key++)
+        totals += own[key * Vectors] = exponential(own[key * Vectors] - maxima);
       store(out.maxima + v * kLanes, maxima);
       store(out.totals + v * kLanes, totals);
     }
@@ -133,10 +138,12 @@ class SegmentAttention {
       const float* value = segment.values + visible.offsets[key] + channel;
       const Floats weight = splat(weights[key * Vectors * kLanes + head]);
       UNROLL for (int v = 0; v < Width; v++)
-        sums[head][v] = multiply_add(weight, load_some(value + v * kLanes, channels), sums[head][v]);
+        sums[head][v] =
+            multiply_add(weight, load_some(value + v * kLanes, channels), sums[head][v]);
     };
     for (int64_t key = 0; key < visible.prefix; key++) {
-      UNROLL for (int head = 0; head < Heads; head++) add(key, head);
+      UNROLL for (int head = 0; head < Heads; head++)
+        add(key, head);
     }
     // A weight of zero would not stop a NaN in a node that the target goes on to reject.
     for (size_t key = visible.prefix; key < visible.offsets.size(); key++) {
@@ -146,7 +153,8 @@ class SegmentAttention {
     }
     UNROLL for (int head = 0; head < Heads; head++) {
       float* own = out.sums() + (lane + head) * segment.head_dim + channel;
-      UNROLL for (int v = 0; v < Width; v++) store_some(own + v * kLanes, sums[head][v], channels);
+      UNROLL for (int v = 0; v < Width; v++)
+        store_some(own + v * kLanes, sums[head][v], channels);
     }
   }
 };

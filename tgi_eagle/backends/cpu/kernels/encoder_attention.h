@@ -62,7 +62,8 @@ class EncoderBlock {
 
   void write(float* out, int64_t stride) {
     for (int64_t channel = 0; channel < dim_; channel++) {
-    UNROLL for (int v = 0; v < kVectors; v++) sums_[channel].of[v] *= 1.f / totals_.of[v];
+      UNROLL for (int v = 0; v < kVectors; v++)
+        sums_[channel].of[v] *= 1.f / totals_.of[v];
     }
     for (int64_t query = 0; query < count_; query++) {
       for (int64_t channel = 0; channel < dim_; channel++)
@@ -83,11 +84,12 @@ class EncoderBlock {
   // `out[i] = sum over k of matrix[i * i_stride + k * k_stride] * lanes[k]`, for i below `count`.
   // If it `Continues`, the sums start from `out`, rescaled to the new maxima.
   template <bool Continues>
-  ALWAYS_INLINE void multiply(const float* matrix, int64_t i_stride, int64_t k_stride, int64_t count,
-                              const Lanes* lanes, int64_t depth, Lanes* out) const {
+  ALWAYS_INLINE void multiply(const float* matrix, int64_t i_stride, int64_t k_stride,
+                              int64_t count, const Lanes* lanes, int64_t depth, Lanes* out) const {
     for (int64_t i = 0; i < count; i += kTileRows) {
       with_constant<kTileRows>(std::min<int64_t>(kTileRows, count - i), [&](auto rows) {
-        multiply_tile<Continues, rows>(matrix + i * i_stride, i_stride, k_stride, lanes, depth, out + i);
+        multiply_tile<Continues, rows>(matrix + i * i_stride, i_stride, k_stride, lanes, depth,
+                                       out + i);
       });
     }
   }
@@ -103,11 +105,13 @@ class EncoderBlock {
     for (int64_t k = 0; k < depth; k++, matrix += k_stride) {
       UNROLL for (int i = 0; i < Rows; i++) {
         const Floats x = splat(matrix[i * i_stride]);
-        UNROLL for (int v = 0; v < kVectors; v++) sums[i][v] = multiply_add(x, lanes[k].of[v], sums[i][v]);
+        UNROLL for (int v = 0; v < kVectors; v++)
+          sums[i][v] = multiply_add(x, lanes[k].of[v], sums[i][v]);
       }
     }
     UNROLL for (int i = 0; i < Rows; i++) {
-      UNROLL for (int v = 0; v < kVectors; v++) out[i].of[v] = sums[i][v];
+      UNROLL for (int v = 0; v < kVectors; v++)
+        out[i].of[v] = sums[i][v];
     }
   }
 
@@ -116,7 +120,8 @@ class EncoderBlock {
     Lanes* const weights = weights_;
     Lanes maxima = maxima_, totals{};
     for (int64_t key = 0; key < stretch; key++) {
-      UNROLL for (int v = 0; v < kVectors; v++) maxima.of[v] = larger(weights[key].of[v], maxima.of[v]);
+      UNROLL for (int v = 0; v < kVectors; v++)
+        maxima.of[v] = larger(weights[key].of[v], maxima.of[v]);
     }
     for (int64_t key = 0; key < stretch; key++) {
       UNROLL for (int v = 0; v < kVectors; v++) {

@@ -109,7 +109,8 @@ struct VectorTiles {
   static void pack(const Code* codes, int64_t inputs, int64_t blocks, char* out) {
     for (int64_t k = 0; k < blocks * kBlock; k += 4 / sizeof(Code)) {
       for (int output = 0; output < 2 * kLanes; output++, out += 4) {
-        const uint32_t word = load<uint32_t>(codes + output * inputs + k) ^ kWeightOffset * 0x01010101u;
+        const uint32_t word =
+            load<uint32_t>(codes + output * inputs + k) ^ kWeightOffset * 0x01010101u;
         std::memcpy(out, &word, 4);
       }
     }
@@ -137,20 +138,21 @@ struct VectorTiles {
     const char *weights = tile.weights, *codes = tile.codes;
     WeightPrefetcher prefetcher = tile.prefetcher;
     for (int64_t block = tile.blocks; block--; codes += (kRows - 1) * kBlockBytes) {
-     ROLLED for (int round = 0; round < kWords / kRoundWords; round++) {
-      prefetcher.next_round();
-      UNROLL for (int word = 0; word < kRoundWords; word++) {
-        prefetcher.fetch_for<kWordBytes>(word * kWordBytes);
-        const Ints first_weights = load<Ints>(weights), second_weights = load<Ints>(weights + 4 * kLanes);
-        UNROLL for (int row = 0; row < Rows; row++) {
-          const Ints x = Ints{} + load<int32_t>(codes + row * kBlockBytes);
-          add_dot(Format{}, first[row], first_weights, x);
-          add_dot(Format{}, second[row], second_weights, x);
+      ROLLED for (int round = 0; round < kWords / kRoundWords; round++) {
+        prefetcher.next_round();
+        UNROLL for (int word = 0; word < kRoundWords; word++) {
+          prefetcher.fetch_for<kWordBytes>(word * kWordBytes);
+          const Ints first_weights = load<Ints>(weights),
+                     second_weights = load<Ints>(weights + 4 * kLanes);
+          UNROLL for (int row = 0; row < Rows; row++) {
+            const Ints x = Ints{} + load<int32_t>(codes + row * kBlockBytes);
+            add_dot(Format{}, first[row], first_weights, x);
+            add_dot(Format{}, second[row], second_weights, x);
+          }
+          weights += 8 * kLanes;
+          codes += 4;
         }
-        weights += 8 * kLanes;
-        codes += 4;
       }
-     }
     }
     tile.prefetcher = prefetcher;
     const float* weight_scales = tile.weight_scales;

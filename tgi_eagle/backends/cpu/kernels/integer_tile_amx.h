@@ -86,25 +86,26 @@ struct SplitInt16Tiles : VectorTiles<Int16Format> {
     const char *weights = tile.weights, *codes = tile.codes;
     for (int64_t block = tile.blocks; block--;
          weights += kTileBytes, codes += (kRows - 1) * kBlockBytes) {
-    ROLLED for (int round = 0; round < 16 / kRoundWords; round++) {
-      prefetcher.next_round();
-      UNROLL for (int word = 0; word < kRoundWords; word++, weights += 64, codes += 8) {
-        prefetcher.fetch_for<128>(word * 128);
-        const auto high = load<__m512i>(weights), low = load<__m512i>(weights + kTileBytes);
-        const Ints first_weights = (Ints)_mm512_unpacklo_epi8(low, high);
-        const Ints second_weights = (Ints)_mm512_unpackhi_epi8(low, high);
-        UNROLL for (int row = 0; row < Rows; row++) {
-          const Ints x = (Ints)_mm512_set1_epi64(load<int64_t>(codes + row * kBlockBytes));
-          add_dot(Format{}, first[row], first_weights, x);
-          add_dot(Format{}, second[row], second_weights, x);
+      ROLLED for (int round = 0; round < 16 / kRoundWords; round++) {
+        prefetcher.next_round();
+        UNROLL for (int word = 0; word < kRoundWords; word++, weights += 64, codes += 8) {
+          prefetcher.fetch_for<128>(word * 128);
+          const auto high = load<__m512i>(weights), low = load<__m512i>(weights + kTileBytes);
+          const Ints first_weights = (Ints)_mm512_unpacklo_epi8(low, high);
+          const Ints second_weights = (Ints)_mm512_unpackhi_epi8(low, high);
+          UNROLL for (int row = 0; row < Rows; row++) {
+            const Ints x = (Ints)_mm512_set1_epi64(load<int64_t>(codes + row * kBlockBytes));
+            add_dot(Format{}, first[row], first_weights, x);
+            add_dot(Format{}, second[row], second_weights, x);
+          }
         }
       }
-     }
     }
     tile.prefetcher = prefetcher;
     UNROLL for (int row = 0; row < Rows; row++) {
       const Floats a = (Floats)first[row], b = (Floats)second[row];
-      const Ints products = (Ints)_mm512_shuffle_ps(a, b, 0x88) + (Ints)_mm512_shuffle_ps(a, b, 0xdd);
+      const Ints products =
+          (Ints)_mm512_shuffle_ps(a, b, 0x88) + (Ints)_mm512_shuffle_ps(a, b, 0xdd);
       add_scaled(pass ? sums[row].second : sums[row].first, products,
                  tile.weight_scales + pass * kLanes, tile.row_scales[row].scale);
     }

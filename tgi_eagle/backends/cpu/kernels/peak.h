@@ -23,7 +23,7 @@ template <class Vector, class Step>
 ALWAYS_INLINE void repeat_on_sums(int64_t steps, const Step& step) {
   Vector sums[kPeakSums] = {}, operand = Vector{} + 1;
   for (; steps > 0; steps -= kPeakSums) {
-  UNROLL for (Vector& sum : sums) {
+    UNROLL for (Vector& sum : sums) {
       hide(operand);
       step(sum, operand);
       hide(sum);
@@ -59,7 +59,8 @@ inline void multiply_at_peak(Pool& pool, Storage storage, int64_t tasks, int64_t
   pool.run(tasks, [&](int64_t) {
     if (storage == kInt8) return integer_peak<Int8Format>(products);
     if (storage == kInt16) return integer_peak<Int16Format>(products);
-    repeat_on_sums<Floats>(products / kLanes, [](Floats& sum, Floats x) { sum = multiply_add(x, x, sum); });
+    repeat_on_sums<Floats>(products / kLanes,
+                           [](Floats& sum, Floats x) { sum = multiply_add(x, x, sum); });
   });
 }
 

@@ -37,7 +37,8 @@ class WeightPrefetcher {
   template <int Bytes>
   ALWAYS_INLINE void fetch_for(int at) const {
     if (at % 64) return;
-    UNROLL for (int line = 0; line < (Bytes + 63) / 64; line++) fetch(at / 64 + line);
+    UNROLL for (int line = 0; line < (Bytes + 63) / 64; line++)
+      fetch(at / 64 + line);
   }
 
   // Instead of the two above, for reading `bytes`: it fetches no line twice.

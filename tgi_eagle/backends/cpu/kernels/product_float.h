@@ -45,7 +45,7 @@ __attribute__((noinline)) void multiply_float_tile(FloatTile tile, WeightPrefetc
   const auto add = [&](int64_t k) __attribute__((always_inline)) {
     Floats first_weights, second_weights;
     Weights::widen(tile.weights + k * Weights::kBytes, first_weights, second_weights);
-  UNROLL for (int row = 0; row < Rows; row++) {
+    UNROLL for (int row = 0; row < Rows; row++) {
       const Floats x = splat(tile.rows[row * tile.inputs + k]);
       first[row] = multiply_add(x, first_weights, first[row]);
       second[row] = multiply_add(x, second_weights, second[row]);
@@ -63,7 +63,8 @@ __attribute__((noinline)) void multiply_float_tile(FloatTile tile, WeightPrefetc
   }
   for (; k < tile.inputs; k++) add(k);
   shared = prefetcher;
-  UNROLL for (int row = 0; row < Rows; row++) sums[row] = {first[row], second[row]};
+  UNROLL for (int row = 0; row < Rows; row++)
+    sums[row] = {first[row], second[row]};
 }
 
 template <class Weights>
@@ -85,7 +86,8 @@ void multiply_floats(Pool& pool, const Product& product) {
     const int64_t tiles = ceil_div(count, kFloatTileRows);
     const char* weights = static_cast<const char*>(product.layer.panels) + panel * panel_bytes;
     // Each tile fetches a part of the next panel, so memory is busy during all of the arithmetic.
-    WeightPrefetcher prefetcher(product.end_of_share(pool, task, blocks * panels, panel_bytes), tiles);
+    WeightPrefetcher prefetcher(product.end_of_share(pool, task, blocks * panels, panel_bytes),
+                                tiles);
     prefetcher.aim(weights, WeightPrefetcher::kWindowBytes + (tiles > 1 ? panel_bytes : 0));
     for (int64_t i = 0; i < tiles; i++) {
       const int64_t row = start + count * i / tiles, end = start + count * (i + 1) / tiles;

@@ -124,7 +124,7 @@ class IntegerProduct {
     const Rounding rounding = rounding_of<Format>(values, blocks * kBlock);
     Ints total{};
     for (; blocks--; values += kBlock, out += kTileBytes) {
-    UNROLL for (int input = 0; input < kBlock; input += kLanes) {
+      UNROLL for (int input = 0; input < kBlock; input += kLanes) {
         Ints codes{};
         if (rounding.factor) codes = round_to_ints(load(values + input) * rounding.factor);
         Tiles::store_inputs(out, row, input, codes);
@@ -134,7 +134,8 @@ class IntegerProduct {
     return {rounding.scale, -Tiles::kWeightOffset * sum_lanes(total)};
   }
 
-  void multiply(int64_t panel, const char* end_of_share, int64_t first_tile, int64_t end_tile) const {
+  void multiply(int64_t panel, const char* end_of_share, int64_t first_tile,
+                int64_t end_tile) const {
     const PackedLinear& layer = product_.layer;
     const int64_t tiles = end_tile - first_tile;
     int64_t starts[kBandTiles + 1];

@@ -77,7 +77,7 @@ struct Int8Format {
     constexpr int kVectors = kBlock / kLanes;
     for (float* block = row; block < row + size; block += kBlock) {
       Floats x[kVectors];
-    UNROLL for (int v = 0; v < kVectors; v++) {
+      UNROLL for (int v = 0; v < kVectors; v++) {
         x[v] = within_vector(load(block + v * kLanes) * load(kSigns.of + v * kLanes));
       }
       UNROLL for (int step = 1; step < kVectors; step *= 2) {
@@ -88,7 +88,8 @@ struct Int8Format {
           x[v + step] = low - high;
         }
       }
-      UNROLL for (int v = 0; v < kVectors; v++) store(block + v * kLanes, x[v]);
+      UNROLL for (int v = 0; v < kVectors; v++)
+        store(block + v * kLanes, x[v]);
     }
   }
 

@@ -70,7 +70,8 @@ inline int64_t top_k_logprobs(const float* logits, int64_t count, float temperat
 ALWAYS_INLINE Floats log_of_ratio(Floats s) {
   Floats series = splat(2.f / 9);
   constexpr float kTaylor[] = {2.f / 7, 2.f / 5, 2.f / 3, 2.f};
-  UNROLL for (float coefficient : kTaylor) series = multiply_add(series, s * s, splat(coefficient));
+  UNROLL for (float coefficient : kTaylor)
+    series = multiply_add(series, s * s, splat(coefficient));
   return series * s;
 }
 
