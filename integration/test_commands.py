@@ -137,7 +137,7 @@ def test_the_routers_process_never_imports_torch(module):
 
 
 def test_bench_holds_the_kernels_to_the_processors_limits():
-    result = run("bench", "--synthetic", "kernels", "--quantize", "int8")
+    result = run_forked("bench", "--synthetic", "kernels", "--quantize", "int8")
     assert result.stdout.startswith("int8 on the cpu backend")
     assert len(re.findall(r"\d G multiply-adds/s, \d+% of the peak", result.stdout)) == 3
     assert len(re.findall(r"\d GB/s, \d+% of the memory's bandwidth", result.stdout)) == 3
