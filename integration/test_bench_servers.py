@@ -113,6 +113,7 @@ def test_a_url_is_taken_as_it_is_pasted(root, end):
         ["a b=127.0.0.1"],
         ["a=ftp://127.0.0.1"],
         ["a=127.0.0.1:port"],
+        ["a=http:/127.0.0.1:8080"],
         ["a=http://me:secret@127.0.0.1"],
         ["plain=127.0.0.1"],
         ["a=127.0.0.1:1", "a=127.0.0.1:2"],

@@ -184,6 +184,23 @@ def test_long_contexts_give_the_same_bits_in_any_step_on_any_threads(backend, le
             assert torch.equal(alone[0], chain[position])
 
 
+def test_many_threads_attend_in_waves_to_the_same_bits(backend):
+    """The results of this step's segments take 7 MB, which is more than one wave."""
+    builder, spec = StepBuilder(), AttentionSpec(8, 4, 256, 0.06)
+    builder.add_chain(PageTable(16, list(range(430))), linear_layout, 6800, [0] * 16)
+    step, qkv = builder.build(), torch.randn(16, 16 * 256)
+    cache = KVCache(KVCacheShape(1, 4, 256), 430 * 16)
+    cache.entries.normal_()
+    rotation = Rotary(plain_frequencies(100.0, 256))(step.rotary_positions)
+    serial, parallel = (
+        CpuBackend(backend.instruction_set, threads).attention(step, cache)(
+            qkv.clone(), 0, spec, rotation
+        )
+        for threads in (1, 5)
+    )
+    assert torch.equal(serial, parallel)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_a_towers_attention_in_any_windows_and_slices(backend, seed):
     rng = random.Random(seed)

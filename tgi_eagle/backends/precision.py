@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tgi_eagle.backends.base import Backend
@@ -13,9 +14,18 @@ from tgi_eagle.core.options import ModelOptions
 
 WeightType = Callable[[Tensor], Weight]  # from a stored `[outputs, inputs]`
 
+# What `--dtype` rounds a checkpoint's tensors to.
+DTYPES = {
+    None: None,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+}
+
 
 class Precision(NamedTuple):
     name: str
+    weight_bytes: int = 2  # of a checkpoint's own 16 bits, unless the options say otherwise
     decoder: WeightType = DenseWeight  # and its head
     tower: WeightType = DenseWeight
     projector: WeightType = DenseWeight  # and the patch embedding
@@ -31,6 +41,7 @@ INT16 = Precision(
 )
 INT8 = Precision(
     "int8",
+    weight_bytes=1,
     decoder=partial(Int8Weight.quantize, group_size=64),
     tower=partial(Int8Weight.quantize, group_size=768),
     projector=INT16.projector,  # a hundredth of the work
@@ -38,10 +49,12 @@ INT8 = Precision(
 
 
 def choose_precision(options: ModelOptions, backend: Backend) -> Precision:
-    if options.quantize is None:
+    _check_dtype(options.dtype, backend)
+    if not options.quantize:
         if options.dtype is None and backend.prefers_int16:
             return INT16
-        return Precision(str(backend.dtype).removeprefix("torch."))
+        name = str(backend.dtype).removeprefix("torch.")
+        return Precision(name, weight_bytes=4 if options.dtype == "float32" else 2)
     if options.quantize != "int8":
         raise SetupError(f"--quantize {options.quantize} is not supported; int8 is")
     if options.dtype is not None:
@@ -49,3 +62,14 @@ def choose_precision(options: ModelOptions, backend: Backend) -> Precision:
     if not backend.has_integer_kernels:
         raise SetupError(f"--quantize int8 needs the cpu backend, and this is {backend.name}")
     return INT8
+
+
+def _check_dtype(dtype: str | None, backend: Backend) -> None:
+    if dtype == "int16":
+        raise SetupError(
+            "--dtype is not int16: leave it out, and a CPU uses that where it is faster"
+        )
+    if dtype == "int8":
+        raise SetupError("--dtype is not int8: give --quantize int8")
+    if dtype not in DTYPES or (dtype == "float16" and not backend.is_async):
+        raise SetupError(f"--dtype {dtype} is not for a CPU; choose bfloat16 or float32")

@@ -49,7 +49,7 @@ def time_kernels(options: ModelOptions) -> str:
             seconds, share = _in_turns(work, partial(backend.multiply_at_peak, kind, products))
             speed = products / seconds / 1e9
             lines.append(f"{name:17} {speed:6.0f} G multiply-adds/s, {share:.0%} of the peak")
-        size = _DECODER_WEIGHTS * (1 if options.quantize else dtype.itemsize)
+        size = _DECODER_WEIGHTS * precision.weight_bytes
         read = backend.prepare_read_at_peak(size)
         for rows in _STEP_ROWS:
             seconds, share = _in_turns(partial(decoder, torch.randn(rows, _WIDTH)), read)

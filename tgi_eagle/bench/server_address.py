@@ -20,7 +20,7 @@ class ServerAddress:
         if not url or not re.fullmatch(r"[\w.+-]+", name, re.ASCII):
             raise SetupError("--server takes NAME=URL, with a name of letters, digits and ._+-")
         try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
+            parts = urlsplit(url if re.match(r"\w+:/|https?\b[:/]", url) else f"http://{url}")
             is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             is_valid = False

@@ -85,7 +85,9 @@ async def _run(
         ]
         runner = await Runner.start(stack, options, sizes, settings.offline_contenders, external)
         model = runner.online[0].shard.model
-        print(f"{model.model_id} on the {model.backend} backend, {model.threads} threads")
+        chosen = options.quantize or options.dtype
+        name = f"{model.model_id} in {chosen}" if chosen else model.model_id
+        print(f"{name} on the {model.backend} backend, {model.threads} threads")
         for server in external:
             print(f"{server.name}: {server.model} at {server.url}")
             if refused := ", ".join(server.refused_fields):
@@ -111,6 +113,8 @@ async def _run(
             "model_id": model.model_id,
             "backend": model.backend,
             "threads": model.threads,
+            "dtype": options.dtype,
+            "quantize": options.quantize,
             "max_new_tokens": settings.max_new_tokens,
             "temperature": settings.temperature,
             "cached": settings.cached,
@@ -122,7 +126,7 @@ async def _run(
             },
         }
         report.write_json(settings.out / "bench.json", setup, cases, pause)
-        write_chart(settings.out / "bench.svg", model.model_id, cases)
+        write_chart(settings.out / "bench.svg", name, cases)
 
 
 def _print_notes(notes: list[str]) -> None:

@@ -13,7 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from tgi_eagle.backends import create_backend
 from tgi_eagle.backends.base import Backend
-from tgi_eagle.backends.precision import choose_precision
+from tgi_eagle.backends.precision import DTYPES, choose_precision
 from tgi_eagle.core.group import SINGLE_PROCESS
 from tgi_eagle.core.kv_cache import FP8_DTYPES
 from tgi_eagle.core.options import ModelOptions, default_aux_layer_ids
@@ -83,7 +83,7 @@ def time_passes(shape: str, nodes: int, options: ModelOptions) -> str:
         plain = _seconds(lambda: target_pass(_CONTEXT, 1), backend)
         verify = _seconds(lambda: target_pass(_CONTEXT, 1 + nodes), backend)
         drafting = _seconds(draft_step, backend)
-    read = (1 if options.quantize else 2) * sum(
+    read = target.precision.weight_bytes * sum(
         math.prod(t.shape) for name, t in target.weights.stored.items() if name != EMBEDDINGS
     )
     least = (read + _CONTEXT * decoder.slot_bytes) / bandwidth
@@ -114,7 +114,7 @@ def _random_target(shape: str, backend: Backend, options: ModelOptions) -> Any:
     spec = decoder_spec(config)
     precision = choose_precision(options, backend)
     stored = {name: random(size) for name, size in shapes.items()}
-    weights = Weights(shape, stored, weight_type=precision.decoder)
+    weights = Weights(shape, stored, DTYPES[options.dtype], precision.decoder)
     stack = DecoderStack(
         LayerLoader(spec, weights, backend, SINGLE_PROCESS),
         FP8_DTYPES.get(options.kv_cache_dtype or ""),

@@ -52,7 +52,7 @@ TARGET: Flags = {
         str | None,
         "DTYPE",
         "On a GPU, bfloat16 or float16. On a CPU, bfloat16 or float32, multiplied as float32.",
-        show_default="bfloat16 on a GPU, 16-bit integers on a CPU",
+        show_default="bfloat16 on a GPU, int16 on a CPU where that is faster",
     ),
     "quantize": flag(
         "Model", str | None, "QUANTIZE", "int8, on a CPU: faster, and it changes answers."

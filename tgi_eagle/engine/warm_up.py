@@ -106,7 +106,7 @@ def time_steps(target: Target) -> StepCosts:
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
     all_weights = len(spec.layers) * weights + spec.vocab_size * spec.hidden_size
-    rank_bytes = all_weights * (1 if target.quantize else 2) / decoder.group.size
+    rank_bytes = all_weights * target.precision.weight_bytes / decoder.group.size
     return StepCosts(
         measured,
         key_seconds=_ATTENTION_SLOWNESS * row_seconds * 2 * queries / weights,

@@ -36,8 +36,8 @@ class Answerer:
         # All that shapes an answer. The draft does not, nor where the model is stored.
         model = [target.fingerprint, target.input_processor.template.source]
         precision = [options.dtype, options.kv_cache_dtype, options.max_image_edge]
-        if options.quantize:  # only then, so that other files keep their hashes
-            precision.append(options.quantize)
+        if target.precision.name in ("int16", "int8"):  # `dtype` does not tell these
+            precision.append(target.precision.name)
         self.settings_hash = digest([model, precision, self._system, self._options])
 
     def answer(self, items: Iterable[Item]) -> Iterator[AnswerRow]:

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tgi_eagle.backends.base import Backend
-from tgi_eagle.backends.precision import Precision, choose_precision
+from tgi_eagle.backends.precision import DTYPES, Precision, choose_precision
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.core.kv_cache import FP8_DTYPES
@@ -28,13 +28,6 @@ from tgi_eagle.shims.base import Vision, VisionLoader
 from tgi_eagle.towers.loader import TowerLoader
 
 logger = logging.getLogger(__name__)
-
-_DTYPES = {
-    None: None,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float32": torch.float32,
-}
 
 
 @dataclass(frozen=True)
@@ -60,15 +53,13 @@ def load_stack(
     options: ModelOptions, backend: Backend, group: ProcessGroup = SINGLE_PROCESS
 ) -> tuple[StoredModel, DecoderStack, tuple[str, ...]]:
     """What every rank loads: its slice of the decoder, and the adapters, whose names come last."""
-    if options.dtype not in _DTYPES or (options.dtype == "float16" and not backend.is_async):
-        raise SetupError(f"--dtype {options.dtype} is not for a CPU; choose bfloat16 or float32")
+    precision = choose_precision(options, backend)
     if options.kv_cache_dtype not in (None, *FP8_DTYPES):
         raise SetupError(f"--kv-cache-dtype must be {' or '.join(FP8_DTYPES)}")
     if options.kv_cache_dtype and backend.batch_invariant:
         raise SetupError(f"--kv-cache-dtype is not for the {backend.name} backend")
-    precision = choose_precision(options, backend)
     located = locate_adapters(options.lora_adapters)
-    model = open_model(options.model_id, options.revision, _DTYPES[options.dtype])
+    model = open_model(options.model_id, options.revision, DTYPES[options.dtype])
     adapters = [load_adapter(name, checkpoint, model) for name, checkpoint in located.items()]
     weights = replace(model.weights, weight_type=precision.decoder)
     loader = LayerLoader(model.spec, weights, backend, group, adapters)

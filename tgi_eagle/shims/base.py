@@ -14,6 +14,8 @@ from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.towers.encoder import Sliced
 from tgi_eagle.towers.loader import TowerLoader
 
+_ROWS_AT_ONCE = 1024
+
 
 @dataclass(frozen=True)
 class VisionLoader:
@@ -37,7 +39,9 @@ class Vision(ImageProcessor):
         self._max_image_edge = loader.max_image_edge
         self._backend = loader.tower.backend
         self._processor = loader.image_processor(processor_class)
-        self._levels = _normalized_levels(self._processor).to(self._backend.device)
+        self._levels = _normalized_levels(self._processor).to(
+            self._backend.device, self._backend.dtype
+        )
 
     @abstractmethod
     def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
@@ -45,9 +49,12 @@ class Vision(ImageProcessor):
 
     def pixel_values(self, tile: Tensor) -> Tensor:
         """What the processor's rescaling and normalising make of a tile, on the device."""
-        codes = self._backend.upload(tile).long().view(len(tile), 3, -1)
-        values = self._levels.expand(len(tile), -1, -1).gather(2, codes)
-        return values.view(tile.shape).to(self._backend.dtype)
+        codes = self._backend.upload(tile).view(len(tile), 3, -1)
+        values = torch.empty_like(codes, dtype=self._levels.dtype)
+        # In parts, since an index takes eight bytes.
+        for part, out in zip(codes.split(_ROWS_AT_ONCE), values.split(_ROWS_AT_ONCE), strict=True):
+            torch.gather(self._levels.expand(len(part), -1, -1), 2, part.long(), out=out)
+        return values.view(tile.shape)
 
     def _process(self, images: Any, **options: Any) -> Any:
         """The processor's steps between resizing and rescaling. Tiles wait as bytes."""

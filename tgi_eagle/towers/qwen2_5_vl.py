@@ -49,6 +49,7 @@ class Qwen25Tower:
         cu_seqlens = [0, *accumulate(cell * len(window) for window in windows)]
 
         hidden = yield from encoder.project(self._patch_embedding, patches)
+        del patches  # a photograph's are hundreds of megabytes
         hidden = backend.take(hidden, backend.upload(order))
         hidden = yield from encoder(hidden, self._rotation(grid, order), cu_seqlens)
         hidden = backend.norm(hidden, self._merger_norm).view(len(cells), -1)

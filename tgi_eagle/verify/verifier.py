@@ -133,7 +133,7 @@ class Verifier:
         request = Request(prompt, self._max_new_tokens, top_n_tokens=TOP_TOKENS)
         plain = _answer(self._plain, request)
         self._answers.append((prompt, _ids(plain)))
-        verdicts = {"plain": self._compare(inputs, prompt, plain)}
+        verdicts = {"plain": self._compare(inputs, prompt, plain, self._divergence)}
         if self._engine.limits.speculate:
             drafted = _answer(self._engine, request)
             if _ids(drafted) == _ids(plain):
@@ -141,16 +141,18 @@ class Verifier:
             elif self.target.backend.batch_invariant:
                 verdicts["speculative"] = Verdict("wrong", "it differs from plain decoding")
             else:
-                verdicts["speculative"] = self._compare(inputs, prompt, drafted)
+                verdicts["speculative"] = self._compare(inputs, prompt, drafted, Divergence())
         return verdicts
 
-    def _compare(self, inputs: Any, prompt: Prompt, answer: list[Token]) -> Verdict:
+    def _compare(
+        self, inputs: Any, prompt: Prompt, answer: list[Token], divergence: Divergence
+    ) -> Verdict:
         if inputs["input_ids"][0].tolist() != prompt.tokens:
             return Verdict("wrong", "the prompt's tokens differ")
         logprobs = self._baseline.logprobs(inputs, _ids(answer))
         if len(logprobs) < len(answer):
             return Verdict("wrong", f"it goes on after token {len(logprobs)}")
-        self._divergence.add(answer, logprobs)
+        divergence.add(answer, logprobs)
         shortfalls = _shortfalls(logprobs, _ids(answer))
         worst = max(shortfalls)
         if worst:

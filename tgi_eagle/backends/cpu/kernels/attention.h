@@ -56,6 +56,7 @@ class Attention {
 
  private:
   static constexpr int64_t kPassesAThread = 4;  // enough to keep them all busy to the end
+  static constexpr int64_t kWaveBytes = 4 << 20;
 
   float* head_of(int64_t row, int64_t head) const {
     return qkv_ + (row * (layer_.heads + 2 * layer_.kv_heads) + head) * dim_;
@@ -130,32 +131,41 @@ class Attention {
     write(block, kv_head, all, out);
   }
 
-  // The same arithmetic, with a task for each segment. A pass's last task merges them.
+  struct SegmentTask {
+    const QueryBlock& block;
+    int64_t kv_head, index;
+  };
+
+  // The same arithmetic with a task for each segment, in waves that bound the memory for results.
   void attend_by_segment(Pool& pool, const std::vector<QueryBlock>& blocks, float* out) const {
-    struct Task {
-      const QueryBlock& block;
-      int64_t kv_head, index, pass;
-    };
-    std::vector<Task> tasks;
-    int64_t passes = 0, bytes = 0;
+    std::vector<SegmentTask> wave;
+    int64_t bytes = 0;  // of a task's result
     for (int64_t kv_head = 0; kv_head < layer_.kv_heads; kv_head++) {
       for (const QueryBlock& block : blocks) {
         for (int64_t index = 0; index < block.segments(); index++)
-          tasks.push_back({block, kv_head, index, passes});
-        passes++;
+          wave.push_back({block, kv_head, index});
         bytes = std::max(bytes, Attended::bytes(block.count, dim_));
+        if (bytes * int64_t(wave.size()) < kWaveBytes) continue;
+        run_wave(pool, wave, bytes, out);
+        wave.clear();
       }
     }
+    run_wave(pool, wave, bytes, out);
+  }
+
+  // The last of a pass's tasks to finish merges their results.
+  void run_wave(Pool& pool, const std::vector<SegmentTask>& tasks, int64_t bytes,
+                float* out) const {
     static thread_local std::vector<Floats> memory;
     char* const results = reserve<char>(memory, tasks.size() * bytes);
     const auto result = [&](int64_t task) -> Attended& {
       return *reinterpret_cast<Attended*>(results + task * bytes);
     };
-    std::vector<std::atomic<int64_t>> finished(passes);
+    std::vector<std::atomic<int64_t>> finished(tasks.size());  // counted at a pass's first task
     pool.run(tasks.size(), [&](int64_t task) {
-      const auto& [block, kv_head, index, pass] = tasks[task];
+      const auto& [block, kv_head, index] = tasks[task];
       attend_to_segment(block, kv_head, gather_queries(block, kv_head), index, result(task));
-      if (++finished[pass] < block.segments()) return;
+      if (++finished[task - index] < block.segments()) return;
       Attended& all = result(task - index);
       for (int64_t later = 1; later < block.segments(); later++)
         all.merge(result(task - index + later), block.count, dim_);
