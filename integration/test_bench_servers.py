@@ -201,6 +201,13 @@ def test_a_text_that_ends_first_does_not_cover_the_picture(stub):
     assert (stub.bodies[-2]["max_tokens"], stub.bodies[-2]["ignore_eos"]) == (100, True)
 
 
+def test_a_pause_is_measured_on_a_server_that_refuses_ignore_eos(stub):
+    stub.refuses = {"ignore_eos"}
+    pause = with_contender(stub.url, lambda each: measure_pause(each.client, REQUEST, 100))
+    stories = [body for body in stub.bodies if body["max_tokens"] == 100]
+    assert ["ignore_eos" in body for body in stories] == [True, False] and pause.picture.text
+
+
 def test_a_server_that_is_down_is_noticed_before_the_model_is_loaded(tmp_path):
     data = write_prompts(tmp_path / "prompts.jsonl", "llama", 1)
     flags = ("--model-id", tmp_path / "gone", "--data", data)

@@ -30,10 +30,11 @@ def family(request):
 
 @pytest.fixture(scope="module", params=["ours", pytest.param("tgi", marks=needs_tgi)])
 def server(request, zoo, family):
+    exact = ("--dtype", "bfloat16")  # float32 products, since log-probabilities are compared
     if request.param == "tgi":
-        starting = start_launcher(zoo.folder_for_tgi(family), zoo.trained_draft(family))
+        starting = start_launcher(zoo.folder_for_tgi(family), zoo.trained_draft(family), *exact)
     else:
-        starting = start_attached_tiny_server(zoo, family)
+        starting = start_attached_tiny_server(zoo, family, shard_flags=exact)
     with starting as server:
         yield server
         shard, process = server.shard, server.shard_process

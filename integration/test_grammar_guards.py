@@ -166,7 +166,9 @@ def test_a_response_format_is_relaxed_only_if_it_says_so(server):
 def test_workers_end_with_a_killed_shard(zoo):
     with start_shard(zoo.folder("llama"), "--draft", "none") as shard:
         StrictRouter(shard).prefill(1, [grammar_request("regex", "[0-9]{20}")])
-        first, *others = psutil.Process(shard.process.pid).children(recursive=True)
+        parent = psutil.Process(shard.process.pid)
+        wait_until(lambda: len(parent.children(recursive=True)) >= 3, 20)  # Prefill need not wait
+        first, *others = parent.children(recursive=True)
         assert len(others) == 2  # the grammar's and the answer's
         for worker in others:
             worker.suspend()  # as deaf to its socket as one that llguidance keeps busy

@@ -14,6 +14,7 @@ from tests.support.driving import (
     token_ids,
 )
 from tests.support.gpu import cuda_target
+from tests.support.zoo import PRECISIONS
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
@@ -44,24 +45,28 @@ def mixed_batch(zoo, family, target, parts, tokens):
     return engine, running
 
 
+@pytest.mark.parametrize(
+    ("precision", "error"), [("float32", 5e-4), ("int16", 5e-3), ("int8", 0.5)]
+)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_mixed_batch_with_speculation_matches_peft(zoo, family, tmp_path):
+def test_a_mixed_batch_with_speculation_matches_peft(zoo, family, tmp_path, precision, error):
     listing, oracles = two_adapters(zoo, family, tmp_path)
-    target = open_target(ModelOptions(str(zoo.folder(family)), lora_adapters=listing))
+    options = ModelOptions(str(zoo.folder(family)), lora_adapters=listing, **PRECISIONS[precision])
+    target = open_target(options)
     assert target.adapters == ("first", str(tmp_path / "b"))
     parts = chat_parts(int(family in VISION_FAMILIES))
     engine, running = mixed_batch(zoo, family, target, parts, 24)
 
     for sequence, oracle in zip(running, oracles, strict=True):
         expected = oracle.run(parts, token_ids(sequence)[:-1]).logits[-24:]
-        torch.testing.assert_close(torch.stack(sequence.logits), expected, atol=5e-4, rtol=5e-4)
+        torch.testing.assert_close(torch.stack(sequence.logits), expected, atol=error, rtol=5e-4)
         assert_same_answer(answer(make_engine(target), sequence.request), sequence)
         assert_same_answer(answer(engine, sequence.request), sequence)  # from the prefix cache
     assert len({tuple(token_ids(sequence)) for sequence in running}) == 3
     assert engine.statistics.reused_prompt_tokens and sum(
         each.stats.accepted for each in running[1:]
     )
-    without = zoo.target(family)
+    without = zoo.target(family, precision=precision)
     assert_same_answer(running[0], answer(make_engine(without), make_request(without, parts)))
 
 

@@ -27,7 +27,8 @@ def test_a_seed_gives_one_answer_however_the_chat_is_spelt(model):
     assert len({model.generate("Hello", **sampling | {"seed": None}).text for _ in range(3)}) > 1
 
 
-def test_capture_gives_the_states_logits_and_positions_of_a_batch(zoo, model):
+def test_capture_gives_the_states_logits_and_positions_of_a_batch(zoo):
+    model = api.load(zoo.folder("qwen2_5_vl"), dtype="float32")
     chats = [chat_parts(images, images) for images in (2, 0, 1)]
     for parts, capture in zip(chats, model.capture(chats, boundaries=[3, 0]), strict=True):
         expected = zoo.oracle("qwen2_5_vl").run(parts, [])

@@ -304,3 +304,10 @@ def test_the_fingerprint_does_not_depend_on_the_dtype(tmp_path):
         assert opened.has_fingerprint(by_default) and opened.has_fingerprint(under_float16)
         assert not opened.has_fingerprint("0" * 32)
     assert opened.read_embeddings().dtype == torch.float16
+
+
+def test_rows_of_the_head_are_read_in_blocks_in_the_order_asked(zoo, monkeypatch):
+    monkeypatch.setattr("tgi_eagle.loading.stored._HEAD_ROWS_AT_ONCE", 50)
+    token_ids = torch.tensor([278, 0, 50, 49, 3, 278, 120])
+    expected = zoo.oracle("llama").model.lm_head.weight[token_ids]
+    assert torch.equal(zoo.target("llama").read_head(token_ids).float(), expected)

@@ -114,6 +114,7 @@ def test_a_drafts_passes(zoo, calls, config):
         torch.manual_seed(0)
         tensors = draft.tensors_with_head(target)
         network = EagleNetwork(draft.config, tensors, target.decoder, backend, quantize=True)
+        del calls["pack_integers"]  # loading is no part of a pass
         cache, outputs = filled(KVCache(draft.config.cache_shape, SLOTS)), []
         for queries, step in enumerate(steps(1), 1):
             rows = len(step.tokens)

@@ -97,7 +97,8 @@ def test_given_answers_are_learnt_from_in_every_turn_unless_regenerated(zoo, lla
         "{% for m in messages %}{{ m.role }}:{{ m.content }}<eos>{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
-    target, data = open_target(ModelOptions(str(model), backend="cpu")), dataset(tmp_path, [chat])
+    target = open_target(ModelOptions(str(model), backend="cpu", dtype="float32"))
+    data = dataset(tmp_path, [chat])
     features = captured(target, data, tmp_path / "given")[0]
     assert (
         llama.tokenizer.decode(features.tokens[features.answer_positions])

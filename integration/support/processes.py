@@ -219,6 +219,6 @@ def start_attached_server(model, *shard_flags, router_flags=(), ranks=1):
         yield server
 
 
-def start_attached_tiny_server(zoo, family, *router_flags):
-    shard_flags = ("--draft", zoo.trained_draft(family), "--speculate", 4)
+def start_attached_tiny_server(zoo, family, *router_flags, shard_flags=()):
+    shard_flags = ("--draft", zoo.trained_draft(family), "--speculate", 4, *shard_flags)
     return start_attached_server(zoo.folder(family), *shard_flags, router_flags=router_flags)

@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from tgi_eagle.bench.chat_client import ChatClient
+from tgi_eagle.bench.chat_client import ChatClient, StatusError
 from tgi_eagle.bench.comparison import Comparison, compare
 from tgi_eagle.bench.results import BenchRequest, Timed
 from tgi_eagle.core.errors import SetupError
@@ -56,6 +56,16 @@ async def measure_pause(client: ChatClient, request: BenchRequest, text_tokens: 
         max_new_tokens=text_tokens,
         ignore_eos=True,
     )
+    try:
+        return await _pause_of(client, story, request)
+    except StatusError as error:
+        if error.status not in (400, 422):
+            raise
+    # A server that refuses `ignore_eos` may still write for long enough.
+    return await _pause_of(client, story._replace(ignore_eos=False), request)
+
+
+async def _pause_of(client: ChatClient, story: BenchRequest, request: BenchRequest) -> Pause:
     async with aclosing(client.stream(story)) as chunks:
         first = await anext((chunk async for chunk in chunks if chunk.text), None)
         if first is None:

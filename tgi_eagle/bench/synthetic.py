@@ -128,7 +128,7 @@ def _random_target(shape: str, backend: Backend, options: ModelOptions) -> Any:
         weights=weights,
         backend=backend,
         decoder=Decoder(stack, weights),
-        read_head=lambda: weights.stored["lm_head.weight"].read(()),
+        read_head=lambda token_ids: weights.stored["lm_head.weight"].read(())[token_ids],
     )
 
 

@@ -21,7 +21,7 @@ class Draft:
         """A draft without a head borrows rows of the target's."""
         if HEAD in self.tensors or HEAD not in self.config.optional_shapes():
             return self.tensors
-        return {**self.tensors, HEAD: target.read_head()[self.token_ids]}
+        return {**self.tensors, HEAD: target.read_head(self.token_ids)}
 
     def offsets(self) -> Tensor:
         """`d2t`, as every format stores the token ids."""

@@ -17,6 +17,8 @@ from tgi_eagle.loading.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoin
 from tgi_eagle.shims import SHIMS
 from tgi_eagle.shims.base import Shim
 
+_HEAD_ROWS_AT_ONCE = 4096
+
 
 @dataclass(frozen=True)
 class StoredModel:
@@ -31,10 +33,19 @@ class StoredModel:
         """`[vocab_size, hidden_size]`, unscaled."""
         return self.weights.get(EMBEDDINGS, self.spec.vocab_size, self.spec.hidden_size)
 
-    def read_head(self) -> Tensor:
-        """`[vocab_size, hidden_size]`, for drafts that borrow rows of it."""
-        name = head_name(self.spec, self.weights)
-        return self.weights.get(name, self.spec.vocab_size, self.spec.hidden_size)
+    def read_head(self, token_ids: Tensor) -> Tensor:
+        """`[tokens, hidden_size]`, for drafts that borrow rows of it. It is never held whole."""
+        name, shape = (
+            head_name(self.spec, self.weights),
+            (self.spec.vocab_size, self.spec.hidden_size),
+        )
+        ascending, places = token_ids.sort()
+        parts = []
+        for start in range(0, shape[0], _HEAD_ROWS_AT_ONCE):
+            stop = min(start + _HEAD_ROWS_AT_ONCE, shape[0])
+            rows = self.weights.get(name, *shape, part=(slice(start, stop),))
+            parts.append(rows[ascending[(ascending >= start) & (ascending < stop)] - start])
+        return torch.cat(parts)[places.argsort()]
 
     @cached_property
     def fingerprint(self) -> str:

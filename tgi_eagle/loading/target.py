@@ -13,6 +13,7 @@ from tgi_eagle.backends.precision import DTYPES, Precision, choose_precision
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.core.kv_cache import FP8_DTYPES
+from tgi_eagle.core.memory import release_free_memory
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.inputs.image_cache import ImageCache
 from tgi_eagle.inputs.processor import InputProcessor
@@ -115,6 +116,7 @@ def load_target(
     input_processor = InputProcessor(model.spec, tokenizer, template, vision, images)
     if template is not None:
         check_chat_template(input_processor, template_path)
+    release_free_memory()  # what packing the weights has left, before the embeddings are read
     return Target(
         **vars(model),
         decoder=Decoder(stack, model.weights),

@@ -47,7 +47,7 @@ class Trainer:
         self._start, self._target, self._settings, self._world = start, target, settings, world
         device = target.backend.device
         self._backend = ReferenceBackend(device)
-        self._teacher_head = target.read_head()[start.token_ids].to(device).float()
+        self._teacher_head = target.read_head(start.token_ids).to(device).float()
         self._tensors = {
             name: tensor.to(device, torch.float32, copy=True)
             for name, tensor in start.tensors_with_head(target).items()
