@@ -204,8 +204,8 @@ def test_a_text_that_ends_first_does_not_cover_the_picture(stub):
 def test_a_pause_is_measured_on_a_server_that_refuses_ignore_eos(stub):
     stub.refuses = {"ignore_eos"}
     pause = with_contender(stub.url, lambda each: measure_pause(each.client, REQUEST, 100))
-    stories = [body for body in stub.bodies if body["max_tokens"] == 100]
-    assert ["ignore_eos" in body for body in stories] == [True, False] and pause.picture.text
+    (story,) = (body for body in stub.bodies if body["max_tokens"] == 100)  # of those it took
+    assert "ignore_eos" not in story and pause.picture.text
 
 
 def test_a_server_that_is_down_is_noticed_before_the_model_is_loaded(tmp_path):
