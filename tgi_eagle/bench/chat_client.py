@@ -2,7 +2,7 @@
 
 import base64
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from io import BytesIO
@@ -112,6 +112,11 @@ class ChatClient:
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=(usage.prompt_tokens_details or _PromptDetails()).cached_tokens,
         )
+
+    async def fill_caches(self, requests: Sequence[BenchRequest]) -> None:
+        """Has the server read each prompt once."""
+        for request in requests:
+            await self.ask(request._replace(max_new_tokens=1))
 
     def stream(self, request: BenchRequest) -> AsyncGenerator[Chunk]:
         """The body is made at once, and sent when the first chunk is awaited."""

@@ -36,8 +36,7 @@ class ExternalContender:
 
     async def measure(self, requests: Sequence[BenchRequest], result: Result, cached: bool) -> None:
         if cached:
-            for request in requests:
-                await self.client.ask(request._replace(max_new_tokens=1))
+            await self.client.fill_caches(requests)
         else:
             requests = await self.uncached(requests)
         result.groups.append(await asyncio.gather(*map(self.client.ask, requests)))

@@ -35,10 +35,8 @@ class StoredModel:
 
     def read_head(self, token_ids: Tensor) -> Tensor:
         """`[tokens, hidden_size]`, for drafts that borrow rows of it. It is never held whole."""
-        name, shape = (
-            head_name(self.spec, self.weights),
-            (self.spec.vocab_size, self.spec.hidden_size),
-        )
+        name = head_name(self.spec, self.weights)
+        shape = self.spec.vocab_size, self.spec.hidden_size
         ascending, places = token_ids.sort()
         parts = []
         for start in range(0, shape[0], _HEAD_ROWS_AT_ONCE):

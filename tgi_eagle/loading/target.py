@@ -40,7 +40,6 @@ class Target(StoredModel):
     eos_token_ids: frozenset[int]
     generation_config: dict[str, Any]  # what generation_config.json holds, if there is one
     dtype: str | None  # as the user gave it
-    quantize: str | None
     precision: Precision
     max_image_edge: int | None
     adapters: tuple[str, ...]  # their names; the first is number 1
@@ -126,7 +125,6 @@ def load_target(
         eos_token_ids=read_eos_token_ids(checkpoint, config, tokenizer),
         generation_config=read_generation_config(checkpoint),
         dtype=options.dtype,
-        quantize=options.quantize,
         precision=precision,
         max_image_edge=edge,
         adapters=adapters,

@@ -69,7 +69,7 @@ def capture_manifest(target: Target, data: Dataset, settings: CaptureSettings) -
         **asdict(settings),
         "aux_boundaries": list(settings.aux_layer_ids(target.spec)),
         # Only if it is set, so that other folders keep their names.
-        **({"quantize": target.quantize} if target.quantize else {}),
+        **({"quantize": "int8"} if target.precision.name == "int8" else {}),
     }
 
 
