@@ -66,6 +66,7 @@ class SegmentAttention {
       const int64_t lane = segment.count * part / parts;
       with_constant<kPvHeads>(segment.count * (part + 1) / parts - lane, [&](auto heads) {
         const float* own = reinterpret_cast<const float*>(weights) + lane;
+        constexpr int kValueVectors = kRegisters == 16 && heads > 3 ? 2 : 4;
         int64_t channel = 0;
         for (; channel + kValueVectors * kLanes <= dim; channel += kValueVectors * kLanes)
           pv<heads, kValueVectors>(segment, own, lane, channel, kLanes, out);
@@ -77,8 +78,7 @@ class SegmentAttention {
 
  private:
   static constexpr int kKeysAtOnce = kRegisters == 16 && Vectors == 2 ? 6 : 8;
-  // Query heads and channels whose sums stay in registers while the values pass by.
-  static constexpr int kPvHeads = kRegisters == 16 ? 3 : 6, kValueVectors = 4;
+  static constexpr int kPvHeads = 6;  // whose sums stay in registers while the values pass by
 
   static ALWAYS_INLINE void qk(const Segment& segment, Floats* scores) {
     const int64_t count = segment.visible.offsets.size(), dim = segment.head_dim;

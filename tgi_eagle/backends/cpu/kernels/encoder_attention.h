@@ -33,7 +33,7 @@ inline void store_heads(Pool& pool, const float* qkv, const float* cos, const fl
 
 class EncoderBlock {
  public:
-  static constexpr int kVectors = kRegisters == 16 ? 3 : 4, kQueries = kVectors * kLanes;
+  static constexpr int kVectors = kRegisters == 16 ? 2 : 4, kQueries = kVectors * kLanes;
 
   // `queries` is [count, head_dim].
   EncoderBlock(const float* queries, int64_t count, int64_t head_dim, float scale)
@@ -43,6 +43,7 @@ class EncoderBlock {
     sums_ = queries_ + dim_;
     weights_ = sums_ + dim_;
     std::fill_n(queries_, 2 * dim_, Lanes{});
+    scale *= 1.44269504f;  // so that the softmax is in powers of two
     for (int64_t query = 0; query < count; query++) {
       for (int64_t channel = 0; channel < dim_; channel++)
         queries_[channel][query] = queries[query * dim_ + channel] * scale;
@@ -72,7 +73,7 @@ class EncoderBlock {
   }
 
  private:
-  static constexpr int kTileRows = kRegisters == 16 ? 4 : 6;
+  static constexpr int kTileRows = 6;
   static constexpr int64_t kStretch = 48;  // keys, whose weights stay in the level-1 cache
 
   // A number for each query.
@@ -125,12 +126,12 @@ class EncoderBlock {
     }
     for (int64_t key = 0; key < stretch; key++) {
       UNROLL for (int v = 0; v < kVectors; v++) {
-        weights[key].of[v] = exponential(weights[key].of[v] - maxima.of[v]);
+        weights[key].of[v] = power_of_two(weights[key].of[v] - maxima.of[v]);
         totals.of[v] += weights[key].of[v];
       }
     }
     UNROLL for (int v = 0; v < kVectors; v++) {
-      rescales_.of[v] = exponential(maxima_.of[v] - maxima.of[v]);
+      rescales_.of[v] = power_of_two(maxima_.of[v] - maxima.of[v]);
       totals_.of[v] = multiply_add(totals_.of[v], rescales_.of[v], totals.of[v]);
     }
     maxima_ = maxima;

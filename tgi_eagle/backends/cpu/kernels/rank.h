@@ -43,7 +43,7 @@ inline int64_t top_k_logprobs(const float* logits, int64_t count, float temperat
     Floats sums{}, maxima = splat(-INFINITY);
     for (int64_t i = start; i < end; i += kLanes) {
       const Floats some = load_logits(logits + i, end - i);
-      sums += exponential((some - max_logit) / temperature);
+      sums += power_of_two((some - max_logit) / (temperature * 0.69314718f));
       maxima = larger(some, maxima);
     }
     total += sum_lanes(sums);

@@ -12,7 +12,7 @@ namespace eagle {
 template <class Task>
 void for_each_row(Pool& pool, int64_t count, const Task& task) {
   constexpr int64_t kTaskRows = 32;
-  pool.run((count + kTaskRows - 1) / kTaskRows, [&](int64_t block) {
+  pool.run(ceil_div(count, kTaskRows), [&](int64_t block) {
     const int64_t end = std::min(count, (block + 1) * kTaskRows);
     for (int64_t row = block * kTaskRows; row < end; row++) task(row);
   });

@@ -113,4 +113,17 @@ ALWAYS_INLINE Floats exponential(Floats x) {
   return x < splat(-80.f) ? Floats{} : series * power;
 }
 
+// 2^x for x up to 0, to within 2 parts in 10^7 but never below 2^-64. NaN stays NaN. It takes half
+// as long as `exponential`, which also gives the exact zeros that a mask needs.
+ALWAYS_INLINE Floats power_of_two(Floats x) {
+  x = larger(splat(-64.f), x);
+  // Adding this rounds to an integer, and leaves a float's exponent in the low bits.
+  const Floats rounder = splat(12582912.f + 127), shifted = x + rounder;
+  const Floats rest = x - (shifted - rounder);
+  Floats series = splat(0.00132647352f);
+  constexpr float kMinimax[] = {0.00967151753f, 0.0555073377f, 0.24022242f, 0.693146978f, 1.f};
+  UNROLL for (float coefficient : kMinimax) series = multiply_add(series, rest, splat(coefficient));
+  return series * (Floats)((Words)shifted << 23);
+}
+
 }  // namespace eagle
