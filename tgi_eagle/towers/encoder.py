@@ -42,6 +42,7 @@ class Encoder:
         attention = self.backend.encoder_attention(rows, self.heads, width // self.heads)
         slices = row_slices(rows, self.backend)
         states = [hidden[own] for own in slices]
+        del hidden  # so that the first layer frees it
         for layer in self.layers:
             for own, state in zip(slices, states, strict=True):
                 angles = rotation and Rotation(rotation.cos[own], rotation.sin[own])
@@ -54,6 +55,7 @@ class Encoder:
                 state = layer.output(attended, residual=states[index])
                 states[index] = layer.down(layer.up(state, layer.mlp_norm), residual=state)
                 yield
+        del attention  # its keys and values are the largest tensors here
         return torch.cat(states)
 
     def project(self, linear: Linear, rows: Tensor, norm: Norm | None = None) -> Sliced:

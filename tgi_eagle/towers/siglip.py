@@ -32,14 +32,17 @@ class SiglipTower:
 
     def __call__(self, pixels: Tensor) -> Sliced:
         """`[channels, height, width]` to `[side, side, hidden_size]`."""
+        hidden = yield from self._encoder((yield from self._embed(pixels)))
+        return self._backend.norm(hidden, self._final_norm).view(self.side, self.side, -1)
+
+    def _embed(self, pixels: Tensor) -> Sliced:
         size = self._patch_size
         patches = pixels.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4)
         if patches.shape[:2] != (self.side, self.side):
             raise ValueError("the image processor's size is not the vision tower's image_size")
         patches = patches.flatten(2).flatten(0, 1).contiguous()
         hidden = yield from self._encoder.project(self._patch_embedding, patches)
-        hidden = yield from self._encoder(self._backend.add(hidden, self._position_embeddings))
-        return self._backend.norm(hidden, self._final_norm).view(self.side, self.side, -1)
+        return self._backend.add(hidden, self._position_embeddings)
 
 
 def _layer(loader: TowerLoader, config: Any, index: int) -> EncoderLayer:
