@@ -5,6 +5,7 @@ import text_generation
 from text_generation.types import Message
 
 from integration.support.asking import events, expected_text, inputs
+from integration.support.processes import start_tiny_server
 from tests.support.checkpoints import chat_parts, picture
 
 
@@ -63,6 +64,13 @@ def test_info_health_and_unknown_routes(zoo, server):
     assert (info["max_input_tokens"], info["max_total_tokens"]) == (511, 512)
     assert [server.http.get(route).status_code for route in ("/", "/ping", "/health")] == [200] * 3
     assert server.http.get("/nothing").json() == {"error": "Not Found", "error_type": "validation"}
+
+
+def test_info_says_that_tgis_variable_has_quantised_the_model(zoo, monkeypatch):
+    monkeypatch.setenv("QUANTIZE", "int8")
+    with start_tiny_server(zoo, "gemma3") as server:
+        assert server.http.get("/info").json()["precision"] == "int8"
+        assert server.http.post("/generate", json={"inputs": inputs(chat_parts(1))}).is_success
 
 
 def test_metrics_tell_what_happened(server):

@@ -45,6 +45,7 @@ def routes(service: Service) -> APIRouter:
             "docker_label": None,
             "speculate": model.speculate,
             "draft": model.draft or None,
+            "precision": model.precision or None,
             "payload_limit": settings.payload_limit,
         }
 

@@ -92,6 +92,7 @@ class EagleService:
             max_images=MAX_IMAGES,
             template_takes_tools=target.input_processor.template.takes_tools,
             backend=target.backend.name,
+            precision=target.precision.name,
             threads=target.backend.threads,
             speculate=engine.limits.speculate if engine.head.is_active else 0,
             adapters=target.adapters,

@@ -423,6 +423,7 @@ class StatusResponse(google.protobuf.message.Message):
     DRAFT_FIELD_NUMBER: builtins.int
     GENERATION_CONFIG_JSON_FIELD_NUMBER: builtins.int
     ABANDONED_CHECKS_FIELD_NUMBER: builtins.int
+    PRECISION_FIELD_NUMBER: builtins.int
     model_id: builtins.str
     takes_images: builtins.bool
     backend: builtins.str
@@ -449,6 +450,8 @@ class StatusResponse(google.protobuf.message.Message):
     """The checkpoint's generation_config.json, or an empty object."""
     abandoned_checks: builtins.int
     """Calls of Check and Tokenize that were cancelled, and whose work has yet to notice."""
+    precision: builtins.str
+    """Of the target's matrix products, such as "int16"."""
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The names that `adapter_id` may have."""
@@ -475,7 +478,8 @@ class StatusResponse(google.protobuf.message.Message):
         draft: builtins.str = ...,
         generation_config_json: builtins.str = ...,
         abandoned_checks: builtins.int = ...,
+        precision: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abandoned_checks", b"abandoned_checks", "adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "draft", b"draft", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "generation_config_json", b"generation_config_json", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "requests", b"requests", "revision", b"revision", "speculate", b"speculate", "takes_images", b"takes_images", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandoned_checks", b"abandoned_checks", "adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "draft", b"draft", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "generation_config_json", b"generation_config_json", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "precision", b"precision", "requests", b"requests", "revision", b"revision", "speculate", b"speculate", "takes_images", b"takes_images", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
 
 global___StatusResponse = StatusResponse
