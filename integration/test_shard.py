@@ -17,6 +17,7 @@ FAMILY = "qwen2_5_vl"
 @pytest.fixture(scope="module")
 def running_shard(zoo):
     flags = ("--draft", zoo.trained_draft(FAMILY), "--speculate", 6)
+    flags += ("--dtype", "bfloat16")  # float32 products, since log-probabilities are compared
     with start_shard(zoo.folder(FAMILY), *flags, "--max-batch-total-tokens", 528) as shard:
         yield shard
 
