@@ -51,7 +51,9 @@ class Qwen25Tower:
         hidden = yield from encoder.project(self._patch_embedding, patches)
         del patches  # a photograph's are hundreds of megabytes
         hidden = backend.take(hidden, backend.upload(order))
-        hidden = yield from encoder(hidden, self._rotation(grid, order), cu_seqlens)
+        encoding = encoder(hidden, self._rotation(grid, order), cu_seqlens)
+        del hidden  # so that the encoder can free it
+        hidden = yield from encoding
         hidden = backend.norm(hidden, self._merger_norm).view(len(cells), -1)
         hidden = yield from encoder.project(self._merger_up, hidden)
         hidden = yield from encoder.project(self._merger_down, hidden)
