@@ -9,7 +9,7 @@ from integration.support.processes import start_tiny_server
 SETTINGS = (
     *("MODEL_ID", "REVISION", "DTYPE", "SPECULATE", "MAX_", "TGI_EAGLE_", "API_KEY", "CORS_"),
     *("PAYLOAD_LIMIT", "WATERMARK_", "DISABLE_", "VALIDATION_", "GRACEFUL_", "WORLD_SIZE"),
-    *("NUM_SHARD", "LORA_ADAPTERS", "KV_CACHE_DTYPE"),
+    *("NUM_SHARD", "LORA_ADAPTERS", "KV_CACHE_DTYPE", "QUANTIZE"),
 )
 
 
