@@ -41,6 +41,7 @@ def test_an_installed_wheel_generates_with_its_draft(tmp_path, compiler):
     assert file_names(site / page) == file_names(ROOT / page) >= {"index.html", "sample.jpg"}
     away["env"] |= {"TERM": "xterm", "NO_COLOR": ""}
     arguments = ("generate", "Describe this in detail.", "--image", image, "--max-new-tokens", 16)
+    arguments += ("--speculate", 3)  # `auto` goes by the clock, and may rest the draft
     result = python(site / "bin/tgi-eagle", *arguments, **away)
     assert "cat" in result.stdout
     assert "\x1b[32m" in result.stdout  # a drafted token, in green

@@ -49,7 +49,9 @@ def test_unseeded_requests_differ_and_openai_penalties_apply(server):
     def text(**options):
         return chat(server, ["a"], **options).choices[0].message.content
 
-    assert text(temperature=1) != text(temperature=1)
+    # At full length and this hot, two answers do not agree by chance.
+    unseeded = {"temperature": 5, "extra_body": {"ignore_eos": True}}
+    assert text(**unseeded) != text(**unseeded)
     assert text(frequency_penalty=2) != text() != text(presence_penalty=2)
 
 
@@ -205,7 +207,7 @@ def test_completions_stream_echo_and_logprobs(server, oracle):
         ] == choice.logprobs.text_offset
 
     echoed = server.openai.completions.create(
-        model="", prompt="abc", echo=True, logprobs=0
+        model="", prompt="abc", echo=True, logprobs=0, temperature=0
     ).choices[0]
     assert (echoed.text[:3], echoed.logprobs.tokens[:3]) == ("abc", ["a", "b", "c"])
     assert echoed.logprobs.text_offset[:4] == [0, 1, 2, 3]
