@@ -49,8 +49,8 @@ def test_unseeded_requests_differ_and_openai_penalties_apply(server):
     def text(**options):
         return chat(server, ["a"], **options).choices[0].message.content
 
-    # At full length and this hot, two answers do not agree by chance.
-    unseeded = {"temperature": 5, "extra_body": {"ignore_eos": True}}
+    # Two answers that end at once would agree by chance.
+    unseeded = {"temperature": 1, "extra_body": {"ignore_eos": True}}
     assert text(**unseeded) != text(**unseeded)
     assert text(frequency_penalty=2) != text() != text(presence_penalty=2)
 
