@@ -73,7 +73,6 @@ def test_a_changing_batch_gives_the_references_tokens(zoo, family):
         0,
         engine.kv_cache.pool.capacity,
     )
-    assert target.backend.recorder.replays > target.backend.recorder.graphs > 2
 
 
 @pytest.mark.interpreted
@@ -182,7 +181,7 @@ def test_other_ways_of_drafting_change_no_token(zoo, kind):
     if kind == "NaN":
         draft.tensors["fc.weight"][0, 0] = torch.nan
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tgi_eagle.engine.warm_up._TIMING_SECONDS", 0)
+        patch.setattr("tgi_eagle.engine.step_timing._TIMING_SECONDS", 0)
         engine = build_engine(ModelOptions(speculate=None if kind == "auto" else 3), target, draft)
     sequence = answer(engine, make_request(target, chat_parts(0), 10))
     assert token_ids(sequence) == zoo.oracle("gemma3").greedy(chat_parts(0), 10)

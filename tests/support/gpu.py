@@ -56,16 +56,14 @@ class Recorder:
         return replay
 
 
-def cuda_backend(place, dtype=None, batch_sizes=(1, 2, 4)):
+def cuda_backend(place, dtype=None):
     pytest.importorskip("triton")
     from tgi_eagle.backends.cuda import CudaBackend, open_gpu
 
     if place == "gpu":
         name = str(dtype or torch.float16).removeprefix("torch.")
-        return open_gpu(ModelOptions(dtype=name, cuda_graphs=batch_sizes))
-    recorder = Recorder()
-    backend = CudaBackend(torch.device("cpu"), dtype or torch.float32, batch_sizes, recorder)
-    backend.recorder = recorder
+        return open_gpu(ModelOptions(dtype=name))
+    backend = CudaBackend(torch.device("cpu"), dtype or torch.float32, Recorder)
     backend.free_memory, backend.peak_scratch = lambda: 1 << 26, lambda: 0
     return backend
 

@@ -114,6 +114,7 @@ class Backend(ABC):
     dtype = torch.float32  # of the rows
     batch_invariant = False  # whether a row's bits are the same whatever rows are beside it
     is_async = False  # whether calls return before their work is done, so reading back is slow
+    fuses_add_norm = False  # `add_norm` is one kernel; otherwise its products take both in
     has_integer_kernels = False  # for Int16Weight and Int8Weight
     prefers_int16 = False  # whether that is faster than its floats
     logits_ops = LogitsOps()
@@ -140,6 +141,13 @@ class Backend(ABC):
     @abstractmethod
     def encoder_attention(self, rows: int, heads: int, head_dim: int) -> EncoderAttention:
         """Prepares the attention of one tile's patches."""
+
+    def add_norm(
+        self, rows: Tensor, residual: Tensor, before: Norm | None, after: Norm
+    ) -> tuple[Tensor, Tensor]:
+        """`residual + before(rows)`, and `after` of that. `rows` may be overwritten."""
+        total = self.add(residual, rows) if before is None else self.norm(rows, before, residual)
+        return total, self.norm(total, after)
 
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
         """Some rows of `[vocab, width]`, in the backend's type."""
@@ -170,7 +178,7 @@ class Backend(ABC):
         return group.all_reduce(rows)
 
     def record(self, work: Pass) -> Pass:
-        """`work`, or a faster function that replays its operations: a CUDA graph, or a list.
+        """`work`, or a faster function that replays its operations from a list.
 
         So `work` must make the same calls each time, and may give its arguments and what comes of
         them only to this backend's operations and to `eager`.

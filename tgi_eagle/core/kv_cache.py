@@ -1,13 +1,15 @@
 """The paged KV cache: the keys and values that page tables index."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 FP8_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_MIN_PADDED_MOVES = 16
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,7 @@ class KVCache:
         self.dtype = dtype
         self.scales = scales or [(1.0, 1.0)] * shape.layers
         self.spare_slot = slots  # for the rows that only pad a step
-        self.graphs: dict[Hashable, Any] = {}  # CUDA graphs, which hold its address
-        self.graph_bytes = 0
+        self._moves: list[tuple[int, int]] = []  # queued
         # [layers, key or value, kv_heads, slots, head_dim]. PyTorch can do little with fp8 itself.
         self.entries = torch.empty(
             (shape.layers, 2, shape.kv_heads, slots + 1, shape.head_dim),
@@ -62,6 +63,34 @@ class KVCache:
             return keys, values
         return keys * self.scales[layer][0], values * self.scales[layer][1]
 
-    def move(self, sources: Tensor, destinations: Tensor) -> None:
-        """Copies slots in every layer. All are read before any is written."""
-        self.entries.index_copy_(3, destinations, self.entries.index_select(3, sources))
+    # Edits wait for the next pass, and travel with its inputs, to the device and to other ranks.
+
+    def queue_moves(self, moves: list[tuple[int, int]]) -> None:
+        """From a slot to another, in every layer. All are read before any is written."""
+        self._moves += moves
+
+    @property
+    def has_edits(self) -> bool:
+        return bool(self._moves)
+
+    def edits_fit(self, step_rows: int) -> bool:
+        """Whether `take_edits` can pad them for a step of this size."""
+        return len(self._moves) <= _padded_moves(step_rows)
+
+    def take_edits(self, step_rows: int | None = None) -> list[NDArray[np.int64]]:
+        """Empties the queue. With `step_rows`, the shapes depend on that alone, as graphs need."""
+        moves, self._moves = self._moves, []
+        length = len(moves) if step_rows is None else _padded_moves(step_rows)
+        padded = np.full((2, length), self.spare_slot, np.int64)
+        padded.T[: len(moves)] = np.reshape(moves, (-1, 2))
+        return [padded]
+
+    def apply_edits(self, edits: Sequence[Tensor]) -> None:
+        """Takes what `take_edits` gave, on the device. It never waits for that."""
+        ((sources, destinations),) = edits
+        if len(sources):
+            self.entries.index_copy_(3, destinations, self.entries.index_select(3, sources))
+
+
+def _padded_moves(step_rows: int) -> int:
+    return max(_MIN_PADDED_MOVES, step_rows // 2)

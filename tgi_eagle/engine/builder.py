@@ -19,7 +19,8 @@ from tgi_eagle.drafts.layouts import medusa, mlp
 from tgi_eagle.drafts.overrides import parse_overrides
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits, default_cache_tokens
-from tgi_eagle.engine.warm_up import fill_memory, time_steps
+from tgi_eagle.engine.step_timing import time_steps
+from tgi_eagle.engine.warm_up import fill_memory
 from tgi_eagle.loading.checkpoint import Checkpoint
 from tgi_eagle.loading.stored import StoredModel, open_model
 from tgi_eagle.loading.target import Target, load_target

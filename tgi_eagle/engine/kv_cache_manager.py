@@ -62,16 +62,15 @@ class KVCacheManager:
 
     def commit(self, kept: Mapping[Sequence, list[int]]) -> None:
         """Closes the gaps between the kept rows, given as offsets from the computed tokens."""
-        sources, destinations = [], []
+        moves = []
         for sequence, offsets in kept.items():
             start, table = sequence.num_computed_tokens, sequence.table
             for index, offset in enumerate(offsets):
                 if offset != index:
-                    sources.append(table.slot(start + offset))
-                    destinations.append(table.slot(start + index))
+                    moves.append((table.slot(start + offset), table.slot(start + index)))
             sequence.num_computed_tokens += len(offsets)
             self.pool.shrink(table, len(sequence.tokens))  # what only rejected nodes needed
-        self._decoder.move(self.target, sources, destinations)
+        self.target.queue_moves(moves)
 
     def reusable_hashes(self, sequence: Sequence) -> list[bytes]:
         """Of the pages that it could take over. Its last token must run, for the logits."""

@@ -17,6 +17,7 @@ class Limits:
     max_batch_size: int | None = None
     prefix_caching: bool = True
     fills_memory: bool = False  # the cache takes what the largest step leaves, so follows its size
+    cuda_graphs: tuple[int, ...] = ()  # the batch sizes whose steps a GPU captures
 
     @property
     def longest(self) -> int:

@@ -49,12 +49,15 @@ class Decoder:
         self, embeddings: Tensor, step: Step, cache: KVCache, aux_layer_ids: Sequence[int] = ()
     ) -> DecoderOutput:
         """Runs one step. Aux layer id i means the residual stream that enters layer i."""
-        if self.group.size == 1:
-            return DecoderOutput(*self._stack.run(embeddings, step, cache, aux_layer_ids))
+        edits = []
+        if cache.has_edits:
+            edits = [self.backend.upload(torch.from_numpy(each)) for each in cache.take_edits()]
         tensors = step.tensors
         plain_fields = {name: value for name, value in vars(step).items() if name not in tensors}
         values = (self._driver.cache_ids[cache], plain_fields, list(tensors), aux_layer_ids)
-        with self._driver.broadcast_call("run", values, embeddings, *tensors.values()):
+        with self._driver.broadcast_call("run", values, embeddings, *tensors.values(), *edits):
+            if edits:
+                cache.apply_edits(edits)
             return DecoderOutput(*self._stack.run(embeddings, step, cache, aux_layer_ids))
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -69,12 +72,6 @@ class Decoder:
             for rows in logits if self.backend.batch_invariant else [logits]:
                 rows.div_(cap).tanh_().mul_(cap)
         return logits
-
-    def move(self, cache: KVCache, sources: list[int], destinations: list[int]) -> None:
-        if sources:
-            values = (self._driver.cache_ids[cache], sources, destinations)
-            with self._driver.broadcast_call("move", values):
-                cache.move(self.backend.indices(sources), self.backend.indices(destinations))
 
     def memory(self) -> tuple[int, int]:
         """The least free bytes of any rank, and the most scratch of any since the last call."""

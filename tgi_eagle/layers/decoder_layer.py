@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +14,14 @@ from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.layers.weights import Weights
 
 _ALL = slice(None)
+
+
+class LayerInput(NamedTuple):
+    """What passes from one half of a layer to the next."""
+
+    residual: Tensor  # [queries, hidden_size], the residual stream
+    rows: Tensor  # [rows, inputs], what the next linear layer reads
+    norm: Norm | None  # of `rows`, unless that is done
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,17 +42,22 @@ class DecoderLayer:
 
     def __call__(
         self,
-        hidden: Tensor,  # [rows, inputs of qkv]
+        given: LayerInput,
         attend: Callable[[Tensor], Tensor],  # from qkv to [queries, heads * head_dim]
+        next_norm: Norm | None,  # the input norm of whatever follows
         adapters: Tensor | None = None,  # [rows], each row's LoRA adapter
-        residual: Tensor | None = None,  # [queries, hidden_size], if it is not `hidden`
-    ) -> Tensor:
-        """The residual stream after the layer, `[queries, hidden_size]`."""
-        residual = hidden if residual is None else residual
-        attended = attend(self.qkv(hidden, adapters, self.input_norm))
-        residual = self._add(residual, self.output, attended, adapters, self.attention_output_norm)
-        gated = self.gate_up(residual, adapters, self.mlp_norm)
-        return self._add(residual, self.down, gated, adapters, self.mlp_output_norm)
+    ) -> LayerInput:
+        attended = attend(self.qkv(given.rows, adapters, given.norm))
+        residual, rows, norm = self._add(
+            given.residual,
+            self.output,
+            attended,
+            adapters,
+            self.attention_output_norm,
+            self.mlp_norm,
+        )
+        gated = self.gate_up(rows, adapters, norm)
+        return self._add(residual, self.down, gated, adapters, self.mlp_output_norm, next_norm)
 
     def _add(
         self,
@@ -51,17 +65,25 @@ class DecoderLayer:
         linear: LoraLinear,
         rows: Tensor,
         adapters: Tensor | None,
-        norm: Norm | None,
-    ) -> Tensor:
-        """`residual + norm(linear(rows))`, for a row-parallel layer."""
-        if norm is None and self.group.size == 1:
-            return linear(rows, adapters, residual=residual)
+        output_norm: Norm | None,
+        next_norm: Norm | None,
+    ) -> LayerInput:
+        """`residual + output_norm(linear(rows))`, for a row-parallel layer."""
+        backend = self.backend
+        if output_norm is None and self.group.size == 1 and not backend.fuses_add_norm:
+            residual = linear(rows, adapters, residual=residual)
+            return LayerInput(residual, residual, next_norm)
         result = linear(rows, adapters)
         if self.group.size > 1:
-            result = self.backend.all_reduce(result, self.group)
-        if norm is None:
-            return self.backend.add(residual, result)
-        return self.backend.norm(result, norm, residual)
+            result = backend.all_reduce(result, self.group)
+        if backend.fuses_add_norm and next_norm is not None:
+            residual, normed = backend.add_norm(result, residual, output_norm, next_norm)
+            return LayerInput(residual, normed, None)
+        if output_norm is None:
+            residual = backend.add(residual, result)
+        else:
+            residual = backend.norm(result, output_norm, residual)
+        return LayerInput(residual, residual, next_norm)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tgi_eagle.backends.base import Projection
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.kv_cache import KVCache, KVCacheShape
 from tgi_eagle.core.step import Step
-from tgi_eagle.layers.decoder_layer import LayerLoader
+from tgi_eagle.layers.decoder_layer import LayerInput, LayerLoader
 from tgi_eagle.layers.partition import TpPartition, channels
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.layers.weights import Weights
@@ -86,12 +86,15 @@ class DecoderStack:
         rotations = {rotary: rotary.for_step(step, backend) for rotary in rotaries}
         adapters = backend.eager(_row_adapters, step) if self._has_adapters else None
         aux = {0: hidden}
+        first_norm, *next_norms = [*(layer.input_norm for layer in self._layers), None]
+        given = LayerInput(hidden, hidden, first_norm)
         for index, layer in enumerate(self._layers):
             rotation = rotations[self.spec.layers[index].rotary]
             attend = partial(attention, layer=index, spec=layer.attention, rotation=rotation)
-            hidden = layer(hidden, attend, adapters)
+            given = layer(given, attend, next_norms[index], adapters)
             if index + 1 in aux_layer_ids:
-                aux[index + 1] = hidden
+                aux[index + 1] = given.residual
+        hidden = given.residual
         if not aux_layer_ids:
             return hidden, backend.columns(hidden, 0, 0)
         return hidden, backend.concat([aux[layer_id] for layer_id in aux_layer_ids])

@@ -19,7 +19,7 @@ from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 from tgi_eagle.layers.stack import DecoderStack
 
-Call = Literal["create_kv_cache", "run", "logits", "move", "memory", "ping", "shutdown"]
+Call = Literal["create_kv_cache", "run", "logits", "memory", "ping", "shutdown"]
 
 
 class _Command(NamedTuple):
@@ -93,13 +93,12 @@ def _dispatch(
             caches[cache_id] = stack.create_kv_cache(slots)
         case "run", (cache_id, plain_fields, tensor_names, aux_layer_ids):
             embeddings, *step_tensors = tensors
-            fields = plain_fields | dict(zip(tensor_names, step_tensors, strict=True))
+            fields = plain_fields | dict(zip(tensor_names, step_tensors, strict=False))
+            if edits := step_tensors[len(tensor_names) :]:
+                caches[cache_id].apply_edits(edits)
             stack.run(embeddings, Step(**fields), caches[cache_id], aux_layer_ids)
         case "logits", ():
             stack.logits(tensors[0])
-        case "move", (cache_id, sources, destinations):
-            indices = stack.backend.indices
-            caches[cache_id].move(indices(sources), indices(destinations))
         case "memory", ():
             stack.memory()
         case "ping", ():

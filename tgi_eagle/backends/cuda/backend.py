@@ -2,9 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,13 +18,12 @@ from tgi_eagle.backends.base import (
     EncoderAttention,
     Linear,
     Norm,
-    Pass,
     Projection,
     Rotation,
 )
 from tgi_eagle.backends.cuda import kernel
 from tgi_eagle.backends.cuda.flash import Prefill, find_flash_attn
-from tgi_eagle.backends.cuda.graphs import CudaRecorder, Graphs, Outputs, Recorder
+from tgi_eagle.backends.cuda.graphs import CudaRecorder, Recorder
 from tgi_eagle.backends.reference import Product, activated, affine, gated, split_heads
 from tgi_eagle.backends.sdpa import SdpaAttention
 from tgi_eagle.backends.weight_types import DenseWeight, Weight, kernel_for
@@ -47,8 +45,7 @@ def open_gpu(options: ModelOptions) -> "CudaBackend":
     backend = CudaBackend(
         device,
         _DTYPES[options.dtype],
-        batch_sizes=options.cuda_graphs,
-        record=CudaRecorder(),
+        recorder=CudaRecorder,
         memory_fraction=options.cuda_memory_fraction,
     )
     flash = "flash-attn" if backend.varlen else "PyTorch's flash kernel"
@@ -67,15 +64,13 @@ class CudaBackend(Backend):
         self,
         device: torch.device,
         dtype: torch.dtype,
-        batch_sizes: Sequence[int],
-        record: Recorder,
+        recorder: Callable[[], Recorder],
         memory_fraction: float = 1.0,
     ) -> None:
-        """Steps of up to `batch_sizes` sequences are recorded."""
         self.device, self.dtype = device, dtype
         self.threads = torch.get_num_threads()
         self.varlen = find_flash_attn()
-        self._graphs = Graphs(batch_sizes, record)
+        self.create_recorder = recorder
         self._memory_fraction = memory_fraction
 
     def upload(self, tensor: Tensor) -> Tensor:
@@ -104,14 +99,6 @@ class CudaBackend(Backend):
 
     def encoder_attention(self, rows: int, heads: int, head_dim: int) -> EncoderAttention:
         return SdpaAttention(rows, heads, head_dim, self.device, self.dtype)
-
-    def record(self, work: Pass) -> Pass:
-        return partial(self._run, work)
-
-    def _run(self, work: Pass, step: Step, cache: KVCache, *inputs: Tensor) -> Outputs:
-        if self._long_chains(step):
-            return work(step, cache, *inputs)
-        return self._graphs.run(work, step, cache, inputs)
 
     def stepping(self) -> AbstractContextManager[None]:
         """Each thread has its own current device, which is where Triton launches."""

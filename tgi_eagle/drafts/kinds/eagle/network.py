@@ -18,7 +18,7 @@ from tgi_eagle.drafts.config import EMBEDDINGS
 from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.loader import DraftLoader, ResidualHeads
 from tgi_eagle.layers.decoder import Decoder
-from tgi_eagle.layers.decoder_layer import DecoderLayer
+from tgi_eagle.layers.decoder_layer import DecoderLayer, LayerInput
 from tgi_eagle.layers.lora import LoraLinear
 from tgi_eagle.layers.rotary import Rotary
 from tgi_eagle.speculate.drafter import DraftOutput
@@ -105,13 +105,15 @@ class EagleNetwork:
         self, embeddings: Tensor, hidden: Tensor, attend: Attend, query_rows: Tensor | None = None
     ) -> DraftOutput:
         """One pass. In the last layer, rows other than `query_rows` give only keys and values."""
-        hidden, residual = self._first_layer_inputs(embeddings, hidden)
+        rows, residual = self._first_layer_inputs(embeddings, hidden)
+        first_norm, *next_norms = [*(layer.input_norm for layer in self._layers), self._final_norm]
+        given = LayerInput(residual, rows, first_norm)
         for index, layer in enumerate(self._layers):
             if query_rows is not None and layer is self._layers[-1]:
-                residual = self._backend.take(residual, query_rows)
-            hidden = residual = layer(hidden, partial(attend, index), residual=residual)
-        normed = self._normed(hidden, self._final_norm)
-        state = normed if self.config.norm_output else hidden
+                given = given._replace(residual=self._backend.take(given.residual, query_rows))
+            given = layer(given, partial(attend, index), next_norms[index])
+        normed = self._normed(given.rows, given.norm)
+        state = normed if self.config.norm_output else given.residual
         return DraftOutput(state, self._scaled(self._head(normed)))
 
     def extend(
