@@ -7,6 +7,7 @@ from typing import Self
 USUAL_SPECULATE = 7  # the tree size at which drafts are compared
 AUTO_SPECULATE = 31  # the most nodes a sequence under `auto`
 MAX_SPECULATE = 63
+MAX_GRAPH_ROWS = 1024  # a larger step is long enough to hide its launches
 NO_DRAFT = "none"
 LOOKUP = "lookup"
 DEFAULT_IMAGE_CACHE_MIB = 256
@@ -17,6 +18,15 @@ def default_aux_layer_ids(layers: int) -> tuple[int, ...]:
     if layers < 7:
         return (0, (layers + 1) // 2, layers)
     return (2, layers // 2, layers - 3)
+
+
+def default_graph_sizes(most: int) -> tuple[int, ...]:
+    """Sizes to pad to, up to `most`: powers of two, then steps of 8, then of a quarter at most."""
+    sizes, size = [], 1
+    while size < (last := min(most, MAX_GRAPH_ROWS)):
+        sizes.append(size)
+        size += size if size < 16 else max(8, 2 ** (size.bit_length() - 3))
+    return (*sizes, last)
 
 
 @dataclass(frozen=True)
@@ -35,11 +45,12 @@ class ModelOptions:
     num_shard: int = 1
     lora_adapters: str | None = None  # in TGI's spelling
     kv_cache_dtype: str | None = None
-    cuda_graphs: Sequence[int] = (1, 2, 4, 8, 16, 32)  # batch sizes
+    cuda_graphs: Sequence[int] | None = None  # batch sizes; None: all that can come
     cuda_memory_fraction: float = 1.0
     max_batch_total_tokens: int | None = None
     fills_memory: bool = False  # on a GPU, the cache takes all that is free, as a server's should
     max_batch_size: int | None = None
+    max_concurrent_requests: int = 128  # that a router admits; it only sizes the CUDA graphs
     prefix_caching: bool = True
     image_cache_mib: int = DEFAULT_IMAGE_CACHE_MIB
     watermark_gamma: float = 0.5
@@ -47,8 +58,16 @@ class ModelOptions:
     max_step_seconds: int = 600  # beyond this, the shard counts as stuck
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "cuda_graphs", tuple(self.cuda_graphs))
+        if self.cuda_graphs is not None:
+            object.__setattr__(self, "cuda_graphs", tuple(self.cuda_graphs))
         object.__setattr__(self, "draft_override", tuple(self.draft_override or ()))
+
+    @property
+    def graph_sizes(self) -> tuple[int, ...]:
+        """The batch sizes whose steps a GPU captures, ascending."""
+        if self.cuda_graphs is not None:
+            return tuple(sorted({size for size in self.cuda_graphs if size > 0}))
+        return default_graph_sizes(self.max_batch_size or self.max_concurrent_requests)
 
     def without_draft(self) -> Self:
         """The baseline for comparisons. A loaded draft costs a little even when it is not asked."""
