@@ -13,8 +13,10 @@ if not HAS_GPU:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("there is no GPU")
-    if item.get_closest_marker("interpreted") and HAS_GPU:
-        pytest.skip("with a GPU, Triton compiles its kernels")
+    if item.get_closest_marker("interpreted"):
+        if HAS_GPU:
+            pytest.skip("with a GPU, Triton compiles its kernels")
+        import tests.support.flash  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)

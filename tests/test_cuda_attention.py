@@ -1,15 +1,13 @@
 """The cuda backend's attention against the reference backend's."""
 
-import os
 import random
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
-from tests.support.gpu import PLACES, cuda_backend, install_flash_attn_double
+from tests.support.flash import install_flash_attn_double
+from tests.support.gpu import PLACES, cuda_backend
 from tests.support.steps import SLOTS, random_step
 from tgi_eagle.backends.base import AttentionSpec, Norm
 from tgi_eagle.backends.reference import ReferenceBackend
@@ -57,8 +55,10 @@ def test_the_kernel_on_random_trees_windows_spans_and_pages(place, seed, monkeyp
     sixteen = torch.bfloat16 if place == "gpu" and seed % 8 else torch.float16
     backend = cuda_backend(place, sixteen if seed % 4 == 0 else None)
     if seed % 5 < 2:  # as for a long context
-        monkeypatch.setattr("tgi_eagle.backends.cuda.kernel.count_splits", lambda *given: 3)
-        monkeypatch.setattr("tgi_eagle.backends.cuda.kernel._BLOCK_N", 16)
+        monkeypatch.setattr(
+            "tgi_eagle.backends.cuda.kernels.attention.count_splits", lambda *given: 3
+        )
+        monkeypatch.setattr("tgi_eagle.backends.cuda.kernels.attention._BLOCK_N", 16)
     assert_as_the_reference(backend, seed)
 
 
@@ -99,7 +99,7 @@ def test_prefill_on_flash_attn(seed):
 
 
 def test_a_long_context_is_split_unless_the_batch_fills_the_gpu():
-    kernel = pytest.importorskip("tgi_eagle.backends.cuda.kernel")
+    kernel = pytest.importorskip("tgi_eagle.backends.cuda.kernels.attention")
     spec, step = AttentionSpec(32, 8, 128, 1.0), random_step(random.Random(0), 16, 0)
 
     def splits(sequences, pages, spec=spec):
@@ -109,12 +109,3 @@ def test_a_long_context_is_split_unless_the_batch_fills_the_gpu():
 
     assert (splits(1, 16), splits(1, 512), splits(256, 512)) == (1, 16, 1)
     assert splits(1, 512, replace(spec, window=1024)) == 2
-
-
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_the_kernel_compiles_to_tensor_core_code(architecture, tmp_path):
-    pytest.importorskip("triton")
-    command = [sys.executable, "-m", "tests.support.compile_kernel", str(architecture)]
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    assert result.stdout.split() == ["True"] * 3, result.stderr

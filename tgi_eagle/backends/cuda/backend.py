@@ -21,9 +21,10 @@ from tgi_eagle.backends.base import (
     Projection,
     Rotation,
 )
-from tgi_eagle.backends.cuda import kernel
-from tgi_eagle.backends.cuda.flash import Prefill, find_flash_attn
+from tgi_eagle.backends.cuda import flash
+from tgi_eagle.backends.cuda.flash import Prefill
 from tgi_eagle.backends.cuda.graphs import CudaRecorder, Recorder
+from tgi_eagle.backends.cuda.kernels import attention as kernel
 from tgi_eagle.backends.reference import Product, activated, affine, gated, split_heads
 from tgi_eagle.backends.sdpa import SdpaAttention
 from tgi_eagle.backends.weight_types import DenseWeight, Weight, kernel_for
@@ -48,9 +49,11 @@ def open_gpu(options: ModelOptions) -> "CudaBackend":
         recorder=CudaRecorder,
         memory_fraction=options.cuda_memory_fraction,
     )
-    flash = "flash-attn" if backend.varlen else "PyTorch's flash kernel"
+    # cuDNN builds a plan for each new shape, which stalls every stream at each new length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    kernel = "flash-attn" if backend.varlen else "PyTorch's flash kernel"
     logger.info(
-        "Running on %s in %s, with %s", torch.cuda.get_device_name(device), backend.dtype, flash
+        "Running on %s in %s, with %s", torch.cuda.get_device_name(device), backend.dtype, kernel
     )
     return backend
 
@@ -69,7 +72,7 @@ class CudaBackend(Backend):
     ) -> None:
         self.device, self.dtype = device, dtype
         self.threads = torch.get_num_threads()
-        self.varlen = find_flash_attn()
+        self.varlen = flash.find_flash_attn()
         self.create_recorder = recorder
         self._memory_fraction = memory_fraction
 

@@ -1,0 +1,21 @@
+"""The Triton kernels compile for Ampere, Hopper and Blackwell, with no GPU at hand."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+def test_every_kernel_compiles_without_spills_and_within_shared_memory(tmp_path):
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "tests.support.compile_kernel"]
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+    kernels = map(json.loads, result.stdout.splitlines())
+    attention = [used for used in kernels if used["kernel"] == "attend"]
+    assert {used["sm"] for used in attention} == {80, 90, 100}
+    assert all(used["tensor_cores"] for used in attention)
