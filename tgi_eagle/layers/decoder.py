@@ -23,8 +23,10 @@ class Decoder:
         spec, backend = stack.spec, stack.backend
         self.spec, self.backend, self.group = spec, backend, stack.group
         self.final_norm, self.slot_bytes = stack.final_norm, stack.slot_bytes
+        self.layer_groups = stack.layer_groups
         self._stack = stack
-        table = weights.get(EMBEDDINGS, spec.vocab_size, spec.hidden_size)
+        if (table := stack.tied_embeddings) is None:
+            table = weights.get(EMBEDDINGS, spec.vocab_size, spec.hidden_size)
         self._embeddings = table.to(
             backend.device, backend.dtype if backend.dtype.itemsize == 2 else None
         )
@@ -39,10 +41,10 @@ class Decoder:
             return self.backend.scale(embeddings, self._scale)
         return embeddings
 
-    def create_kv_cache(self, slots: int) -> KVCache:
-        cache = self._stack.create_kv_cache(slots)
+    def create_kv_cache(self, slots: int, windowed: bool = False) -> KVCache:
+        cache = self._stack.create_kv_cache(slots, windowed)
         cache_id = self._driver.register(cache)
-        with self._driver.broadcast_call("create_kv_cache", (cache_id, slots)):
+        with self._driver.broadcast_call("create_kv_cache", (cache_id, slots, windowed)):
             return cache
 
     def __call__(

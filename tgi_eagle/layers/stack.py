@@ -1,6 +1,6 @@
 """The decoder's layers and head, or one tensor parallel rank's slice of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import torch
@@ -10,7 +10,9 @@ from torch.nn import functional
 from tgi_eagle.backends.base import Projection
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.kv_cache import KVCache, KVCacheShape
+from tgi_eagle.core.layer_groups import LayerGroups
 from tgi_eagle.core.step import Step
+from tgi_eagle.core.windowed_cache import WindowedKVCache
 from tgi_eagle.layers.decoder_layer import LayerInput, LayerLoader
 from tgi_eagle.layers.partition import TpPartition, channels
 from tgi_eagle.layers.spec import DecoderSpec
@@ -31,12 +33,14 @@ class DecoderStack:
         self.final_norm = loader.norm("model.norm")
         self._layers = [loader.layer(index) for index in range(len(spec.layers))]
         self._has_adapters = bool(loader.adapters)
-        head = weights.linear(
-            head_name(spec, weights).removesuffix(".weight"),
-            spec.vocab_size,
-            spec.hidden_size,
-            part=(channels(own.vocabulary),),
-        )
+        name, shape = head_name(spec, weights), (spec.vocab_size, spec.hidden_size)
+        self.tied_embeddings: Tensor | None = None  # the whole table, if the head is a view of it
+        if name == EMBEDDINGS and self.backend.is_async and self.group.rank == 0:
+            table = weights.get(name, *shape).to(self.backend.device, self.backend.dtype)
+            self.tied_embeddings, head = table, weights.weight_type(table[channels(own.vocabulary)])
+        else:
+            part = (channels(own.vocabulary),)
+            head = weights.linear(name.removesuffix(".weight"), *shape, part=part)
         self._head = self.backend.linear(Projection(head))
         ranks = range(self.group.size)
         self._vocabulary_shares = [
@@ -47,11 +51,20 @@ class DecoderStack:
         self._cache_dtype = cache_dtype or self.backend.dtype
         self._cache_scales = _cache_scales(spec, weights) if cache_dtype else None
         self.slot_bytes = self._cache_shape.slot_elements * self._cache_dtype.itemsize
+        self.layer_groups: LayerGroups | None = None
+        if not self.backend.batch_invariant:  # the cpu backend's recorded pass has one page table
+            windows = [layer.window for layer in spec.layers]
+            self.layer_groups = LayerGroups.of(windows, self.backend.page_size)
         self._pass = cache(lambda ids: self.backend.record(partial(self._run, ids)))
 
-    def create_kv_cache(self, slots: int) -> KVCache:
-        device = self.backend.device
-        return KVCache(self._cache_shape, slots, device, self._cache_dtype, self._cache_scales)
+    def create_kv_cache(self, slots: int, windowed: bool = False) -> KVCache:
+        """A `windowed` one has the pages of `layer_groups`, and needs a manager to map them."""
+        shape, device = self._cache_shape, self.backend.device
+        dtype, scales = self._cache_dtype, self._cache_scales
+        if windowed:
+            assert self.layer_groups is not None
+            return WindowedKVCache(self.layer_groups, shape, slots, device, dtype, scales)
+        return KVCache(shape, slots, device, dtype, scales)
 
     def run(
         self, embeddings: Tensor, step: Step, cache: KVCache, aux_layer_ids: Sequence[int]
@@ -81,7 +94,7 @@ class DecoderStack:
         self, aux_layer_ids: tuple[int, ...], step: Step, cache: KVCache, hidden: Tensor
     ) -> tuple[Tensor, ...]:
         backend = self.backend
-        attention = backend.attention(step, cache)
+        attentions = self._attentions(step, cache)
         rotaries = dict.fromkeys(layer.rotary for layer in self.spec.layers)
         rotations = {rotary: rotary.for_step(step, backend) for rotary in rotaries}
         adapters = backend.eager(_row_adapters, step) if self._has_adapters else None
@@ -90,7 +103,7 @@ class DecoderStack:
         given = LayerInput(hidden, hidden, first_norm)
         for index, layer in enumerate(self._layers):
             rotation = rotations[self.spec.layers[index].rotary]
-            attend = partial(attention, layer=index, spec=layer.attention, rotation=rotation)
+            attend = partial(attentions[index], spec=layer.attention, rotation=rotation)
             given = layer(given, attend, next_norms[index], adapters)
             if index + 1 in aux_layer_ids:
                 aux[index + 1] = given.residual
@@ -98,6 +111,19 @@ class DecoderStack:
         if not aux_layer_ids:
             return hidden, backend.columns(hidden, 0, 0)
         return hidden, backend.concat([aux[layer_id] for layer_id in aux_layer_ids])
+
+    def _attentions(self, step: Step, cache: KVCache) -> dict[int, Callable[..., Tensor]]:
+        """By layer. The layers of a group share what the backend prepares for their step."""
+        if not isinstance(cache, WindowedKVCache):
+            attention = self.backend.attention(step, cache)
+            return {index: partial(attention, layer=index) for index in range(len(self._layers))}
+        assert self.layer_groups is not None
+        attentions: dict[int, Callable[..., Tensor]] = {}
+        for layers, group in zip(self.layer_groups.layers, cache.by_group(step), strict=True):
+            attention = self.backend.attention(*group)
+            for place, index in enumerate(layers):
+                attentions[index] = partial(attention, layer=place)
+        return attentions
 
 
 def _row_adapters(step: Step) -> Tensor:

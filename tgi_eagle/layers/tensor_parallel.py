@@ -89,8 +89,8 @@ def _dispatch(
     stack: DecoderStack, caches: dict[int, KVCache], command: _Command, tensors: list[Tensor]
 ) -> None:
     match command.call, command.values:
-        case "create_kv_cache", (cache_id, slots):
-            caches[cache_id] = stack.create_kv_cache(slots)
+        case "create_kv_cache", (cache_id, slots, windowed):
+            caches[cache_id] = stack.create_kv_cache(slots, windowed)
         case "run", (cache_id, plain_fields, tensor_names, aux_layer_ids):
             embeddings, *step_tensors = tensors
             fields = plain_fields | dict(zip(tensor_names, step_tensors, strict=False))
