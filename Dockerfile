@@ -1,4 +1,5 @@
-# The server for NVIDIA GPUs. PyTorch's wheels bring the CUDA libraries, and the host the driver.
+# The server for NVIDIA GPUs. PyTorch's wheels bring the CUDA libraries, and the host the driver:
+# 580 or newer for CUDA 13, and 525 or newer for CUDA 12.
 FROM python:3.12-slim
 
 # Triton compiles a small launcher when it first runs, so the compiler stays in the image.
@@ -6,7 +7,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
 
-# The package index of another build of PyTorch, such as the CPU-only one.
+# The package index of another build of PyTorch, such as the CPU-only one, or one for CUDA 12.
 ARG TORCH_INDEX_URL=
 RUN [ -z "$TORCH_INDEX_URL" ] \
     || pip install --no-cache-dir --no-deps --index-url "$TORCH_INDEX_URL" torch

@@ -9,6 +9,7 @@ import torch
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.backends.cpu import CpuBackend
 from tgi_eagle.backends.cpu.library import InstructionSetError
+from tgi_eagle.backends.nvidia_driver import driver_fault, has_gpu_device
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.options import ModelOptions
@@ -33,6 +34,9 @@ BACKENDS: dict[str, Callable[[ModelOptions], Backend]] = {
 @cache  # the process groups and the backend must get the same answer
 def _gpu_fault() -> str | None:
     """Why the cuda backend cannot run on this process's GPU, if it cannot."""
+    if not torch.cuda.is_available():
+        has_cuda = torch.version.cuda is not None
+        return "PyTorch finds no NVIDIA GPU" if has_cuda else "this PyTorch is built without CUDA"
     try:
         import triton
 
@@ -47,15 +51,16 @@ def _gpu_fault() -> str | None:
 
 
 def device_kind(name: str | None) -> str:
-    """Where the backend of this name would run."""
-    if name is None:
-        return "cuda" if torch.cuda.is_available() and _gpu_fault() is None else "cpu"
-    if name != "cuda":
+    """Where the backend of this name would run. A GPU is never passed over for its driver."""
+    if name not in (None, "cuda"):
         return "cpu"
-    fault = _gpu_fault() if torch.cuda.is_available() else "PyTorch finds no NVIDIA GPU"
-    if fault is not None:
+    if (fault := _gpu_fault()) is None:
+        return "cuda"
+    if cause := driver_fault():
+        raise SetupError(f"the GPU cannot be used: {cause}. To do without it, give --backend cpu")
+    if name == "cuda":
         raise SetupError(f"the cuda backend cannot run: {fault}; try --backend cpu")
-    return "cuda"
+    return "cpu"
 
 
 def create_backend(name: str | None = None, options: ModelOptions | None = None) -> Backend:
@@ -63,7 +68,7 @@ def create_backend(name: str | None = None, options: ModelOptions | None = None)
     if device_kind(name) == "cuda":
         name = "cuda"
     if name is None:
-        if torch.cuda.is_available() and (fault := _gpu_fault()):
+        if (torch.cuda.is_available() or has_gpu_device()) and (fault := _gpu_fault()):
             logger.warning("Using the CPU, since the cuda backend cannot run: %s", fault)
         try:
             return CpuBackend()
