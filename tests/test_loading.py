@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tgi_eagle.drafts.checkpoint import load_draft, save_draft
 from tgi_eagle.engine.builder import load_engine, open_target, resolved
 from tgi_eagle.loading import checkpoint
 from tgi_eagle.loading.stored import open_model
+from tgi_eagle.loading.target import load_stack
 from tgi_eagle.verify.baseline import Baseline
 
 
@@ -117,6 +119,14 @@ def test_a_config_that_we_cannot_serve(zoo, tmp_path, changes, pattern):
 )
 def test_an_option_that_cannot_be_honoured(zoo, options, pattern):
     assert_refused(pattern, zoo.folder("llama"), **options)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma3_text"])
+def test_gemma3_is_refused_in_float16_before_its_weights_are_read(zoo, tmp_path, family):
+    shutil.copy(zoo.folder(family) / "config.json", tmp_path)
+    options = ModelOptions(str(tmp_path), dtype="float16")
+    with pytest.raises(SetupError, match=r"float16 is not for Gemma3.* overflow.*bfloat16"):
+        load_stack(options, SimpleNamespace(is_async=True, dtype=torch.float16))
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from tgi_eagle.shims import SHIMS
 from tgi_eagle.shims.base import Shim
 
 _HEAD_ROWS_AT_ONCE = 4096
+_OVERFLOW_FLOAT16 = ("gemma3", "gemma3_text")  # by `model_type`
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,10 @@ def open_model(
     """`dtype` is the precision that weights are rounded to; by default, the checkpoint's."""
     # The settings come first, so that a model we cannot serve is refused before its download.
     shim, config, spec = _read_config(Checkpoint.locate(model_id, revision, SETTINGS_FILES))
+    if dtype == torch.float16 and config.model_type in _OVERFLOW_FLOAT16:
+        raise SetupError(
+            "--dtype float16 is not for Gemma3, whose hidden states overflow it; use bfloat16"
+        )
     checkpoint = Checkpoint.locate(model_id, revision, SETTINGS_FILES + WEIGHT_FILES)
     weights = checkpoint.weights(shim.renames, dtype)
     return StoredModel(model_id, checkpoint, shim, config, spec, weights)
