@@ -26,6 +26,7 @@ from tgi_eagle.drafts.export import export_draft
 from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.drafts.layouts import Source, recognise
 from tgi_eagle.engine.builder import load_engine
+from tgi_eagle.train.start import warm_start
 
 SPECFORGE = "LlamaForCausalLMEagle3"
 PUBLISHED = Path(__file__).parents[2] / "shared" / "reference" / "draft-configs"
@@ -34,9 +35,8 @@ PUBLISHED = Path(__file__).parents[2] / "shared" / "reference" / "draft-configs"
 def assert_read_as(folder, expected, target, layout):
     loaded = load_draft(folder, target)
     unstated = {"target_model_id", "target_fingerprint"}
-    assert loaded.config.model_dump(exclude=unstated) == expected.config.model_dump(
-        exclude=unstated
-    )
+    stated = expected.config.model_dump(exclude=unstated) | {"lookback": 16}  # its context
+    assert loaded.config.model_dump(exclude=unstated) == stated
     torch.testing.assert_close(loaded.tensors, expected.tensors, atol=0, rtol=0)
     assert torch.equal(loaded.token_ids, expected.token_ids)
     assert loaded.layout == layout
@@ -124,9 +124,8 @@ def test_modelopt_with_megatrons_names_and_parallel_heads(zoo, tmp_path):
     renames[r"heads\."] = "parallel_draft_heads."
     settings = llama_settings(draft.config, SPECFORGE, eagle_config=nested, rope_scaling=None)
     write(tmp_path, settings, {**draft.tensors, "d2t": draft.offsets()}, renames)
-    assert (
-        "look like boundaries" in assert_read_as(tmp_path, draft, target, "ModelOpt").assumptions[0]
-    )
+    loaded = assert_read_as(tmp_path, draft, target, "ModelOpt")
+    assert "look like boundaries" in " ".join(loaded.assumptions)
 
 
 @pytest.fixture
@@ -147,6 +146,33 @@ def test_both_spellings_of_the_rope_base_are_read(llama, foreign):
     new = foreign(rope_theta=None, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
     assert load_draft(new, llama).config == old
     assert old.rope_theta == 1e6
+
+
+@pytest.mark.parametrize(
+    ("changes", "lookback"),
+    [
+        ({"max_position_embeddings": 511}, 511),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 16),
+        ({"max_position_embeddings": 512}, None),  # the target's own
+        ({"max_position_embeddings": None}, None),
+        ({"max_position_embeddings": "2k"}, None),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 32.0}}, None),
+        ({"layer_types": ["sliding_attention"], "sliding_window": 64}, None),
+        ({"tgi_eagle": {"lookback": None}}, None),  # our export, for a shorter context
+    ],
+    ids=str,
+)
+def test_a_draft_looks_back_no_further_than_it_learnt(llama, foreign, changes, lookback):
+    draft = load_draft(foreign(**changes), llama)
+    assert draft.config.lookback == lookback
+    assert (f"lookback is {lookback}, since" in str(draft.assumptions)) == bool(lookback)
+
+
+def test_an_override_or_more_training_lifts_an_assumed_lookback(llama, foreign):
+    lifted = load_draft(foreign(), llama, {"lookback": None})
+    assert lifted.config.lookback is None and "lookback" not in str(lifted.assumptions)
+    assert warm_start(load_draft(foreign(), llama)).config == lifted.config
+    assert warm_start(load_draft(foreign(), llama, {"lookback": 9})).config.lookback == 9
 
 
 def test_a_vocabulary_that_is_padded_otherwise_fits(llama, foreign):
@@ -323,6 +349,9 @@ def test_what_a_layout_cannot_express_is_refused(llama, tmp_path, changes, layou
         ("angelslim-qwen3-8b-eagle3", 36, {"aux_boundaries": (2, 18, 33), "rope_theta": 1e6}),
         ("eagle-llama3-8b-eagle1", 32, {"kind": "eagle1", "draft_vocab_size": 128256}),
         ("eagle-llama3.1-8b-eagle3", 32, {"rope_theta": 1e4, "draft_vocab_size": 32000}),
+        ("eagle-llama3.1-8b-eagle3", 32, {"lookback": 2048}),
+        ("specforge-qwen2-5-vl-7b-eagle3", 28, {"lookback": 8192}),
+        ("specforge-gemma3-1b-eagle3", 26, {"lookback": None}),
         ("specforge-gemma3-1b-eagle3", 26, {"head_dim": 256, "windows": (None,)}),
         ("specforge-gpt-oss-20B-eagle3", 24, {"aux_boundaries": (2, 12, 22)}),
         ("specforge-llama3-8B-eagle3", 32, {"aux_boundaries": (2, 16, 29), "head_dim": 128}),
@@ -337,7 +366,10 @@ def test_published_configs(name, layers, expected):
     settings = json.loads(path.read_text())
     vocab = settings.get("target_vocab_size", settings["vocab_size"])
     target = SimpleNamespace(
-        layers=[None] * layers, hidden_size=settings["hidden_size"], vocab_size=vocab
+        layers=[None] * layers,
+        hidden_size=settings["hidden_size"],
+        vocab_size=vocab,
+        max_positions=32768,
     )
     config = validated(recognise(path, settings).read(Source(settings, {}, target)), name)
     assert config.misfit(target) is None

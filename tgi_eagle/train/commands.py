@@ -19,7 +19,7 @@ from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.loading.stored import open_model
 from tgi_eagle.train.run import Run, TrainReport
 from tgi_eagle.train.settings import CaptureSettings, DraftShape, Progress, TrainSettings
-from tgi_eagle.train.start import check_shape
+from tgi_eagle.train.start import check_shape, warm_start
 from tgi_eagle.train.store import Dataset, capture_into
 
 
@@ -52,7 +52,8 @@ def run_training(
     with load_leader_target(options) as (target, replicas), progress as show:
         if replicas.rank == 0:
             make_writable_folder(out)
-        start = open_draft(options, target) or shape
+        draft = open_draft(options, target)
+        start = warm_start(draft) if draft else shape
         run = Run(target, start, settings, out, work_dir, deadline, show, replicas)
         if dataset:
             return run.from_data(dataset, capture)

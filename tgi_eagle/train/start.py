@@ -1,4 +1,4 @@
-"""The draft that a run starts from, when it is not given one."""
+"""The draft that a run starts from."""
 
 from dataclasses import replace
 
@@ -24,6 +24,13 @@ def check_shape(shape: DraftShape) -> None:
         raise SetupError(
             f"--{odd[0].replace('_', '-')} does not apply to --drafter {shape.drafter}"
         )
+
+
+def warm_start(draft: Draft) -> Draft:
+    """It will learn on whole samples, so a lookback that was only assumed no longer holds."""
+    if not any(text.startswith("lookback ") for text in draft.assumptions):
+        return draft
+    return replace(draft, config=draft.config.model_copy(update={"lookback": None}))
 
 
 def draft_config(

@@ -101,7 +101,7 @@ def _read_layers(source: Source, layer: Settings) -> Fields:
             raise ValueError(f"{name} must be a number, not {layer[name]!r}")
     _rename(source)
     hidden, heads = layer["hidden_size"], layer["num_attention_heads"]
-    return (
+    fields = (
         source.target_fields()
         | _vocabulary(source, layer)
         | _rotary(source, layer)
@@ -120,6 +120,20 @@ def _read_layers(source: Source, layer: Settings) -> Fields:
             "scaled_embeddings": False,
         }
     )
+    return fields | _lookback(source, layer, fields)
+
+
+def _lookback(source: Source, layer: Settings, fields: Fields) -> Fields:
+    """A draft guesses badly over distances that it never met in training.
+
+    A context shorter than the target's is the trainer's own. Others were copied from the target.
+    """
+    context = layer.get("max_position_embeddings")
+    is_shorter = type(context) is int and 0 < context < source.target.max_positions
+    is_stretched = (fields.get("rope_scaling") or {}).get("rope_type") in ("yarn", "linear")
+    if not is_shorter or is_stretched or all(fields["windows"]):
+        return {}
+    return source.assume("lookback", context, "max_position_embeddings says it learnt on no more")
 
 
 def _rename(source: Source) -> None:
