@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import RequestError
+from tgi_eagle.core.options import default_graph_sizes
 from tgi_eagle.engine.engine import CommitObserver, Engine
 from tgi_eagle.engine.limits import Limits, default_cache_tokens
 from tgi_eagle.engine.request import Request, SamplingParams
@@ -24,6 +25,7 @@ from tgi_eagle.train.settings import CaptureSettings
 
 _BATCH = 40
 _MOST_CACHE_TOKENS = 65_536
+_GPU_PREFILL_TOKENS = 4096
 # Answers take these in turn, so the draft meets both greedy and sampled text. 0 is greedy.
 _TEMPERATURES = (0.0, 0.7, 0.5, 0.9)
 _UNRUN_TOKENS = 2  # of a finished answer, whose last step is not committed
@@ -47,7 +49,7 @@ class StateRecorder:
     def on_commit(self, request_id: int, start: int, aux: Tensor) -> None:
         if start == 0:  # also when a sequence is recomputed
             self.states[request_id] = []
-        self.states[request_id].append(aux)
+        self.states[request_id].append(aux.clone())  # a graph's next replay overwrites it
 
 
 class _Running(NamedTuple):
@@ -62,7 +64,11 @@ def private_engine(target: Target, observer: CommitObserver | None = None) -> En
     tokens = default_cache_tokens(
         min(context, _MOST_CACHE_TOKENS), target.decoder.slot_bytes, free_bytes // 2
     )
-    return Engine(target, None, Limits(tokens, context, prefix_caching=False), observer=observer)
+    limits = Limits(tokens, context, prefix_caching=False)
+    if target.backend.is_async:
+        graphs = default_graph_sizes(_BATCH)
+        limits = replace(limits, max_prefill_tokens=_GPU_PREFILL_TOKENS, cuda_graphs=graphs)
+    return Engine(target, None, limits, observer=observer)
 
 
 class Capturer:

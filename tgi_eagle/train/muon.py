@@ -1,4 +1,4 @@
-"""The Muon optimiser in float32.
+"""The Muon optimiser, which multiplies in float32 unless it runs under autocast.
 
 `torch.optim.Muon` orthogonalises in bfloat16, which most CPUs multiply many times more slowly.
 """

@@ -90,7 +90,9 @@ class Run:
     def _checkpoint(self, source: object) -> CheckpointFile:
         share_folder(self.work_dir, self.replicas)
         start = _identity(self.start) if isinstance(self.start, Draft) else asdict(self.start)
-        recipe = [source, start, asdict(self.settings), str(self.out.resolve())]
+        # Release 0.1.0's default was False, and its checkpoints keep their names.
+        settings = replace(self.settings, mixed_precision=bool(self.settings.mixed_precision))
+        recipe = [source, start, asdict(settings), str(self.out.resolve())]
         return CheckpointFile.for_recipe(self.work_dir, recipe)
 
     def _learn(self, files: FeatureFiles, checkpoint: CheckpointFile) -> TrainReport:

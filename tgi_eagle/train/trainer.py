@@ -47,6 +47,8 @@ class Trainer:
         self._start, self._target, self._settings, self._world = start, target, settings, world
         device = target.backend.device
         self._backend = ReferenceBackend(device)
+        asked = settings.mixed_precision
+        self._is_mixed = target.backend.is_async if asked is None else asked
         self._teacher_head = target.read_head(start.token_ids).to(device).float()
         self._tensors = {
             name: tensor.to(device, torch.float32, copy=True)
@@ -69,7 +71,7 @@ class Trainer:
     ) -> float:
         """One update, from this rank's share of a batch. Returns the whole batch's loss."""
         device = self._backend.device
-        autocast = torch.autocast(device.type, torch.bfloat16, self._settings.mixed_precision)
+        autocast = torch.autocast(device.type, torch.bfloat16, self._is_mixed)
         loss = torch.zeros((), device=device)
         if samples:
             with autocast:
@@ -82,7 +84,7 @@ class Trainer:
         torch.nn.utils.clip_grad_norm_(self._weights.values(), _MAX_GRADIENT_NORM)
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = learning_rate
-            with autocast:
+            with autocast:  # for Muon's products
                 optimiser.step()
             optimiser.zero_grad()
         return self._world.all_reduce(loss.detach()).item()
