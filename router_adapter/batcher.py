@@ -39,6 +39,8 @@ _WITHOUT_INPUT = FieldMask(
     paths=[field.name for field in v3.Request.DESCRIPTOR.fields if field.name != "input_chunks"]
 )
 _LIGHT_CHARACTERS = 16_384
+# On few cores, the router's turn after every step would take a fifth of the time.
+_CPU_BURST_SECONDS = 0.1
 _RESTARTING = "the shard is restarting"
 
 Result = TypeVar("Result")
@@ -48,7 +50,7 @@ class Batcher:
     def __init__(
         self,
         validation_workers: int = Settings.validation_workers,
-        stream_interval_ms: int = Settings.stream_interval_ms,
+        stream_interval_ms: int | None = Settings.stream_interval_ms,
     ) -> None:
         self.waiting: dict[int, Entry] = {}
         self.running: dict[int, Entry] = {}
@@ -58,8 +60,7 @@ class Batcher:
         self.metrics.batch_tokens.set_function(self._expected_tokens)
         self._shard: ShardClient | None = None
         self._ids = count()
-        # On few cores, the router's turn after every step would take a fifth of the time.
-        self._burst_seconds = stream_interval_ms / 1000
+        self._stream_interval_ms = stream_interval_ms
         self._workers = asyncio.Semaphore(validation_workers)
         # For short texts, which would otherwise wait behind large pictures and slow grammars.
         self._light_workers = asyncio.Semaphore(validation_workers)
@@ -71,6 +72,12 @@ class Batcher:
         if self._shard is None:
             raise UnhealthyError(_RESTARTING)
         return self._shard
+
+    @property
+    def _burst_seconds(self) -> float:
+        if self._stream_interval_ms is not None:
+            return self._stream_interval_ms / 1000
+        return _CPU_BURST_SECONDS if self.shard.device_type == "cpu" else 0.0
 
     @contextmanager
     def attached(self, shard: ShardClient) -> Iterator[asyncio.Task[None]]:

@@ -29,7 +29,7 @@ class Settings:
     payload_limit: int = 32 << 20
     max_bytes_in_flight: int = 128 << 20
     validation_workers: int = 4
-    stream_interval_ms: int = 100
+    stream_interval_ms: int | None = None  # None: by the shard's device
     disable_grammar_support: bool = False
     api_key: str | None = None
     cors_allow_origin: Sequence[str] = ()

@@ -60,6 +60,7 @@ def _as_router_errors(refusal: type[RouterError] = GenerationError) -> Iterator[
 class ShardClient:
     model: eagle.StatusResponse  # as it was at warm-up
     limits: v3.WarmupResponse
+    device_type: str  # cpu or cuda
 
     def __init__(self, channel: grpc.aio.Channel, step_seconds: float | None = None) -> None:
         self._v3 = generate_pb2_grpc.TextGenerationServiceStub(channel)
@@ -77,6 +78,8 @@ class ShardClient:
             self.limits = await self._v3.Warmup(
                 request, wait_for_ready=True, timeout=max(_WARM_UP_SECONDS, self._step_seconds or 0)
             )
+            info = await self._v3.Info(v3.InfoRequest())
+        self.device_type = info.device_type
         self.model = await self.status()
 
     async def health(self, seconds: float = _QUICK_SECONDS) -> None:

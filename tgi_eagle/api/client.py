@@ -12,7 +12,7 @@ from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.request import Request, StepOutput, Token
 
-_USUAL_BATCH_SIZE = 64
+USUAL_BATCH_SIZE = 64
 # Until its first token, a request may hold its images' pixels: 50 MB for one of 17 tiles.
 _MAX_WAITING_IMAGES = 4
 
@@ -51,7 +51,7 @@ class EngineClient:
         self, items: Iterable[Item], build: Callable[[Item], Request]
     ) -> Generator[Answer, None, None]:
         """Continuous batching. Builds each request when there is room, and answers in order."""
-        batch_size = self._engine.limits.max_batch_size or _USUAL_BATCH_SIZE
+        batch_size = self._engine.limits.max_batch_size or USUAL_BATCH_SIZE
         upcoming = enumerate(items)
         running: dict[int, int] = {}  # each request's place in the batch, by its id
         waiting_images: dict[int, int] = {}  # by request id

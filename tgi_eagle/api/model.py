@@ -10,7 +10,7 @@ from typing import Literal, Unpack
 import torch
 
 from tgi_eagle.api.chats import Chat, read_chat, role_of
-from tgi_eagle.api.client import EngineClient
+from tgi_eagle.api.client import USUAL_BATCH_SIZE, EngineClient
 from tgi_eagle.api.options import Options, check_options
 from tgi_eagle.api.outputs import Answer, Capture, Piece
 from tgi_eagle.api.requests import RequestBuilder
@@ -119,6 +119,7 @@ def load(
     lora_adapters: Location | Sequence[Location] | Mapping[str, Location] = (),
     max_batch_total_tokens: int | None = None,
     max_batch_size: int | None = None,
+    cuda_graphs: Sequence[int] | None = None,
 ) -> Model:
     """The arguments are the flags of the same names, and have their defaults."""
     if speculate != "auto" and speculate not in range(MAX_SPECULATE + 1):
@@ -136,6 +137,8 @@ def load(
         lora_adapters=_adapters_flag(lora_adapters or ()),
         max_batch_total_tokens=_checked_size("max_batch_total_tokens", max_batch_total_tokens),
         max_batch_size=_checked_size("max_batch_size", max_batch_size),
+        max_concurrent_requests=USUAL_BATCH_SIZE,
+        cuda_graphs=_checked_graph_sizes(cuda_graphs),
     )
     return Model(load_engine(with_default_model(options)))
 
@@ -152,6 +155,13 @@ def _checked_size(name: str, size: int | None) -> int | None:
     if size is not None and not (isinstance(size, int) and size > 0):
         raise SetupError(f"`{name}` must be a whole number above 0, not {size!r}")
     return size
+
+
+def _checked_graph_sizes(sizes: Sequence[int] | None) -> Sequence[int] | None:
+    is_list = isinstance(sizes, Sequence) and all(isinstance(n, int) and n >= 0 for n in sizes)
+    if sizes is not None and not is_list:
+        raise SetupError(f"`cuda_graphs` must be a list of batch sizes, not {sizes!r}")
+    return sizes
 
 
 def _check_is_batch(chats: object) -> None:

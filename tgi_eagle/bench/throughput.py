@@ -1,9 +1,11 @@
 """The offline throughput benchmark: chats through `generate_batch`, and one after another."""
 
 import time
+from dataclasses import replace
 from statistics import median
 
 from tgi_eagle.api import Answer, Model, Options
+from tgi_eagle.api.client import USUAL_BATCH_SIZE
 from tgi_eagle.bench.comparison import Comparison
 from tgi_eagle.bench.report import write_json
 from tgi_eagle.bench.settings import BenchSettings
@@ -32,7 +34,7 @@ def bench_throughput(options: ModelOptions, settings: BenchSettings) -> None:
     ]
     if settings.out:
         settings.out.mkdir(parents=True, exist_ok=True)
-    engine = load_engine(options)
+    engine = load_engine(replace(options, max_concurrent_requests=USUAL_BATCH_SIZE))
     model, backend = Model(engine), engine.target.backend
     print(f"{options.model_id} on the {backend.name} backend, {backend.threads} threads\n")
 

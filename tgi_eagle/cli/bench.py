@@ -114,4 +114,5 @@ def bench(
     else:
         from tgi_eagle.bench.serving import bench_serving
 
-        bench_serving(options, settings, speculate)
+        requests = max(settings.streams) + 1  # --pause adds a picture
+        bench_serving(replace(options, max_concurrent_requests=requests), settings, speculate)

@@ -113,9 +113,10 @@ GPU: Flags = {
         "GPU",
         Any,
         "CUDA_GRAPHS",
-        "The batch sizes to record; 0 for none.",
+        "The batch sizes to capture; 0 for none.",
         parser=numbers,
         metavar="N,N,...",
+        show_default="up to the largest batch",
     ),
 }
 SERVING: Flags = {

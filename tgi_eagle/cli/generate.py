@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -66,6 +67,7 @@ def generate(
             raise SetupError("--out and --image-dir are for a batch job, so they need --data")
         if prompt is None:
             raise BadParameter("give a PROMPT, or --data and --out.")
+        options = replace(options, max_concurrent_requests=1)
         stream_answer(options, settings, [*map(read_file, image or []), prompt], compare)
         return
     if image or compare:

@@ -69,12 +69,14 @@ _SETTINGS: flags.Flags = {
     "validation_workers": _limit(
         int, "VALIDATION_WORKERS", "Requests that are preprocessed at once.", most=16
     ),
-    "stream_interval_ms": _limit(
-        int,
+    "stream_interval_ms": flags.flag(
+        "Limits",
+        int | None,
         "TGI_EAGLE_STREAM_INTERVAL_MS",
         "Steps that fit in this are sent together.",
-        least=0,
-        most=1000,
+        min=0,
+        max=1000,
+        show_default="0 on a GPU, 100 on a CPU",
     ),
     "api_key": flags.flag("Access", str | None, "API_KEY", "Require this bearer token."),
     "cors_allow_origin": flags.flag(
@@ -158,7 +160,9 @@ def serve(
         def announce(model_id: str) -> None:
             logger.info("Serving %s at %s; try it at %s/playground", model_id, url, url)
 
-        shard = shard_address or shard_program(replace(options, fills_memory=True), log_level)
+        requests = settings.max_concurrent_requests
+        options = replace(options, fills_memory=True, max_concurrent_requests=requests)
+        shard = shard_address or shard_program(options, log_level)
         asyncio.run(server.serve(shard, limits, settings, listener, announce))
 
 

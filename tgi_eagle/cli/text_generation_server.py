@@ -35,6 +35,9 @@ Refused = Annotated[str | None, Option(help="Not supported.")]
 
 _MODEL_FLAGS = {**flags.TARGET, **flags.DRAFT, **flags.TREE, **flags.GPU, **flags.SERVING}
 del _MODEL_FLAGS["model_id"]  # an argument here
+_MODEL_FLAGS["max_concurrent_requests"] = flags.flag(
+    "GPU", int, "MAX_CONCURRENT_REQUESTS", "The router's; it sizes the CUDA graphs.", min=1
+)
 
 app = typer.Typer(
     help="tgi-eagle's shard, for TGI's launcher.",
@@ -88,6 +91,9 @@ def serve(
         if options.backend not in (None, "reference"):
             raise SetupError(f"--disable-custom-kernels rules out the {options.backend} backend")
         options = replace(options, backend="reference")
+    # The launcher always names a service, and passes its `--cuda-graphs 0` on as no CUDA_GRAPHS.
+    if otlp_service_name is not None and options.cuda_graphs is None:
+        options = replace(options, cuda_graphs=())
     options = replace(options, model_id=model_id, num_shard=world_size(), fills_memory=True)
     metrics_address = None if metrics_port is None else (metrics_hostname, metrics_port)
     run_shard(options, uds_path, metrics_address, tcp_address)

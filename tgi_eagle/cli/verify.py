@@ -1,5 +1,6 @@
 """`tgi-eagle verify`: are the answers those of transformers, and is the draft read rightly?"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,7 @@ def verify(
     """Check greedy answers against transformers, and diagnose the draft."""
     configure_logging(verbose=False)
     rows = read_rows(data, limit) if data else None
+    options = replace(options, max_concurrent_requests=1)  # it answers one row at a time
 
     from tgi_eagle.verify.command import run_verification
 
