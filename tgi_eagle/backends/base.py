@@ -11,6 +11,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from tgi_eagle.backends.streams import SideStream
 from tgi_eagle.backends.weight_types import Weight
 from tgi_eagle.core.group import ProcessGroup
 from tgi_eagle.core.kv_cache import KVCache
@@ -93,7 +94,10 @@ class EncoderAttention(Protocol):
     """A vision tower's: in both directions, with no KV cache. Its layers use it in turn."""
 
     def store(self, qkv: Tensor, start: int, rotation: Rotation | None = None) -> None:
-        """Takes `[rows, 3 * heads * head_dim]` for the rows from `start` on."""
+        """Takes `[rows, 3 * heads * head_dim]` for the rows from `start` on.
+
+        It may overwrite them. A backend that `is_async` takes and attends all rows at once.
+        """
 
     def attend(self, start: int, stop: int, cu_seqlens: Sequence[int]) -> Tensor:
         """`[stop - start, heads * head_dim]`, once all rows are stored.
@@ -118,6 +122,7 @@ class Backend(ABC):
     has_integer_kernels = False  # for Int16Weight and Int8Weight
     prefers_int16 = False  # whether that is faster than its floats
     logits_ops = LogitsOps()
+    side_stream = SideStream()  # for the vision tower
 
     def __str__(self) -> str:
         return f"the {self.name} backend"
@@ -140,7 +145,7 @@ class Backend(ABC):
 
     @abstractmethod
     def encoder_attention(self, rows: int, heads: int, head_dim: int) -> EncoderAttention:
-        """Prepares the attention of one tile's patches."""
+        """Prepares the attention of the patches of one pass."""
 
     def add_norm(
         self, rows: Tensor, residual: Tensor, before: Norm | None, after: Norm

@@ -22,11 +22,12 @@ from tgi_eagle.backends.base import (
     Rotation,
 )
 from tgi_eagle.backends.cuda import flash
+from tgi_eagle.backends.cuda.encoder_attention import VarlenAttention
 from tgi_eagle.backends.cuda.flash import Prefill
 from tgi_eagle.backends.cuda.graphs import CudaRecorder, Recorder
 from tgi_eagle.backends.cuda.kernels import attention as kernel
+from tgi_eagle.backends.cuda.streams import CudaSideStream
 from tgi_eagle.backends.reference import Product, activated, affine, gated, split_heads
-from tgi_eagle.backends.sdpa import SdpaAttention
 from tgi_eagle.backends.weight_types import DenseWeight, Weight, kernel_for
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.kv_cache import KVCache
@@ -75,6 +76,8 @@ class CudaBackend(Backend):
         self.varlen = flash.find_flash_attn()
         self.create_recorder = recorder
         self._memory_fraction = memory_fraction
+        if device.type == "cuda":
+            self.side_stream = CudaSideStream(device)
 
     def upload(self, tensor: Tensor) -> Tensor:
         if tensor.device == self.device:
@@ -101,7 +104,7 @@ class CudaBackend(Backend):
         return _Attention(step, cache, query_rows, prefill)
 
     def encoder_attention(self, rows: int, heads: int, head_dim: int) -> EncoderAttention:
-        return SdpaAttention(rows, heads, head_dim, self.device, self.dtype)
+        return VarlenAttention(rows, heads, head_dim, self.upload)
 
     def stepping(self) -> AbstractContextManager[None]:
         """Each thread has its own current device, which is where Triton launches."""
