@@ -1,6 +1,8 @@
 """Our vision towers against transformers' modules, and their slices in the engine."""
 
+import random
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.engine import encoder_queue
 from tgi_eagle.engine.builder import open_target
+from tgi_eagle.inputs.prompt import ImageItem, PlacedImage, Prompt
 from tgi_eagle.shims.idefics3 import _position_ids
 from tgi_eagle.towers import encoder
 
@@ -138,9 +141,25 @@ def test_a_tile_that_nobody_waits_for_is_dropped_and_can_start_again(zoo):
     request = make_request(target, [picture(7)])
     abandoned = add(engine, request)
     engine.step()
-    assert engine._encoder_queue._begun
+    assert engine._encoder_queue._encoder._begun
     engine.abort(abandoned.id)
-    assert not engine._encoder_queue._begun and not engine.has_work
+    assert not engine._encoder_queue._encoder._begun and not engine.has_work
     again = answer(engine, replace(request))
     engine.reset_caches()
     assert_same_answer(again, answer(engine, make_request(target, [picture(7)])))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_features_go_over_their_placeholders_in_any_chunk(seed):
+    rng = random.Random(seed)
+    positions = sorted(rng.sample(range(40), rng.choice([1, 20, 36])))
+    features = torch.arange(2.0, 2 + len(positions))[:, None]
+    prompt = Prompt([0] * 40, [PlacedImage(ImageItem("", [], features=features), positions)])
+    expected = torch.ones(40, 1)
+    expected[positions] = features
+    for start, stop in combinations(range(0, 41, 4), 2):
+        embeddings, states = torch.ones(2, stop - start, 1)
+        prompt.overlay_images(embeddings, start)
+        prompt.blank_images(states, start)
+        assert torch.equal(embeddings, expected[start:stop])
+        assert torch.equal(states, (embeddings == 1).float())

@@ -1,13 +1,15 @@
 """A tokenized prompt with its images and positions."""
 
 import secrets
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from tgi_eagle.core.step import RotaryLayout, RotaryPosition
+
+Grid = tuple[int, int]  # an image's height and width, in placeholders
 
 _TOKEN_BYTES = 36  # a Python integer, and the pointer to it
 
@@ -22,7 +24,7 @@ class ImageItem:
 
     text: str  # the placeholders and markers that stand for it in the prompt
     tiles: list[Tensor]  # those still to be encoded; uint8, [1 or patches, channels, ...]
-    grid: tuple[int, int] | None = None  # height and width in placeholders, for M-RoPE
+    grid: Grid | None = None  # for M-RoPE
     features: Tensor | None = None  # [placeholders, hidden_size], once no tile is left
     # Of its file, if that is known; otherwise like no other.
     digest: bytes = field(default_factory=lambda: secrets.token_bytes(32))
@@ -40,6 +42,20 @@ class PlacedImage:
     def between(self, start: int, stop: int) -> slice:
         """Which of its placeholders lie in a range of positions."""
         return slice(bisect_left(self.positions, start), bisect_left(self.positions, stop))
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[slice, slice]]:
+        """Each run of consecutive placeholders in a range: its rows from `start`, and its features.
+
+        A GPU takes slices without the upload, and the wait, that a list of indices would need.
+        """
+        positions, part = self.positions, self.between(start, stop)
+        first = part.start
+        while first < part.stop:
+            # A position less its index never falls, and is constant along a run.
+            lag = positions[first] - first
+            end = bisect_right(range(part.stop), lag, first, key=lambda i: positions[i] - i)
+            yield slice(first + lag - start, end + lag - start), slice(first, end)
+            first = end
 
 
 @dataclass(frozen=True)
@@ -62,12 +78,14 @@ class Prompt:
         """Puts image features over the placeholders in the embeddings of a run from `start`."""
         stop = start + len(embeddings)
         for placed in self.images_between(start, stop):
-            features, part = placed.image.features, placed.between(start, stop)
+            features = placed.image.features
             assert features is not None and not placed.image.tiles
-            embeddings[torch.tensor(placed.positions[part]) - start] = features[part]
+            for rows, part in placed.runs(start, stop):
+                embeddings[rows] = features[part]
 
     def blank_images(self, states: Tensor, start: int) -> None:
         """Zeroes the placeholders' rows in a run of states from `start`."""
         stop = start + len(states)
         for placed in self.images_between(start, stop):
-            states[torch.tensor(placed.positions[placed.between(start, stop)]) - start] = 0
+            for rows, _ in placed.runs(start, stop):
+                states[rows].zero_()

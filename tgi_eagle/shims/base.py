@@ -1,7 +1,7 @@
 """What a shim consists of."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tgi_eagle.inputs.prompt import Grid, ImageItem
 from tgi_eagle.inputs.vision import ImageProcessor
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.towers.encoder import Sliced
 from tgi_eagle.towers.loader import TowerLoader
+from tgi_eagle.towers.siglip import SiglipTower
 
 _ROWS_AT_ONCE = 1024
 
@@ -44,8 +46,19 @@ class Vision(ImageProcessor):
         )
 
     @abstractmethod
-    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
-        """One of an `ImageItem`'s tiles, to its `[placeholders, hidden_size]`."""
+    def encode(self, tiles: Tensor, grids: Sequence[Grid]) -> Sliced:
+        """Tiles, joined along their first dimension, to their `[placeholders, hidden_size]`.
+
+        `grids` has each one's image's, if this family's images have any.
+        """
+
+    @abstractmethod
+    def count_patches(self, tile: Tensor) -> int:
+        """Its rows in the tower."""
+
+    @abstractmethod
+    def blank_image(self, max_patches: float) -> ImageItem | None:
+        """With one tile: the largest that the processor can make within that many, if any."""
 
     def pixel_values(self, tile: Tensor) -> Tensor:
         """What the processor's rescaling and normalising make of a tile, on the device."""
@@ -60,6 +73,19 @@ class Vision(ImageProcessor):
         """The processor's steps between resizing and rescaling. Tiles wait as bytes."""
         skipped = {"do_resize": False, "do_rescale": False, "do_normalize": False}
         return self._processor(images, return_tensors="pt", **skipped, **options)
+
+
+class TiledVision(Vision):
+    """A family whose tiles all have the size of its SigLIP tower."""
+
+    _tower: SiglipTower
+
+    def count_patches(self, tile: Tensor) -> int:
+        return self._tower.side**2
+
+    def blank_image(self, max_patches: float) -> ImageItem | None:
+        fits = self._tower.side**2 <= max_patches
+        return ImageItem("", [self._tower.blank_tile()]) if fits else None
 
 
 def _normalized_levels(processor: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Gemma3: local and global layers, and attention in both directions inside an image."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +13,9 @@ from transformers import Gemma3ImageProcessorPil
 from tgi_eagle.backends.base import Projection
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.inputs.images import within_edge
-from tgi_eagle.inputs.prompt import ImageItem
+from tgi_eagle.inputs.prompt import Grid, ImageItem
 from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
-from tgi_eagle.shims.base import Shim, Vision, VisionLoader
+from tgi_eagle.shims.base import Shim, TiledVision, VisionLoader
 from tgi_eagle.shims.llama import common_spec, read_rotary
 from tgi_eagle.towers.encoder import Sliced
 from tgi_eagle.towers.siglip import SiglipTower
@@ -43,7 +44,7 @@ def decoder_spec(config: Any) -> DecoderSpec:
     )
 
 
-class Gemma3Vision(Vision):
+class Gemma3Vision(TiledVision):
     bidirectional = True
 
     def __init__(self, loader: VisionLoader) -> None:
@@ -75,10 +76,10 @@ class Gemma3Vision(Vision):
         pixels = self._process([picture], do_pan_and_scan=False)["pixel_values"]
         return ImageItem(self._text, [pixels.contiguous()])
 
-    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
-        patches = yield from self._tower(self.pixel_values(tile)[0])
-        pooled = functional.avg_pool2d(patches.permute(2, 0, 1), self._pool)
-        return self._projector(pooled.flatten(1).T.contiguous(), self._norm)
+    def encode(self, tiles: Tensor, grids: Sequence[Grid]) -> Sliced:
+        patches = yield from self._tower(self.pixel_values(tiles))
+        pooled = functional.avg_pool2d(patches.permute(0, 3, 1, 2), self._pool)
+        return self._projector(pooled.permute(0, 2, 3, 1).flatten(0, 2).contiguous(), self._norm)
 
 
 TEXT_SHIM = Shim(decoder_spec, renames={})

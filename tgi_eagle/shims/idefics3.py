@@ -1,5 +1,6 @@
 """Idefics3, the architecture of SmolVLM: a Llama decoder that reads an image tile by tile."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +12,10 @@ from transformers import Idefics3ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.inputs.prompt import ImageItem
+from tgi_eagle.inputs.prompt import Grid, ImageItem
 from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.shims import llama
-from tgi_eagle.shims.base import Shim, Vision, VisionLoader
+from tgi_eagle.shims.base import Shim, TiledVision, VisionLoader
 from tgi_eagle.towers.encoder import Sliced
 from tgi_eagle.towers.siglip import SiglipTower
 
@@ -28,7 +29,7 @@ def decoder_spec(config: Any) -> DecoderSpec:
     return replace(llama.decoder_spec(text), tied_head=config.tie_word_embeddings)
 
 
-class Idefics3Vision(Vision):
+class Idefics3Vision(TiledVision):
     def __init__(self, loader: VisionLoader) -> None:
         super().__init__(loader, Idefics3ImageProcessorPil)
         config, tower = loader.config, loader.config.vision_config
@@ -69,12 +70,12 @@ class Idefics3Vision(Vision):
         text += f"{_FENCE}<global-img>{self._tile_text}{_FENCE}"
         return ImageItem(text, list(tiles.contiguous().split(1)))
 
-    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
-        patches = yield from self._tower(self.pixel_values(tile)[0])
+    def encode(self, tiles: Tensor, grids: Sequence[Grid]) -> Sliced:
+        patches = yield from self._tower(self.pixel_values(tiles))
         # The pixel shuffle: each square of patches becomes one row.
         factor, side = self._scale_factor, self._tower.side // self._scale_factor
-        squares = patches.view(side, factor, side, -1).transpose(1, 2)
-        return self._projector(squares.reshape(side * side, -1).contiguous())
+        squares = patches.view(len(tiles) * side, factor, side, -1).transpose(1, 2)
+        return self._projector(squares.reshape(len(tiles) * side * side, -1).contiguous())
 
 
 def _position_ids(side: int) -> Tensor:

@@ -1,5 +1,7 @@
 """Qwen2.5-VL: images of any size, placed with three-axis rotary positions (M-RoPE)."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -11,7 +13,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from tgi_eagle.core.step import RotaryLayout, RotaryPosition
 from tgi_eagle.inputs.images import within_edge
-from tgi_eagle.inputs.prompt import ImageItem, PlacedImage, linear_layout
+from tgi_eagle.inputs.prompt import Grid, ImageItem, PlacedImage, linear_layout
 from tgi_eagle.layers.spec import DecoderSpec, LayerSpec
 from tgi_eagle.shims.base import Shim, Vision, VisionLoader
 from tgi_eagle.shims.llama import common_spec, read_rotary
@@ -40,6 +42,7 @@ class Qwen25Vision(Vision):
         )
         self.marker = self._start + self.placeholder + self._end
         self._tower = Qwen25Tower(loader.tower, config.vision_config)
+        self._context: int = config.get_text_config().max_position_embeddings
 
     def resize(self, picture: Image.Image) -> Image.Image:
         picture, processor = within_edge(picture, self._max_image_edge), self._processor
@@ -61,10 +64,31 @@ class Qwen25Vision(Vision):
         text = self._start + self.placeholder * (height * width) + self._end
         return ImageItem(text, [pixels.byte()], (height, width))
 
-    def encode(self, tile: Tensor, grid: tuple[int, int] | None) -> Sliced:
-        """The one tile is the whole image's patches."""
-        assert grid is not None
-        return self._tower(self.pixel_values(tile), grid)
+    def encode(self, tiles: Tensor, grids: Sequence[Grid]) -> Sliced:
+        """An image's one tile has all its patches."""
+        return self._tower(self.pixel_values(tiles), grids)
+
+    def count_patches(self, tile: Tensor) -> int:
+        return len(tile)
+
+    def blank_image(self, max_patches: float) -> ImageItem | None:
+        cells = int(min(self._max_cells(), max_patches / self._processor.merge_size**2))
+        if cells < 1:
+            return None
+        height = max(n for n in range(1, math.isqrt(cells) + 1) if cells % n == 0)
+        grid = (height, cells // height)
+        return ImageItem("", [self._tower.blank_tile(grid)], grid)
+
+    def _max_cells(self) -> int:
+        """Of one picture. A prompt is refused if they exceed the context."""
+        processor, cells = self._processor, self._context
+        side = processor.patch_size * processor.merge_size
+        if self._max_image_edge is not None:
+            cells = math.ceil(self._max_image_edge / side) ** 2
+        if processor.do_resize:
+            fewest, most = processor.size.shortest_edge, processor.size.longest_edge
+            cells = min(max(cells, fewest // side**2), most // side**2)
+        return min(cells, self._context)
 
     def rotary_layout(self, images: list[PlacedImage]) -> RotaryLayout:
         """An image is a grid at one moment, and the text resumes after its longer side."""

@@ -1,6 +1,6 @@
 """The transformer layers that all towers have, run in slices so that decoding can go on between."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -35,9 +35,16 @@ class Encoder:
     heads: int
 
     def __call__(
-        self, hidden: Tensor, rotation: Rotation | None = None, windows: Sequence[int] = ()
+        self,
+        hidden: Tensor,
+        tiles: Sequence[int],
+        windows: Sequence[int] = (),
+        rotation: Rotation | None = None,
     ) -> Sliced:
-        """`[patches, width]` to the same. `windows` are the `cu_seqlens` of windowed layers."""
+        """`[patches, width]` to the same.
+
+        `tiles` are the `cu_seqlens` of full layers, and `windows` those of windowed ones.
+        """
         rows, width = hidden.shape
         attention = self.backend.encoder_attention(rows, self.heads, width // self.heads)
         slices = row_slices(rows, self.backend)
@@ -48,7 +55,7 @@ class Encoder:
                 angles = rotation and Rotation(rotation.cos[own], rotation.sin[own])
                 attention.store(layer.qkv(state, layer.attention_norm), own.start, angles)
                 yield
-            cu_seqlens = windows if layer.is_windowed else (0, rows)
+            cu_seqlens = windows if layer.is_windowed else tiles
             for index, own in enumerate(slices):
                 attended = attention.attend(own.start, own.stop, cu_seqlens)
                 yield
@@ -56,17 +63,30 @@ class Encoder:
                 states[index] = layer.down(layer.up(state, layer.mlp_norm), residual=state)
                 yield
         del attention  # its keys and values are the largest tensors here
-        return torch.cat(states)
+        return _joined(states)
 
-    def project(self, linear: Linear, rows: Tensor, norm: Norm | None = None) -> Sliced:
+    def project(self, layer: Callable[[Tensor], Tensor], rows: Tensor) -> Sliced:
         """A layer before or after the others."""
         parts = []
         for own in row_slices(len(rows), self.backend):
-            parts.append(linear(rows[own], norm))
+            parts.append(layer(rows[own]))
             yield
-        return torch.cat(parts)
+        return _joined(parts)
+
+
+def run_whole(work: Sliced) -> Tensor:
+    while True:
+        try:
+            next(work)
+        except StopIteration as stop:
+            result: Tensor = stop.value
+            return result
 
 
 def row_slices(rows: int, backend: Backend) -> list[slice]:
     size = rows if backend.is_async else _ROWS_A_THREAD * backend.threads
     return [slice(start, stop) for start, stop in pairwise([*range(0, rows, size), rows])]
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,9 +1,11 @@
 """Builds a tower's layers from a checkpoint's tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tgi_eagle.backends.base import Activation, Backend, Norm, Projection
 from tgi_eagle.backends.precision import Precision
@@ -19,6 +21,7 @@ _ACTIVATIONS: dict[str, Activation] = {  # by transformers' names
     "silu": "silu",
     "swish": "silu",
 }
+_GPU_ALIGNMENT = 8  # elements. cuBLAS's fastest kernels need rows of whole 16-byte vectors.
 
 
 def read_activation(name: str) -> Activation:
@@ -39,16 +42,34 @@ class TowerLoader:
     backend: Backend
     precision: Precision
 
+    def aligned(self, width: int) -> int:
+        """The width to pad a product's rows to, with zeros."""
+        return width + -width % _GPU_ALIGNMENT if self.backend.is_async else width
+
     def inner(self, name: str, outputs: int, inputs: int) -> Projection:
         """One of an encoder layer's, which all have a bias."""
-        weight = self.precision.tower(self.weights.get(f"{name}.weight", outputs, inputs))
-        return Projection(weight, self.weights.get(f"{name}.bias", outputs))
+        return self._inner(name, (outputs, inputs), (outputs, inputs))
 
-    def outer(self, name: str, outputs: int, *inputs: int, has_bias: bool = True) -> Projection:
-        """A projector's layer, or a patch embedding, whose convolution is a linear layer too."""
-        matrix = self.weights.get(f"{name}.weight", outputs, *inputs).flatten(1)
-        bias = self.weights.get(f"{name}.bias", outputs) if has_bias else None
-        return Projection(self.precision.projector(matrix), bias)
+    def mlp_up(self, name: str, inner: int, width: int) -> Projection:
+        """It has `aligned(inner)` outputs."""
+        return self._inner(name, (inner, width), (self.aligned(inner), width))
+
+    def mlp_down(self, name: str, width: int, inner: int) -> Projection:
+        """It has `aligned(inner)` inputs."""
+        return self._inner(name, (width, inner), (width, self.aligned(inner)))
+
+    def outer(self, name: str, outputs: int, inputs: int, has_bias: bool = True) -> Projection:
+        """A projector's layer."""
+        return self._outer(name, self.weights.get(f"{name}.weight", outputs, inputs), has_bias)
+
+    def patch_embedding(
+        self, name: str, width: int, *kernel: int, has_bias: bool
+    ) -> Callable[[Tensor], Tensor]:
+        """Its convolution is a linear layer on `[patches, pixels]`."""
+        matrix = self.weights.get(f"{name}.weight", width, *kernel).flatten(1)
+        inputs = self.aligned(matrix.shape[1])
+        linear = self.backend.linear(self._outer(name, _padded(matrix, width, inputs), has_bias))
+        return lambda rows: linear(_padded(rows, len(rows), self.aligned(rows.shape[1])))
 
     def rms_norm(self, name: str, width: int, eps: float, offset: float = 0.0) -> Norm:
         return Norm(self._vector(f"{name}.weight", width) + offset, eps)
@@ -56,5 +77,24 @@ class TowerLoader:
     def layer_norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self._vector(f"{name}.weight", width), eps, self._vector(f"{name}.bias", width))
 
+    def _inner(self, name: str, stored: tuple[int, int], shape: tuple[int, int]) -> Projection:
+        matrix = _padded(self.weights.get(f"{name}.weight", *stored), *shape)
+        bias = _padded(self.weights.get(f"{name}.bias", stored[0]), shape[0])
+        return Projection(self.precision.tower(matrix), bias)
+
+    def _outer(self, name: str, matrix: Tensor, has_bias: bool) -> Projection:
+        bias = self.weights.get(f"{name}.bias", len(matrix)) if has_bias else None
+        return Projection(self.precision.projector(matrix), bias)
+
     def _vector(self, name: str, width: int) -> Tensor:
         return self.weights.get(name, width).to(self.backend.device, torch.float32)
+
+
+def _padded(tensor: Tensor, *shape: int) -> Tensor:
+    """With zeros at the end of each dimension."""
+    if tensor.shape == shape:
+        return tensor
+    padding = [
+        n for dim in reversed(range(tensor.ndim)) for n in (0, shape[dim] - tensor.shape[dim])
+    ]
+    return functional.pad(tensor, padding)
