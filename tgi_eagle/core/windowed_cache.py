@@ -91,7 +91,7 @@ class WindowedKVCache(KVCache):
 
 def _look_up(page_map: Tensor, pages: Tensor) -> Tensor:
     """`[groups, pages + 1]` at `[...]`, to a contiguous `[groups, ...]`."""
-    return page_map.index_select(1, pages.flatten()).unflatten(1, pages.shape)
+    return page_map.index_select(1, pages.flatten()).view(len(page_map), *pages.shape)
 
 
 def _padded_mappings(step_rows: int) -> int:

@@ -5,47 +5,54 @@ It alone writes a sequence's page table, page hashes and `num_computed_tokens`.
 
 import hashlib
 from array import array
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import takewhile
 
 from tgi_eagle.core.pages import PagePool
+from tgi_eagle.core.windowed_cache import WindowedKVCache
+from tgi_eagle.core.windowed_pages import WindowedPagePool
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.sequence import Sequence
 from tgi_eagle.engine.statistics import EngineStats
 from tgi_eagle.layers.decoder import Decoder
-from tgi_eagle.speculate.drafter import DraftState
+from tgi_eagle.speculate.drafter import Drafter, DraftState
 from tgi_eagle.speculate.head import SpeculativeHead
 
 
 class KVCacheManager:
     def __init__(self, decoder: Decoder, head: SpeculativeHead, statistics: EngineStats) -> None:
         self.page_size = decoder.backend.page_size
-        self.slot_bytes = decoder.slot_bytes + (head.drafter.slot_bytes if head.drafter else 0)
+        self.slot_bytes = token_bytes(decoder, head.drafter)
         self.pool = PagePool(0, self.page_size)
         self._decoder = decoder
         self._head = head
         self._statistics = statistics
         self._prefix_caching = False
+        self._prefill_tokens = 0
 
     def configure(self, limits: Limits) -> None:
         """A new size starts over with empty caches."""
         self._prefix_caching = limits.prefix_caching
-        pool = PagePool(-(-limits.cache_tokens // self.page_size), self.page_size)
-        if pool.capacity != self.pool.capacity:
-            self.pool = pool
+        self._prefill_tokens = limits.max_prefill_tokens
+        pages = -(-limits.cache_tokens // self.page_size)
+        if pages * self.page_size != self.pool.capacity:
             self._create_caches(0)  # the old memory must be free before the new is taken
             if self._decoder.backend.is_async:
                 self._decoder.memory()  # each rank empties its allocator's cache to measure
-            self._create_caches(pool.capacity)
+            self._create_caches(pages)
 
     def allocate(self, sequence: Sequence, nodes: int = 0) -> bool:
-        """Pages for all its tokens and a tree of this size. Without the room, nothing changes."""
+        """Pages for all its tokens and a tree of this size. Without the room, nothing changes.
+
+        Layers that keep only their window get pages as far as the next step can write.
+        """
         # One more for the token that this step chooses, whose draft entry is written at once.
         slots = len(sequence.tokens) + 1
         if nodes:
             slots += self._head.lookahead(nodes)
-        return self.pool.grow(sequence.table, slots)
+        written = len(sequence.tokens) + nodes
+        if not sequence.is_decoding:
+            written = sequence.num_computed_tokens + next_chunk(sequence, self._prefill_tokens)
+        return self.pool.grow(sequence.table, slots, written)
 
     def free(self, sequence: Sequence) -> None:
         self.pool.shrink(sequence.table, 0)
@@ -70,6 +77,7 @@ class KVCacheManager:
                     moves.append((table.slot(start + offset), table.slot(start + index)))
             sequence.num_computed_tokens += len(offsets)
             self.pool.shrink(table, len(sequence.tokens))  # what only rejected nodes needed
+            self.pool.slide(table, sequence.num_computed_tokens)
         self.target.queue_moves(moves)
 
     def reusable_hashes(self, sequence: Sequence) -> list[bytes]:
@@ -84,7 +92,7 @@ class KVCacheManager:
         next_page = (before + 1) // self.page_size
         if next_page >= len(hashes) or not self.pool.is_published(hashes[next_page]):
             return
-        published = list(takewhile(self.pool.is_published, hashes))
+        published = hashes[: self.pool.longest_hit(hashes)]
         if len(published) <= next_page:
             return
         self.free(sequence)
@@ -120,11 +128,18 @@ class KVCacheManager:
 
     def check_integrity(self, sequences: Iterable[Sequence]) -> None:
         """Fails unless these hold exactly the pages that the pool has given out."""
-        held = Counter(page for sequence in sequences for page in sequence.table.pages)
-        self.pool.check_integrity(held)
+        self.pool.check_integrity([sequence.table for sequence in sequences])
 
-    def _create_caches(self, slots: int) -> None:
-        self.target = self._decoder.create_kv_cache(slots)
+    def _create_caches(self, pages: int) -> None:
+        """`pages` for each group of layers."""
+        groups = self._decoder.layer_groups
+        slots = pages * self.page_size * (1 if groups is None else groups.count)
+        self.target = self._decoder.create_kv_cache(slots, windowed=groups is not None)
+        if groups is None:
+            self.pool = PagePool(pages, self.page_size)
+        else:
+            assert isinstance(self.target, WindowedKVCache)
+            self.pool = WindowedPagePool(pages, groups, self.target.queue_mapping)
         if self._head.drafter is not None:
             self._head.drafter.allocate(slots)
 
@@ -138,3 +153,21 @@ class KVCacheManager:
                 digest.update(placed.image.digest)
             hashes.append(digest.digest())
         return hashes[:pages]
+
+
+def token_bytes(decoder: Decoder, drafter: Drafter | None) -> int:
+    """The memory that both networks' caches take for each of `Limits.cache_tokens`."""
+    draft_bytes = 0 if drafter is None else drafter.slot_bytes
+    if (groups := decoder.layer_groups) is None:
+        return decoder.slot_bytes + draft_bytes
+    layer_bytes = decoder.slot_bytes // len(decoder.spec.layers)
+    return groups.count * (groups.size * layer_bytes + draft_bytes)
+
+
+def next_chunk(sequence: Sequence, budget: int) -> int:
+    """Up to `budget` uncomputed tokens, or more to reach the end of a bidirectional image."""
+    end = sequence.num_computed_tokens + min(sequence.num_uncomputed_tokens, budget)
+    for span in sequence.prompt.bidirectional:
+        if span.start < end < span.stop:
+            end = span.stop
+    return end - sequence.num_computed_tokens

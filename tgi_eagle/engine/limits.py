@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 
 from tgi_eagle.core.errors import RequestError
+from tgi_eagle.core.layer_groups import LayerGroups
 from tgi_eagle.engine.request import Request
 
 _USUAL_CACHE_TOKENS = 16_384
+_USUAL_IMAGE_SPAN = 256  # Gemma3's; a chunk may run so far past its budget
 
 
 @dataclass(frozen=True)
 class Limits:
-    cache_tokens: int  # the size of the KV cache
+    cache_tokens: int  # the size of the KV cache, in tokens that every layer keeps
     max_total_tokens: int  # of one request, prompt and answer
     speculate: int = 0  # draft nodes a step: the default, and the most that a request may ask for
     max_prefill_tokens: int = 256  # of chunked prefill; running answers wait for each chunk
@@ -18,13 +20,17 @@ class Limits:
     prefix_caching: bool = True
     fills_memory: bool = False  # the cache takes what the largest step leaves, so follows its size
     cuda_graphs: tuple[int, ...] = ()  # the batch sizes whose steps a GPU captures
+    layer_groups: LayerGroups | None = None  # the decoder's, to let a request exceed `cache_tokens`
 
     @property
     def longest(self) -> int:
-        return min(self.max_total_tokens, self.cache_tokens)
+        """The most tokens of one request."""
+        return self._longest(_USUAL_IMAGE_SPAN)
 
     def check(self, request: Request) -> None:
-        prompt, limit = len(request.prompt.tokens), self.longest
+        """A request that passes fits in the cache alone, so it will finish."""
+        image_span = max([_USUAL_IMAGE_SPAN, *map(len, request.prompt.bidirectional)])
+        prompt, limit = len(request.prompt.tokens), self._longest(image_span)
         if prompt + request.max_new_tokens > limit:
             raise RequestError(
                 f"{prompt} prompt tokens and {request.max_new_tokens} new tokens "
@@ -35,6 +41,12 @@ class Limits:
                 f"`speculate` must be from 0 to the server's {self.speculate}, "
                 f"not {request.speculate}"
             )
+
+    def _longest(self, image_span: int) -> int:
+        fits = self.cache_tokens
+        if self.layer_groups is not None:
+            fits = self.layer_groups.longest(fits, chunk=self.max_prefill_tokens + image_span)
+        return min(self.max_total_tokens, fits)
 
 
 def default_cache_tokens(context_length: int, slot_bytes: int, free_bytes: int) -> int:

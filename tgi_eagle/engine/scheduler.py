@@ -9,7 +9,7 @@ from collections import deque
 from typing import NamedTuple
 
 from tgi_eagle.engine.encoder_queue import EncoderQueue
-from tgi_eagle.engine.kv_cache_manager import KVCacheManager
+from tgi_eagle.engine.kv_cache_manager import KVCacheManager, next_chunk
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.sequence import Sequence
 from tgi_eagle.inputs.prompt import PlacedImage
@@ -88,7 +88,7 @@ class Scheduler:
             order.remove(oldest)
             order.insert(0, oldest)
 
-        first, tokens = order[0], _chunk(order[0], budget)
+        first, tokens = order[0], next_chunk(order[0], budget)
         # One token further, since the draft reads one ahead.
         if images := _unencoded_images(first, stop=first.num_computed_tokens + tokens + 1):
             self._encoder_queue.submit(first, images[0])
@@ -113,12 +113,3 @@ def _work_left(sequence: Sequence, budget: int) -> int:
 def _unencoded_images(sequence: Sequence, stop: int) -> list[PlacedImage]:
     images = sequence.prompt.images_between(sequence.num_computed_tokens, stop)
     return [placed for placed in images if placed.image.tiles]
-
-
-def _chunk(sequence: Sequence, budget: int) -> int:
-    """Up to `budget` uncomputed tokens, or more to reach the end of a bidirectional image."""
-    end = sequence.num_computed_tokens + min(sequence.num_uncomputed_tokens, budget)
-    for span in sequence.prompt.bidirectional:
-        if span.start < end < span.stop:
-            end = span.stop
-    return end - sequence.num_computed_tokens

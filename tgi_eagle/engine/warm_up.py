@@ -43,10 +43,8 @@ def fill_memory(engine: Engine, prefill_tokens: int) -> None:
             f"the model leaves {max(free, 0) / 1e9:.1f} GB, too little for a cache and a step; "
             "lower --max-batch-prefill-tokens, or raise --cuda-memory-fraction or --num-shard"
         )
-    longest = min(context, tokens)
-    engine.configure(
-        replace(limits, cache_tokens=tokens, max_total_tokens=longest, cuda_graphs=graphs)
-    )
+    limits = replace(limits, cache_tokens=tokens, layer_groups=target.decoder.layer_groups)
+    engine.configure(replace(limits, max_total_tokens=limits.longest, cuda_graphs=graphs))
 
 
 def _run_largest_step(engine: Engine, prompt_tokens: int) -> None:
