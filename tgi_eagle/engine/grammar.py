@@ -153,7 +153,7 @@ class Constraint:
         self._missed_at: float | None = None  # when the mask was last found not to be there
 
     def has_mask(self, within_seconds: float = 0) -> bool:
-        """Whether `masked` would return at once."""
+        """Whether `bitmask` would return at once."""
         if self._mask is not None:
             return True
         started = time.monotonic()
@@ -172,29 +172,30 @@ class Constraint:
         return has_mask
 
     def copy(self) -> "Constraint":
-        mask = self._await_mask()
+        mask = self.bitmask()
         return Constraint(self._worker.fork(), mask, self._eos_token_ids)
+
+    def bitmask(self) -> bytearray:
+        """A bit for each token that may come next, the lowest first. It waits for the worker."""
+        if self._mask is None:
+            self._mask = self._worker.reply()
+        return self._mask
 
     def masked(self, logits: Tensor) -> Tensor:
         """`[vocab_size]`, with minus infinity for each token that may not come next."""
-        bits = np.frombuffer(self._await_mask(), dtype=np.uint8)
+        bits = np.frombuffer(self.bitmask(), dtype=np.uint8)
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
         return logits.masked_fill(torch.from_numpy(allowed == 0), -math.inf)
 
     def advance(self, token: int) -> None:
         """Does not wait: the next mask is computed while the model runs."""
         if token not in self._eos_token_ids:
-            self._await_mask()
+            self.bitmask()
             self._mask = None
             earned = self._seconds_left + MAX_MEAN_TOKEN_SECONDS
             self._seconds_left = min(earned, MAX_GRAMMAR_SECONDS)
             self._pause_left = min(self._pause_left + _MEAN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS)
             self._worker.ask(Kind.ADVANCE, self._seconds_left, token)
-
-    def _await_mask(self) -> bytearray:
-        if self._mask is None:
-            self._mask = self._worker.reply()
-        return self._mask
 
 
 class GrammarCompiler:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from ctypes import c_float
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,7 +25,10 @@ class Choice(NamedTuple):
     top: list[tuple[int, float]]
 
 
-Outcomes = list[Choice] | Tensor  # for each node of a tree, its choice or else its logits
+class Outcomes(Protocol):
+    """For each node of a tree, its choice or else its logits."""
+
+    def __getitem__(self, node: int, /) -> Choice | Tensor: ...
 
 
 class MinTokens(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -19,6 +20,9 @@ from tgi_eagle.engine.request import (
 from tgi_eagle.engine.sampling import MinTokens, Outcomes, Sampler
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.drafter import Noise, SequenceData
+
+if TYPE_CHECKING:
+    from tgi_eagle.engine.device_settings import DeviceSettings  # it needs Triton
 
 
 class Sequence(SequenceData):
@@ -50,13 +54,18 @@ class Sequence(SequenceData):
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
         self.awaits_grammar = False  # its mask came too late for the last step
+        self.vocab_size = target.spec.vocab_size
+        self.min_tokens = MinTokens(
+            request.min_tokens, target.eos_token_ids | request.stop_token_ids
+        )
+        self.device_settings: DeviceSettings | None = None  # from its first step on a GPU
         self.sampler = Sampler(
             sampling,
             prompt.tokens,
             top_n=request.top_n_tokens,
             grammar=request.grammar,
             logits_ops=backend.logits_ops,
-            min_tokens=MinTokens(request.min_tokens, target.eos_token_ids | request.stop_token_ids),
+            min_tokens=self.min_tokens,
         )
         self._vocabulary = vocabulary
         self._eos_token_ids = frozenset() if request.ignore_eos else target.eos_token_ids
@@ -128,14 +137,15 @@ class Sequence(SequenceData):
 
     def emit(self, outcomes: Outcomes, node: int) -> int | None:
         """Chooses the token after a node of its tree. None if the answer ends, or has to wait."""
-        grammar, logits = self.sampler.grammar, outcomes[node]
+        grammar = self.sampler.grammar
         self.awaits_grammar = grammar is not None and not grammar.wait_briefly()
         if self.awaits_grammar:
             return None
-        if self.request.output_logits and isinstance(logits, Tensor):
-            self.logits.append(logits.clone())
         try:
-            token, logprob, top = self.sampler.choose(logits)
+            outcome = outcomes[node]  # on a GPU, this may need the grammar's mask
+            if self.request.output_logits and isinstance(outcome, Tensor):
+                self.logits.append(outcome.clone())
+            token, logprob, top = self.sampler.choose(outcome)
         except RequestError as error:
             self.fail(str(error))
             return None
