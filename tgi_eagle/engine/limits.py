@@ -6,7 +6,7 @@ from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.layer_groups import LayerGroups
 from tgi_eagle.engine.request import Request
 
-_USUAL_CACHE_TOKENS = 16_384
+USUAL_CACHE_TOKENS = 16_384
 _USUAL_IMAGE_SPAN = 256  # Gemma3's; a chunk may run so far past its budget
 
 
@@ -51,4 +51,4 @@ class Limits:
 
 def default_cache_tokens(context_length: int, slot_bytes: int, free_bytes: int) -> int:
     """Room for one whole context or a good batch, if there is the memory."""
-    return max(1, min(max(context_length, _USUAL_CACHE_TOKENS), free_bytes // slot_bytes))
+    return max(1, min(max(context_length, USUAL_CACHE_TOKENS), free_bytes // slot_bytes))
