@@ -15,6 +15,7 @@ from tests.support.driving import (
     make_request,
     served_engine,
 )
+from tests.support.gpu import PLACES, cuda_target
 from tgi_eagle.engine import encoder_queue
 from tgi_eagle.engine.request import Request, SamplingParams
 from tgi_eagle.inputs.prompt import Prompt
@@ -132,3 +133,27 @@ def test_prompts_that_begin_alike_do_not_compute_their_common_part_twice(engine)
     assert engine.statistics.reused_prompt_tokens >= 380 - 4 * 16
     for sequence in sequences:
         assert_same_answer(sequence, answer(make_engine(engine.target), sequence.request))
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_on_a_gpu_all_prompts_ask_for_their_pictures_and_others_get_the_step(zoo, place):
+    target, submitted = cuda_target(zoo, "idefics3", place), []
+    engine = make_engine(target, max_prefill_tokens=BUDGET, prefix_caching=False)
+    engine._encoder_queue.submit = lambda sequence, placed: submitted.append(placed)
+
+    def schedule():
+        submitted.clear()
+        work = engine._scheduler.schedule(list(engine.sequences.values()), engine.limits)
+        return [(item.sequence, item.tokens) for item in work]
+
+    many, one = add(engine, tiled(target)), add(engine, make_request(target, [picture(5)]))
+    assert schedule() == []
+    assert submitted == [one.prompt.images[0], many.prompt.images[0]]  # the least work first
+
+    late = add(engine, make_request(target, ["x" * BUDGET, picture(6)]))
+    short = add(engine, text(5))
+    assert schedule() == [(short, 5)]
+    assert submitted[2:] == late.prompt.images  # which its second chunk will need
+    engine.abort(short.id)
+    assert schedule() == [(late, BUDGET)]
+    assert len(submitted) == 3

@@ -20,6 +20,7 @@ from tgi_eagle.speculate.head import SpeculativeHead
 
 class KVCacheManager:
     def __init__(self, decoder: Decoder, head: SpeculativeHead, statistics: EngineStats) -> None:
+        self.backend = decoder.backend
         self.page_size = decoder.backend.page_size
         self.slot_bytes = token_bytes(decoder, head.drafter)
         self.pool = PagePool(0, self.page_size)
@@ -36,7 +37,7 @@ class KVCacheManager:
         pages = -(-limits.cache_tokens // self.page_size)
         if pages * self.page_size != self.pool.capacity:
             self._create_caches(0)  # the old memory must be free before the new is taken
-            if self._decoder.backend.is_async:
+            if self.backend.is_async:
                 self._decoder.memory()  # each rank empties its allocator's cache to measure
             self._create_caches(pages)
 

@@ -3,6 +3,9 @@
 Pages go to the oldest requests first. A step then has every running answer, and one slice of
 prefill: a part of a tile, a chunk of one prompt, or as many whole prompts as fit the budget. The
 least work goes first, but once others have had a slice, the next is the oldest prompt's.
+
+On a GPU the tower runs beside the steps, so tiles take no slice: all prompts ask for their next
+images at once, and the slice goes to those that have theirs.
 """
 
 from collections import deque
@@ -38,7 +41,10 @@ class Scheduler:
                 ready = retried
                 break
         work = [Work(each, 1, self._allocate_tree(each)) for each in ready if each.is_decoding]
-        if prefilling := [sequence for sequence in ready if not sequence.is_decoding]:
+        prefilling = [sequence for sequence in ready if not sequence.is_decoding]
+        if self._kv_cache.backend.is_async:
+            prefilling = self._submit_images(prefilling, limits.max_prefill_tokens)
+        if prefilling:
             work += self._schedule_prefill(prefilling, limits.max_prefill_tokens)
         return work
 
@@ -77,6 +83,19 @@ class Scheduler:
         nodes = sequence.draft_nodes if sequence.remaining > 1 else 0
         return nodes if self._kv_cache.allocate(sequence, nodes) else 0
 
+    def _submit_images(self, prefilling: list[Sequence], budget: int) -> list[Sequence]:
+        """Returns those whose next chunk waits for none."""
+        waiting = {each: images for each in prefilling if (images := _awaited_images(each, budget))}
+        runnable = [sequence for sequence in prefilling if sequence not in waiting]
+        # The encoder queue serves images in the order that they first came, so none starves.
+        for sequence in sorted(waiting, key=lambda each: _work_left(each, budget)):
+            for placed in waiting[sequence]:
+                self._encoder_queue.submit(sequence, placed)
+        for sequence in runnable:  # the tower works one chunk ahead
+            for placed in _awaited_images(sequence, 2 * budget):
+                self._encoder_queue.submit(sequence, placed)
+        return runnable
+
     def _schedule_prefill(self, prefilling: list[Sequence], budget: int) -> list[Work]:
         left = {sequence: _work_left(sequence, budget) for sequence in prefilling}
         oldest, order = prefilling[0], sorted(prefilling, key=left.__getitem__)
@@ -89,8 +108,7 @@ class Scheduler:
             order.insert(0, oldest)
 
         first, tokens = order[0], next_chunk(order[0], budget)
-        # One token further, since the draft reads one ahead.
-        if images := _unencoded_images(first, stop=first.num_computed_tokens + tokens + 1):
+        if images := _awaited_images(first, budget):
             self._encoder_queue.submit(first, images[0])
             work, served, spent = [], [first], budget
         else:
@@ -108,6 +126,12 @@ def _work_left(sequence: Sequence, budget: int) -> int:
     """In tokens, of which a tile counts as a whole budget."""
     images = _unencoded_images(sequence, stop=len(sequence.tokens))
     return sequence.num_uncomputed_tokens + budget * sum(len(each.image.tiles) for each in images)
+
+
+def _awaited_images(sequence: Sequence, budget: int) -> list[PlacedImage]:
+    """Those of its next chunk and of one token further, since the draft reads one ahead."""
+    stop = sequence.num_computed_tokens + next_chunk(sequence, budget) + 1
+    return _unencoded_images(sequence, stop)
 
 
 def _unencoded_images(sequence: Sequence, stop: int) -> list[PlacedImage]:
