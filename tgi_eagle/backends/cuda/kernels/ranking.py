@@ -172,6 +172,7 @@ def top_children(
         BLOCK=block,
         ROWS=tile_rows,
         num_warps=8,
+        maxnreg=128,  # or ptxas may spill to fit more programs
         **shared,
     )
     if blocks == 1:

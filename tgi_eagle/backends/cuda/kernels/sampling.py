@@ -242,6 +242,7 @@ def sample(
         WIDTH=CHOICE_WIDTH,
         LANES=triton.next_power_of_2(CHOICE_WIDTH),
         num_warps=16,
+        maxnreg=128,  # or ptxas may spill to fit more programs, of which there are few
         **shared,
     )
     return choices
