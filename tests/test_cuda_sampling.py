@@ -11,7 +11,7 @@ import torch
 pytest.importorskip("triton")
 
 from tests.support.gpu import PLACES, HostReads, cuda_backend
-from tgi_eagle.backends.cuda.kernels import sampling
+from tgi_eagle.backends.cuda.kernels import sampling, truncation
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.engine import device_sampler
@@ -164,7 +164,8 @@ def check_settings(backend, vocab_size, all_settings, seed=0):
     ]
     choices = choose_at_roots(backend, sequences, logits)
     for choice, sequence, row in zip(choices, sequences, logits, strict=True):
-        assert_same_choice(choice, host_choice(sequence, row))
+        # PyTorch's float32 softmax drifts over a real vocabulary.
+        assert_same_choice(choice, host_choice(sequence, row.double()))
 
 
 def test_a_batch_of_all_settings_gets_the_hosts_choices(backend, small_blocks):
@@ -181,6 +182,20 @@ def test_real_vocabularies(vocab_size):
     # In a nucleus of thousands, the rounding of the sum would decide about the last token.
     sharp = [each for each in SETTINGS if each.get("top_p") != 0.97 and each != {"typical_p": 0.4}]
     check_settings(cuda_backend("gpu"), vocab_size, sharp)
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("settings", [{"top_k": 20}, {"top_p": 0.6}], ids=str)
+def test_a_search_makes_few_passes_over_few_tokens(settings, monkeypatch):
+    backend, load, counts = cuda_backend("cpu"), truncation._load, []
+
+    def counting_load(candidates, *arguments):
+        counts.append(int(candidates[2].handle.data.item()))
+        return load(candidates, *arguments)
+
+    monkeypatch.setattr(truncation, "_load", counting_load)
+    choose_at_roots(backend, [make_sequence(backend, 8000, settings)], random_logits(1, 8000))
+    assert 1 < len(counts) <= 14 and max(counts) <= 40
 
 
 def test_likely_tokens_that_share_a_group_are_all_found(backend):
