@@ -6,7 +6,7 @@ INSTALLED := .venv/installed
 DEFAULT := models/smolvlm-256m-instruct
 TRAIN := $(BIN)/tgi-eagle train --work-dir build/draft-work --mixed-precision
 
-.PHONY: run test lint bench draft peers proto
+.PHONY: run test lint bench gpu-check draft peers proto
 
 run: $(INSTALLED)
 	@$(BIN)/tgi-eagle generate "Describe this picture in detail." \
@@ -27,6 +27,11 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/tgi-eagle bench
+
+# Installs nothing: without a .venv, $(PYTHON) must have PyTorch. See docs/gpu-check.md.
+gpu-check:
+	@$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tgi_eagle.bench.gpu_check $(PARTS) \
+		$(if $(REPORT),--report '$(REPORT)') $(if $(MINUTES),--minutes $(MINUTES))
 
 # Rebuilds the default draft. Run it again to resume.
 draft: $(INSTALLED)

@@ -89,9 +89,9 @@ def test_bench_writes_a_table_json_and_a_chart(zoo, tmp_path):
 def test_bench_times_passes_on_random_weights(shape):
     run, backend = (run_command, "cuda") if shape == "8b" else (run_forked, "cpu")
     result = run("bench", "--synthetic", shape, "--backend", backend)
-    assert re.search(r"Plain pass .*% of the bandwidth\nVerify  7 .*\nDraft ", result.stdout), (
-        result.stderr
-    )
+    times = r" +[\d.]+ +\d+% +[\d.]+"  # a step, its share of the bandwidth, and its verifying
+    assert re.search(rf"\n +1 +0{times} +- ", result.stdout), result.stderr
+    assert re.search(rf"\n +1 +7{times} +[\d.]+ .* tokens a step\n", result.stdout)
 
 
 def test_a_missing_file_gets_one_line(tmp_path):

@@ -63,13 +63,19 @@ def _sizes(text: str) -> list[int | None]:
 
 
 def _bench_synthetic(shape: str, sizes: list[int | None], options: ModelOptions) -> None:
+    from tgi_eagle.backends import create_backend
     from tgi_eagle.bench.kernels import time_kernels
-    from tgi_eagle.bench.synthetic import time_passes
+    from tgi_eagle.bench.random_models import SHAPES
+    from tgi_eagle.bench.synthetic import bench_synthetic
 
     if shape == "kernels":
         print(time_kernels(options))
-    else:
-        print("\n\n".join(time_passes(shape, n or USUAL_SPECULATE, options) for n in sizes))
+        return
+    nodes = tuple(dict.fromkeys(size or USUAL_SPECULATE for size in sizes))
+    backend = create_backend(options.backend, options)
+    options = replace(options, model_id=shape, max_image_edge=None)  # not the default model's
+    for line in bench_synthetic(SHAPES[shape], backend, options, nodes):
+        print(line, flush=True)
 
 
 @flags.model_options(flags.TARGET, flags.RANKS, flags.DRAFT, flags.GPU)
@@ -84,8 +90,8 @@ def bench(
         ),
     ] = "auto",
     synthetic: Annotated[
-        Literal["8b", "135m", "kernels"] | None,
-        Option(help="Instead, time single passes, or the CPU's kernels, on random weights."),
+        Literal["8b", "135m", "qwen2.5-vl-7b", "gemma3-4b", "kernels"] | None,
+        Option(help="Instead, time single steps, or the CPU's kernels, on random weights."),
     ] = None,
     batch: Annotated[
         bool, Option("--batch", help="Instead, time generate_batch against one chat after another.")

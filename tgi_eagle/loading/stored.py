@@ -72,17 +72,14 @@ def open_model(
 ) -> StoredModel:
     """`dtype` is the precision that weights are rounded to; by default, the checkpoint's."""
     # The settings come first, so that a model we cannot serve is refused before its download.
-    shim, config, spec = _read_config(Checkpoint.locate(model_id, revision, SETTINGS_FILES))
-    if dtype == torch.float16 and config.model_type in _OVERFLOW_FLOAT16:
-        raise SetupError(
-            "--dtype float16 is not for Gemma3, whose hidden states overflow it; use bfloat16"
-        )
+    shim, config, spec = read_config(Checkpoint.locate(model_id, revision, SETTINGS_FILES), dtype)
     checkpoint = Checkpoint.locate(model_id, revision, SETTINGS_FILES + WEIGHT_FILES)
     weights = checkpoint.weights(shim.renames, dtype)
     return StoredModel(model_id, checkpoint, shim, config, spec, weights)
 
 
-def _read_config(checkpoint: Checkpoint) -> tuple[Shim, Any, DecoderSpec]:
+def read_config(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[Shim, Any, DecoderSpec]:
+    """Refuses a model that cannot be served, or not in this `dtype`."""
     if checkpoint.has("adapter_config.json") and not checkpoint.has("config.json"):
         raise SetupError(f"{checkpoint.folder} holds a LoRA adapter; give it as --lora-adapters")
     path, settings = checkpoint.require("config.json"), checkpoint.read_json("config.json")
@@ -90,6 +87,10 @@ def _read_config(checkpoint: Checkpoint) -> tuple[Shim, Any, DecoderSpec]:
     if not isinstance(model_type, str) or model_type not in SHIMS:
         raise SetupError(
             f"{path}: model_type {model_type!r} is not supported; these are: {', '.join(SHIMS)}"
+        )
+    if dtype == torch.float16 and model_type in _OVERFLOW_FLOAT16:
+        raise SetupError(
+            "--dtype float16 is not for Gemma3, whose hidden states overflow it; use bfloat16"
         )
     if _has_quantised_weights(settings.get("quantization_config")):
         raise SetupError(f"{path}: quantization_config: quantised weights are not supported")

@@ -50,7 +50,10 @@ class Target(StoredModel):
 
 
 def load_stack(
-    options: ModelOptions, backend: Backend, group: ProcessGroup = SINGLE_PROCESS
+    options: ModelOptions,
+    backend: Backend,
+    group: ProcessGroup = SINGLE_PROCESS,
+    model: StoredModel | None = None,
 ) -> tuple[StoredModel, DecoderStack, tuple[str, ...]]:
     """What every rank loads: its slice of the decoder, and the adapters, whose names come last."""
     precision = choose_precision(options, backend)
@@ -59,7 +62,7 @@ def load_stack(
     if options.kv_cache_dtype and backend.batch_invariant:
         raise SetupError(f"--kv-cache-dtype is not for the {backend.name} backend")
     located = locate_adapters(options.lora_adapters)
-    model = open_model(options.model_id, options.revision, DTYPES[options.dtype])
+    model = model or open_model(options.model_id, options.revision, DTYPES[options.dtype])
     adapters = [load_adapter(name, checkpoint, model) for name, checkpoint in located.items()]
     weights = replace(model.weights, weight_type=precision.decoder)
     loader = LayerLoader(model.spec, weights, backend, group, adapters)
@@ -76,10 +79,16 @@ def load_stack(
 
 
 def load_target(
-    options: ModelOptions, backend: Backend, group: ProcessGroup = SINGLE_PROCESS
+    options: ModelOptions,
+    backend: Backend,
+    group: ProcessGroup = SINGLE_PROCESS,
+    model: StoredModel | None = None,
 ) -> Target:
-    """What the first rank loads. It alone has the embeddings, vision tower and tokenizer."""
-    model, stack, adapters = load_stack(options, backend, group)
+    """What the first rank loads. It alone has the embeddings, vision tower and tokenizer.
+
+    `model` stands in for the one that the options name.
+    """
+    model, stack, adapters = load_stack(options, backend, group, model)
     checkpoint, config, edge = model.checkpoint, model.config, options.max_image_edge
     if model.shim.vision is None and edge is not None:
         raise SetupError(

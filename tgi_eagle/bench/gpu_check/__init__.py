@@ -1,0 +1,1 @@
+"""`make gpu-check`: the GPU's tests and timings, in one report."""
