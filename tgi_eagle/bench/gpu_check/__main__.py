@@ -25,6 +25,7 @@ def pytest_arguments(scratch: Path) -> list[str]:
     return [
         *("-m", "gpu", "-q", "-rfEs", "--tb=short", f"--basetemp={scratch}"),
         *("-p", "no:cacheprovider", "-p", "tests.support.without_kernels"),
+        *("-W", "ignore::pytest.PytestAssertRewriteWarning"),  # the plugin precedes conftest.py
     ]
 
 
