@@ -16,7 +16,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("interpreted"):
         if HAS_GPU:
             pytest.skip("with a GPU, Triton compiles its kernels")
-        import tests.support.flash  # noqa: F401
+        from tests.support import flash, interpreter  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,4 +18,4 @@ def test_every_kernel_compiles_without_spills_and_within_shared_memory(tmp_path)
     kernels = map(json.loads, result.stdout.splitlines())
     attention = [used for used in kernels if used["kernel"] == "attend"]
     assert {used["sm"] for used in attention} == {80, 90, 100}
-    assert all(used["tensor_cores"] for used in attention)
+    assert all(used["tensor_cores"] and used["pipelined"] for used in attention)

@@ -73,7 +73,7 @@ def resources(kernel):
         "shared": kernel.metadata.shared,
         "warps": kernel.metadata.num_warps,
         "tensor_cores": "mma" in ptx,
-        "pipelined": "cp.async" in ptx,
+        "pipelined": "cp.async.cg" in ptx,  # asynchronous loads of 16 bytes
         "constants": {names[path[0]]: str(value) for path, value in kernel.src.constants.items()},
     }
 

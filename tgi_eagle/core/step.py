@@ -1,7 +1,8 @@
 """The description of one forward pass: a flat list of rows from many sequences."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,13 @@ RotaryLayout = Callable[[int], RotaryPosition]
 
 
 class Chain(NamedTuple):
-    """Consecutive rows that each see just what precedes them."""
+    """Consecutive rows that each see just what precedes them or, in an image span, each other."""
 
     owner: int
     first_row: int
     rows: int
     start: int  # the first one's logical position
+    bidirectional: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class StepBuilder:
 
     def __init__(self, prefix_start: int = 0) -> None:
         self._prefix_start = prefix_start
-        self._rows: list[_Row] = []
+        self._rows: list[tuple[int, ...]] = []  # with the fields of `_Row`
         self._rotary_positions: list[RotaryPosition] = []
         self._branches: list[list[int]] = []
         self._tables: list[PageTable] = []
@@ -86,15 +88,20 @@ class StepBuilder:
         adapter: int = 0,
     ) -> None:
         """Adds consecutive tokens. Rows in a `bidirectional` span see the whole of it."""
-        owner = self._owner(table, adapter)
-        span_ends = {position: span.stop for span in bidirectional for position in span}
-        if not span_ends:
-            self._chains.append(Chain(owner, len(self), len(tokens), start))
-        for position, token in enumerate(tokens, start):
-            prefix_end = span_ends.get(position, position + 1)
-            self._rows.append(_Row(token, position, table.slot(position), owner, prefix_end))
-            self._rotary_positions.append(rotary(position))
-            self._branches.append([])
+        owner, positions = self._owner(table, adapter), range(start, start + len(tokens))
+        prefix_ends: Iterable[int] = range(start + 1, positions.stop + 1)
+        whole = Chain(owner, len(self), len(tokens), start)
+        if span_ends := {position: span.stop for span in bidirectional for position in span}:
+            prefix_ends = [span_ends.get(position, position + 1) for position in positions]
+            # Rows that see beyond the chunk are no chain.
+            if prefix_ends[-1] == positions.stop:
+                self._chains += _split_at_spans(whole, span_ends)
+        else:
+            self._chains.append(whole)
+        # Whole columns at a time, since a chunk may have thousands of rows.
+        self._rows += zip(tokens, positions, map(table.slot, positions), repeat(owner), prefix_ends)
+        self._rotary_positions += map(rotary, positions)
+        self._branches += [[]] * len(tokens)
 
     def add_nodes(
         self, table: PageTable, rotary: RotaryLayout, root_position: int, tree: Tree, first: int
@@ -130,6 +137,13 @@ class StepBuilder:
             self._tables.append(table)
             self._adapters.append(adapter)
         return len(self._tables) - 1
+
+
+def _split_at_spans(whole: Chain, span_ends: dict[int, int]) -> Iterator[Chain]:
+    for span_end, run in groupby(range(whole.start, whole.start + whole.rows), span_ends.get):
+        start, *rest = run
+        first_row = whole.first_row + start - whole.start
+        yield Chain(whole.owner, first_row, 1 + len(rest), start, span_end is not None)
 
 
 def _columns(rows: Iterable[tuple[int, ...]]) -> Tensor:

@@ -8,32 +8,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tgi_eagle.backends.base import (
     Activation,
     Attention,
-    AttentionSpec,
     Backend,
     EncoderAttention,
     Linear,
     Norm,
     Projection,
-    Rotation,
 )
 from tgi_eagle.backends.cuda import flash
+from tgi_eagle.backends.cuda.attention import StepAttention
 from tgi_eagle.backends.cuda.encoder_attention import VarlenAttention
-from tgi_eagle.backends.cuda.flash import Prefill
 from tgi_eagle.backends.cuda.graphs import CudaRecorder, Recorder
-from tgi_eagle.backends.cuda.kernels import attention as kernel
+from tgi_eagle.backends.cuda.kernels import norm as norms
+from tgi_eagle.backends.cuda.kernels.activation import gate
 from tgi_eagle.backends.cuda.streams import CudaSideStream
-from tgi_eagle.backends.reference import Product, activated, affine, gated, split_heads
+from tgi_eagle.backends.reference import Product, activated, affine
 from tgi_eagle.backends.weight_types import DenseWeight, Weight, kernel_for
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.core.ranks import local_device
-from tgi_eagle.core.step import Chain, Step
+from tgi_eagle.core.step import Step
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +48,7 @@ def open_gpu(options: ModelOptions) -> "CudaBackend":
         recorder=CudaRecorder,
         memory_fraction=options.cuda_memory_fraction,
     )
+    backend.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
     # cuDNN builds a plan for each new shape, which stalls every stream at each new length.
     torch.backends.cuda.enable_cudnn_sdp(False)
     kernel = "flash-attn" if backend.varlen else "PyTorch's flash kernel"
@@ -62,6 +61,8 @@ def open_gpu(options: ModelOptions) -> "CudaBackend":
 class CudaBackend(Backend):
     name = "cuda"
     is_async = True
+    fuses_add_norm = True
+    multiprocessors = 0  # of the GPU; attention is split to fill them
     flash_rows = 65  # a shorter chunk goes to our kernel, as the largest tree does
 
     def __init__(
@@ -88,20 +89,27 @@ class CudaBackend(Backend):
         return self._layer(activated(self._product(projection), activation))
 
     def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
-        return self._layer(gated(self._product(gate_up), activation))
+        both = self._product(gate_up)
+        return self._layer(lambda rows, lora_rows: gate(both(rows, lora_rows), activation))
 
     def norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        weight, eps, bias = norm
-        if bias is None:
-            normed = functional.rms_norm(rows.float(), weight.shape, weight, eps)
-        else:
-            normed = functional.layer_norm(rows.float(), weight.shape, weight, bias, eps)
-        return (normed if residual is None else normed + residual).to(self.dtype)
+        return norms.norm(rows, norm, residual, self.dtype)
+
+    def add_norm(
+        self, rows: Tensor, residual: Tensor, before: Norm | None, after: Norm
+    ) -> tuple[Tensor, Tensor]:
+        return norms.add_norm(rows, residual, before, after, self.dtype)
 
     def attention(self, step: Step, cache: KVCache, query_rows: Tensor | None = None) -> Attention:
-        chains = self._long_chains(step) if query_rows is None else []
-        prefill = Prefill(step, chains, self.varlen, self.indices) if chains else None
-        return _Attention(step, cache, query_rows, prefill)
+        return StepAttention(
+            step,
+            cache,
+            query_rows,
+            upload=self.upload,
+            multiprocessors=self.multiprocessors,
+            flash_rows=self.flash_rows,
+            use_flash_attn=self.varlen is not None,
+        )
 
     def encoder_attention(self, rows: int, heads: int, head_dim: int) -> EncoderAttention:
         return VarlenAttention(rows, heads, head_dim, self.upload)
@@ -124,9 +132,6 @@ class CudaBackend(Backend):
     def wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-
-    def _long_chains(self, step: Step) -> list[Chain]:
-        return [chain for chain in step.chains if chain.rows >= self.flash_rows]
 
     def _product(self, projection: Projection) -> Product:
         prepare = kernel_for(projection.weight, _PRODUCTS, self.name)
@@ -153,33 +158,3 @@ def _dense_product(weight: DenseWeight, projection: Projection, backend: Backend
 _PRODUCTS: dict[type[Weight], Callable[[Any, Projection, Backend], Product]] = {
     DenseWeight: _dense_product,
 }
-
-
-class _Attention:
-    def __init__(
-        self, step: Step, cache: KVCache, query_rows: Tensor | None, prefill: Prefill | None
-    ) -> None:
-        self._step, self._cache, self._query_rows, self._prefill = step, cache, query_rows, prefill
-        self._metadata = kernel.QueryMetadata.of(step, query_rows)
-        self._other_metadata = (
-            kernel.QueryMetadata.of(step, prefill.other_rows) if prefill else None
-        )
-
-    def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec, rotation: Rotation) -> Tensor:
-        step, cache, prefill = self._step, self._cache, self._prefill
-        queries, keys, values = (part.to(qkv.dtype) for part in split_heads(qkv, spec, rotation))
-        cache.write(layer, step.slots, keys, values)
-        if prefill is None or self._other_metadata is None or not prefill.serves(spec):
-            queries = queries if self._query_rows is None else queries[self._query_rows]
-            return kernel.paged_attention(
-                queries, self._metadata, step, cache, layer, spec
-            ).flatten(1)
-
-        attended = torch.empty_like(queries)
-        attended[prefill.rows] = prefill(queries[prefill.rows], cache, layer, spec)
-        if len(rows := prefill.other_rows):
-            metadata = self._other_metadata
-            attended[rows] = kernel.paged_attention(
-                queries[rows], metadata, step, cache, layer, spec
-            )
-        return attended.flatten(1)
