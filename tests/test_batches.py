@@ -96,7 +96,8 @@ class Driver:
         streams = [stream for batch in self.shard._batches.values() for stream in batch.values()]
         assert self.engine.sequences.keys() <= {stream.engine_id for stream in streams}
         self.engine.kv_cache.check_integrity(self.engine.sequences.values())
-        pool = self.engine.kv_cache.pool
+        pool, cache = self.engine.kv_cache.pool, self.engine.kv_cache.target
+        cache.apply_edits([torch.from_numpy(each) for each in cache.take_edits()])  # they read some
         for page in pool._blank:  # so that reading one shows in an answer, or as a draft's failure
             for cache in (self.engine.kv_cache.target, self.engine.head.drafter._cache):
                 cache.entries[:, :, :, 16 * page : 16 * page + 16] = torch.nan

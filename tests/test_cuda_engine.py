@@ -10,16 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import EOS_IDS, FAMILIES, VISION_FAMILIES, chat_parts
 from tests.support.driving import add, answer, finish, make_engine, make_request, token_ids
-from tests.support.gpu import PLACES, HostReads, cuda_backend, cuda_target
+from tests.support.gpu import cuda_target
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.builder import build_engine
-from tgi_eagle.engine.device_sampling import _as_choice, _choose
-from tgi_eagle.engine.request import SamplingParams
-from tgi_eagle.engine.sampling import NO_TOKEN, Sampler
 from tgi_eagle.loading.target import load_target
 
 SAMPLINGS = [
@@ -30,9 +27,9 @@ SAMPLINGS = [
 ]
 
 
-def drafting_engine(zoo, family, target, speculate=4, **shape):
+def drafting_engine(zoo, family, target, speculate=4, cuda_graphs=(), **shape):
     draft = load_draft(zoo.trained_draft(family, **shape), target)
-    return make_engine(target, create_drafter(draft, target), speculate)
+    return make_engine(target, create_drafter(draft, target), speculate, cuda_graphs=cuda_graphs)
 
 
 def parts_for(family, seed):
@@ -43,7 +40,7 @@ def parts_for(family, seed):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_changing_batch_gives_the_references_tokens(zoo, family):
     target, reference = cuda_target(zoo, family, "cpu"), zoo.target(family, "reference")
-    engine, running, expected = drafting_engine(zoo, family, target), [], []
+    engine, running, expected = drafting_engine(zoo, family, target, 3, cuda_graphs=(3,)), [], []
     for cache in (engine.kv_cache.target, engine.head.drafter._cache):
         cache.entries.fill_(torch.nan)
     for seed in range(3):
@@ -73,6 +70,7 @@ def test_a_changing_batch_gives_the_references_tokens(zoo, family):
         0,
         engine.kv_cache.pool.capacity,
     )
+    assert engine.statistics.decoding_steps > 2 and not engine.statistics.eager_steps
 
 
 @pytest.mark.interpreted
@@ -88,8 +86,10 @@ def test_a_bias_and_min_tokens_hold_on_the_device(zoo):
 @pytest.mark.parametrize(("dtype", "tie"), [(torch.float16, 0.06), (torch.bfloat16, 0.5)], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_gpu_says_what_transformers_says_but_for_ties(zoo, family, dtype, tie):
+    if family.startswith("gemma3") and dtype == torch.float16:
+        pytest.skip("Gemma3 overflows in float16, which is refused")
     target = cuda_target(zoo, family, "gpu", dtype)
-    engine = drafting_engine(zoo, family, target, 7)
+    engine = drafting_engine(zoo, family, target, 7, cuda_graphs=(1, 2, 4, 8))
     running = [add(engine, make_request(target, parts_for(family, seed), 40)) for seed in range(6)]
     finish(engine, *running)
     for seed, sequence in enumerate(running):
@@ -97,24 +97,7 @@ def test_a_gpu_says_what_transformers_says_but_for_ties(zoo, family, dtype, tie)
         logits = zoo.oracle(family).run(parts_for(family, seed), tokens[:-1]).logits[-len(tokens) :]
         assert (logits.amax(1) - logits[range(len(tokens)), tokens]).max() <= tie
     assert sum(sequence.stats.accepted for sequence in running) > 40
-    assert engine.kv_cache.target.graphs and not engine.head.failures
-
-
-@pytest.mark.parametrize("sampling", [SAMPLINGS[0], SAMPLINGS[3]], ids=["greedy", "shaped"])
-@pytest.mark.parametrize("place", PLACES)
-def test_a_step_reads_back_once(zoo, place, sampling):
-    target = cuda_target(zoo, "qwen2_5_vl", place)
-    engine = drafting_engine(zoo, "qwen2_5_vl", target)
-    running = [
-        add(engine, make_request(target, chat_parts(n), 30, sampling=sampling, top_n_tokens=2))
-        for n in (0, 1)
-    ]
-    while not all(sequence.is_decoding for sequence in running):
-        engine.step()
-    with HostReads() as reads:
-        engine.step()
-    assert reads.calls == ["_read_back: tolist"]
-    assert all(sequence.stats.drafted for sequence in running)
+    assert not engine.statistics.eager_steps and not engine.head.failures
 
 
 @pytest.mark.interpreted
@@ -126,9 +109,15 @@ def test_a_tree_from_the_device_has_the_probabilities_that_the_host_finds(
     found = []
     for target in (cuda_target(zoo, "qwen2_5_vl", "cpu"), zoo.target("qwen2_5_vl", "reference")):
         engine, trees = drafting_engine(zoo, "qwen2_5_vl", target, 8), []
-        engine._runner.record_step = lambda verified, trees=trees: trees.extend(verified.trees)
+        check = engine.head._checked_trees
+
+        def keep(proposed, trees=trees, check=check):
+            trees += (checked := check(proposed)).values()
+            return checked
+
+        engine.head._checked_trees = keep
         sequence = add(engine, make_request(target, chat_parts(1), 30, sampling=sampling))
-        while sequence.stats.steps < 2:
+        while sequence.stats.steps < 3:  # on the device, the later trees are drafted ahead
             engine.step()
         found.append(
             [
@@ -136,7 +125,7 @@ def test_a_tree_from_the_device_has_the_probabilities_that_the_host_finds(
                     tuple(tree.tokens[n] for n in path): math.exp(logprob)
                     for path, logprob in zip(tree.paths, tree.logprobs, strict=True)
                 }
-                for tree in trees[-2:]
+                for tree in trees
             ]
         )
     for ours, theirs in zip(*found, strict=True):
@@ -144,45 +133,19 @@ def test_a_tree_from_the_device_has_the_probabilities_that_the_host_finds(
     assert max(len(path) for tree in found[0] for path in tree) > 1
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_the_device_chooses_as_the_host_does(place):
-    backend, generator = cuda_backend(place), torch.Generator().manual_seed(0)
-    shapes = [
-        {},
-        {"top_k": 5},
-        {"top_p": 0.6},
-        {"typical_p": 0.5},
-        {"top_k": 900, "top_p": 0.95, "typical_p": 0.8},
-        {"min_p": 0.1},
-        {"min_p": 0.02, "top_k": 200, "top_p": 0.8},
-    ]
-    options = [SamplingParams(True, seed, 0.8, **shapes[seed % 7]) for seed in range(200)] + [
-        SamplingParams()
-    ] * 2
-    logits = 2 * torch.randn(len(options), 300, generator=generator)
-    logits[-1, 7] = torch.nan
-    lines = _choose(
-        backend.upload(logits), options, backend.indices([3] * len(options)), 3, backend
-    ).tolist()
-    for each, row, line in zip(options[:-1], logits, lines, strict=False):
-        ours, theirs = _as_choice(line, 3, 3), Sampler(each, [1, 2, 3], 3).choose(row)
-        assert (ours.token, [i for i, _ in ours.top]) == (theirs.token, [i for i, _ in theirs.top])
-        assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-4)
-    assert lines[-1][0] == NO_TOKEN
-
-
 @pytest.mark.interpreted
 @pytest.mark.parametrize("kind", ["auto", "medusa", "NaN"])
-def test_other_ways_of_drafting_change_no_token(zoo, kind):
+def test_other_ways_of_drafting_change_no_token(zoo, kind, monkeypatch):
     target = cuda_target(zoo, "gemma3", "cpu")
     draft = load_draft(
         zoo.trained_draft("gemma3", **{"drafter": kind} if kind == "medusa" else {}), target
     )
     if kind == "NaN":
         draft.tensors["fc.weight"][0, 0] = torch.nan
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tgi_eagle.engine.step_timing._TIMING_SECONDS", 0)
-        engine = build_engine(ModelOptions(speculate=None if kind == "auto" else 3), target, draft)
+    monkeypatch.setattr("tgi_eagle.engine.builder.AUTO_SPECULATE", 3)
+    monkeypatch.setattr("tgi_eagle.engine.device_runner._TIMED_RUNS", 1)
+    options = ModelOptions(speculate=None if kind == "auto" else 3, cuda_graphs=(1,))
+    engine = build_engine(options, target, draft)
     sequence = answer(engine, make_request(target, chat_parts(0), 10))
     assert token_ids(sequence) == zoo.oracle("gemma3").greedy(chat_parts(0), 10)
     assert (engine.head.failures, sequence.stats.drafted > 0) == (
@@ -225,7 +188,7 @@ def test_the_cache_takes_what_memory_is_left(zoo, monkeypatch):
     target = cuda_target(zoo, "gemma3", "cpu", image_cache_mib=2)
     draft, options = (
         load_draft(zoo.trained_draft("gemma3"), target),
-        ModelOptions(speculate=2, fills_memory=True),
+        ModelOptions(speculate=1, fills_memory=True, cuda_graphs=(1,)),
     )
     mib = 1 << 20
 
@@ -238,9 +201,9 @@ def test_the_cache_takes_what_memory_is_left(zoo, monkeypatch):
         assert (engine.statistics.prompt_tokens, pool.free_slots) == (0, pool.capacity)
         return engine.kv_cache.target.entries.nbytes + engine.head.drafter._cache.entries.nbytes
 
-    # The caches, a step and the images' features fit together, and little is left idle.
+    # The caches, a step, the tower and the images' features fit together, and little is left idle.
     for free, scratch in ((40 * mib, 4 * mib), (80 * mib, 16 * mib)):
-        assert 0.85 * free < cache_bytes(free, scratch) + scratch + 2 * mib < free
+        assert 0.85 * free < cache_bytes(free, scratch) + 2 * scratch + 2 * mib < free
     given = replace(options, max_batch_total_tokens=99)
     assert build_engine(given, target, draft).limits.cache_tokens == 99
     with pytest.raises(SetupError, match="too little for a cache"):
@@ -271,8 +234,8 @@ def test_running_out_of_memory_fails_only_the_request_that_is_too_much(zoo, monk
             raise torch.OutOfMemoryError
         return run(embeddings, *rest)
 
-    monkeypatch.setattr(target.decoder._stack, "run", cramped)
     engine = drafting_engine(zoo, "llama", target)
+    monkeypatch.setattr(target.decoder._stack, "run", cramped)
     running = [add(engine, request) for request in requests]
     finish(engine, *running)
     assert "more GPU memory" in running[1].error

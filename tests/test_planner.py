@@ -60,7 +60,7 @@ def test_a_node_must_repay_the_wait_of_requests_that_do_not_speculate(zoo, other
     costs = StepCosts({rows: max(4.0, rows) for rows in (1, 2, 4, 8, 64)})
     planner = TreePlanner(costs, clock=lambda: 0.0)
     learn = planner.learn
-    planner.learn = lambda seconds, read_back: learn(None, read_back)  # real times are left out
+    planner.learn = lambda seconds, *rest: learn(None, *rest)  # real times are left out
     drafter = ScriptedDrafter([answer(make_engine(target), request)], repeat(1))
     engine = make_engine(target, drafter, speculate=2, planner=planner)
     running = [add(engine, request)]

@@ -1,5 +1,6 @@
-"""Collectives of a process group, over torch.distributed."""
+"""Collectives of a process group, over torch.distributed. Values travel as JSON, never pickled."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from torch import Tensor, distributed
 from tgi_eagle.core.errors import RankLostError, one_line
 
 Value = TypeVar("Value")
+
+_FRAME_BYTES = 2048  # a length and, but for a step of many prompts, the whole text
+_LENGTH_BYTES = 8
 
 
 @contextmanager
@@ -28,7 +32,7 @@ class ProcessGroup:
     rank: int = 0
     size: int = 1
     tensors: Any = None  # torch's process group for tensors on the device
-    values: Any = None  # the one for Python objects, without a timeout
+    values: Any = None  # the one for JSON values, without a timeout
     commands: Any = None  # the same, but with the tensors' timeout on the first member
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
@@ -56,20 +60,37 @@ class ProcessGroup:
 
     def broadcast_object(self, value: Value, is_command: bool = False) -> Value:
         """The first member's value. A command times out if the others are not waiting for it."""
-        values = [value]
-        if self.size > 1:
-            with _as_rank_lost():
-                group = self.commands if is_command else self.values
-                distributed.broadcast_object_list(values, group=group, group_src=0)
-        return values[0]
+        if self.size == 1:
+            return value
+        received: Value = self._broadcast_json(
+            value, 0, self.commands if is_command else self.values
+        )
+        return received
 
     def all_gather_object(self, value: Value) -> list[Value]:
         """Each member's value, by rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            with _as_rank_lost():
-                distributed.all_gather_object(values, value, group=self.values)
-        return values
+        if self.size == 1:
+            return [value]
+        return [self._broadcast_json(value, source, self.values) for source in range(self.size)]
+
+    def _broadcast_json(self, value: object, source: int, group: Any) -> Any:
+        """One message, and a second for what does not fit in its frame."""
+        text = json.dumps(value, separators=(",", ":")).encode() if self.rank == source else b""
+        message = len(text).to_bytes(_LENGTH_BYTES) + text
+        received = _broadcast_bytes(message[:_FRAME_BYTES], _FRAME_BYTES, source, group)
+        end = _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES])
+        if end > _FRAME_BYTES:
+            received += _broadcast_bytes(message[_FRAME_BYTES:], end - _FRAME_BYTES, source, group)
+        return json.loads(received[_LENGTH_BYTES:end])
+
+
+def _broadcast_bytes(own: bytes, size: int, source: int, group: Any) -> bytearray:
+    buffer = bytearray(own.ljust(size))
+    with _as_rank_lost():
+        distributed.broadcast(
+            torch.frombuffer(buffer, dtype=torch.uint8), group=group, group_src=source
+        )
+    return buffer
 
 
 SINGLE_PROCESS = ProcessGroup()

@@ -18,7 +18,7 @@ _GOLDEN_GAMMA = signed(0x9E3779B97F4A7C15)
 _ROUNDS = ((30, signed(0xBF58476D1CE4E5B9)), (27, signed(0x94D049BB133111EB)), (31, 1))
 
 
-def _split_mix(keys: Tensor | int, counters: Tensor) -> Tensor:
+def _split_mix(keys: int, counters: Tensor) -> Tensor:
     """The outputs numbered `counters` of the SplitMix64 streams that start at `keys`."""
     bits = (counters + 1).mul_(_GOLDEN_GAMMA) + keys
     for shift, factor in _ROUNDS:
@@ -43,18 +43,10 @@ def position_key(seed: int, position: int) -> int:
     return _split_mix_one(seed_key(seed), position)
 
 
-def _gumbel(position_keys: Tensor | int, token_ids: Tensor) -> Tensor:
-    bits = _split_mix(position_keys, token_ids).bitwise_right_shift_(1).bitwise_and_(2**63 - 1)
+def gumbel_noise(seed: int, position: int, token_ids: Tensor) -> Tensor:
+    """Noise `[tokens]` for the candidates `token_ids` `[tokens]` at one logical position."""
+    bits = _split_mix(position_key(seed, position), token_ids)
+    bits.bitwise_right_shift_(1).bitwise_and_(2**63 - 1)
     # The winners come from uniforms near zero, where float32 is at its most precise.
     uniform = bits.bitwise_or_(1).float().mul_(2.0**-63).clamp_(max=_BELOW_ONE)
     return uniform.neg_().log1p_().neg_().log_().neg_()
-
-
-def gumbel_noise(seed: int, position: int, token_ids: Tensor) -> Tensor:
-    """Noise `[tokens]` for the candidates `token_ids` `[tokens]` at one logical position."""
-    return _gumbel(position_key(seed, position), token_ids)
-
-
-def gumbel_noise_by_row(seed_keys: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
-    """The same, `[rows, tokens]`, for each row's `seed_key` and position, on their device."""
-    return _gumbel(_split_mix(seed_keys, positions)[:, None], token_ids)

@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
-from tgi_eagle.core.errors import SetupError, one_line
+from tgi_eagle.core.errors import RankLostError, SetupError, one_line
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 
 _NO_TIMEOUT = timedelta(days=3650)
@@ -66,22 +66,21 @@ def join_ranks(num_shard: int, device_kind: str, step_seconds: float) -> Iterato
             world_size=size,
             rank=rank,
         )
-        _check_same_device_kind(device_kind, size)
+        _check_same_device_kind(device_kind, rank, size)
         tp_groups = [list(range(first, first + num_shard)) for first in range(0, size, num_shard)]
         shards = [
             _group(members, rank, kind, timedelta(seconds=step_seconds)) for members in tp_groups
         ]
         replicas = _group([members[0] for members in tp_groups], rank, kind, _NO_TIMEOUT)
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, RankLostError) as error:
         raise SetupError(f"the {size} ranks cannot meet: {one_line(error)}") from error
     yield Ranks(shards[rank // num_shard], replicas)
     distributed.destroy_process_group()  # not after an error: a dead rank would hold it up
 
 
-def _check_same_device_kind(device_kind: str, size: int) -> None:
+def _check_same_device_kind(device_kind: str, rank: int, size: int) -> None:
     """A rank that fell back to the CPU would never meet the others in a collective."""
-    kinds = [device_kind] * size
-    distributed.all_gather_object(kinds, device_kind)
+    kinds = ProcessGroup(rank, size).all_gather_object(device_kind)
     if len(set(kinds)) > 1:
         raise SetupError(
             f"rank {kinds.index('cpu')} cannot use its GPU, and others can; "

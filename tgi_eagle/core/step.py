@@ -1,12 +1,13 @@
 """The description of one forward pass: a flat list of rows from many sequences."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, repeat
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_eagle.core.pages import PageTable
@@ -144,6 +145,16 @@ def _split_at_spans(whole: Chain, span_ends: dict[int, int]) -> Iterator[Chain]:
         start, *rest = run
         first_row = whole.first_row + start - whole.start
         yield Chain(whole.owner, first_row, 1 + len(rest), start, span_end is not None)
+
+
+def page_lists(tables: Sequence[PageTable], count: int) -> tuple[NDArray[np.int64], ...]:
+    """Where each table begins, padded to `[count]`, and all their pages end to end."""
+    starts = np.zeros(count, np.int64)
+    pages: list[int] = []
+    for index, table in enumerate(tables):
+        starts[index] = len(pages)
+        pages += table.pages
+    return starts, np.array(pages, np.int64)
 
 
 def _columns(rows: Iterable[tuple[int, ...]]) -> Tensor:

@@ -1,13 +1,11 @@
 """The rows of one pass, sequence by sequence, and the step that describes them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from tgi_eagle.core.step import Step, StepBuilder
 from tgi_eagle.engine.sequence import Sequence
-from tgi_eagle.layers.decoder import Decoder
-from tgi_eagle.speculate.drafter import SequenceData
 from tgi_eagle.speculate.step_trees import StepTrees
 
 
@@ -19,6 +17,7 @@ class Rows:
     first: int
     chain: int
     tree_size: int  # with its root, which is the chain's last row; 0 for no tree
+    has_lookahead: bool = False  # pages for the draft's nodes
 
     @property
     def tree_rows(self) -> range:
@@ -26,12 +25,9 @@ class Rows:
         return range(root, root + self.tree_size)
 
 
-def build_step(
-    batch: list[Rows], trees: StepTrees, decoder: Decoder, spare_slot: int
-) -> tuple[Step, Tensor]:
-    """The step, and its rows' embeddings."""
+def build_step(batch: list[Rows], trees: StepTrees, spare_slot: int) -> Step:
+    """On the host."""
     builder = StepBuilder()
-    root_rows: dict[SequenceData, int] = {}
     for rows in batch:
         sequence, start = rows.sequence, rows.sequence.num_computed_tokens
         table, prompt, end = sequence.table, sequence.prompt, start + rows.chain
@@ -39,19 +35,16 @@ def build_step(
         tokens, adapter = sequence.tokens[start:end], rows.sequence.request.adapter
         builder.add_chain(table, prompt.rotary, start, tokens, spans, adapter)
         if rows.tree_size > 1:
-            root_rows[sequence] = len(builder) - 1
             builder.add_nodes(table, prompt.rotary, end - 1, trees.layout(sequence), first=1)
-    step = builder.build(decoder.backend.upload)
-    step = trees.complete(step, root_rows, decoder.backend, decoder.spec.vocab_size)
-
+    step = builder.build()
     # After a prefix hit, the first row runs again. Its slot is in a page that others read.
     if reruns := [rows.first for rows in batch if rows.sequence.next_page_is_shared]:
-        slots = step.slots.index_fill(0, decoder.backend.indices(reruns), spare_slot)
-        step = replace(step, slots=slots)
+        step.slots[reruns] = spare_slot
+    return step
 
-    embeddings = decoder.embed(step.tokens)
+
+def overlay_images(batch: list[Rows], embeddings: Tensor) -> None:
     for rows in batch:
         if not rows.sequence.is_decoding:
             chain = embeddings[rows.first : rows.first + rows.chain]
             rows.sequence.prompt.overlay_images(chain, rows.sequence.num_computed_tokens)
-    return step, embeddings

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tgi_eagle.backends import create_backend
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.errors import SetupError
@@ -18,15 +20,15 @@ from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.drafts.layouts import medusa, mlp
 from tgi_eagle.drafts.overrides import parse_overrides
 from tgi_eagle.engine.engine import Engine
+from tgi_eagle.engine.kv_cache_manager import token_bytes
 from tgi_eagle.engine.limits import Limits, default_cache_tokens
-from tgi_eagle.engine.step_timing import time_steps
+from tgi_eagle.engine.step_timing import create_planner
 from tgi_eagle.engine.warm_up import fill_memory
 from tgi_eagle.loading.checkpoint import Checkpoint
 from tgi_eagle.loading.stored import StoredModel, open_model
 from tgi_eagle.loading.target import Target, load_target
 from tgi_eagle.speculate.drafter import Drafter
 from tgi_eagle.speculate.lookup import LookupDrafter
-from tgi_eagle.speculate.planner import TreePlanner
 from tgi_eagle.speculate.tree_search import parse_paths
 
 logger = logging.getLogger(__name__)
@@ -99,10 +101,10 @@ def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
 def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> Engine:
     is_off = options.speculate == 0 or options.draft == NO_DRAFT
     drafter = None if is_off else _drafter(options, target, draft)
-    slot_bytes = target.decoder.slot_bytes + (drafter.slot_bytes if drafter else 0)
+    slot_bytes = token_bytes(target.decoder, drafter)
     nodes = 0 if is_off else options.speculate or AUTO_SPECULATE
     limits = _limits(options, target, slot_bytes, nodes)
-    planner, draft_name = None, NO_DRAFT
+    draft_name = NO_DRAFT
     if is_off:
         logger.info("No draft: decoding is plain")
     else:
@@ -111,13 +113,12 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
             _advise_on_drafts(target)
         sources = "lookup" if draft is None else "the draft"
         if options.speculate is None:
-            planner = TreePlanner(time_steps(target), spare_nodes=not target.backend.is_async)
             sources = "lookup" if draft is None else "the draft and lookup"
             logger.info("Speculating as far as it pays, by %s", sources)
         else:
             logger.info("Speculating with %d nodes a step, by %s", limits.speculate, sources)
     try:
-        engine = Engine(target, drafter, limits, planner, draft_name=draft_name)
+        engine = Engine(target, drafter, replace(limits, cuda_graphs=()), draft_name=draft_name)
     except (RuntimeError, MemoryError) as error:
         tokens = limits.cache_tokens
         raise SetupError(
@@ -126,6 +127,15 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
         ) from error
     if limits.fills_memory:
         fill_memory(engine, limits.max_prefill_tokens)
+    try:
+        engine.configure(replace(engine.limits, cuda_graphs=limits.cuda_graphs))
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            "the CUDA graphs do not fit beside the cache; lower --max-batch-total-tokens, or give "
+            "fewer --cuda-graphs"
+        ) from error
+    if not is_off and options.speculate is None:
+        engine.head.planner = create_planner(target, engine.runner)
     release_free_memory()  # what loading has left in the heap
     return engine
 
@@ -143,6 +153,7 @@ def _limits(options: ModelOptions, target: Target, slot_bytes: int, nodes: int) 
         max_prefill_tokens=_default_prefill_tokens(target.backend),
         max_batch_size=options.max_batch_size,
         prefix_caching=options.prefix_caching,
+        cuda_graphs=options.graph_sizes if is_gpu else (),
         fills_memory=options.fills_memory and is_gpu and not options.max_batch_total_tokens,
     )
 

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.engine.detokenizer import Vocabulary
 from tgi_eagle.engine.encoder_queue import EncoderQueue
@@ -22,8 +23,8 @@ from tgi_eagle.engine.sequence import Sequence
 from tgi_eagle.engine.statistics import EngineStats
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.acceptance import accept
+from tgi_eagle.speculate.device_head import create_head
 from tgi_eagle.speculate.drafter import Committed, Drafter
-from tgi_eagle.speculate.head import SpeculativeHead
 from tgi_eagle.speculate.planner import TreePlanner
 
 logger = logging.getLogger(__name__)
@@ -55,16 +56,18 @@ class Engine:
         self.target = target
         self.draft_name = draft_name  # for people to read
         self.statistics = EngineStats()
-        self.head = SpeculativeHead(target, drafter, planner)
+        self.head = create_head(target, drafter, planner)
         self.kv_cache = KVCacheManager(target.decoder, self.head, self.statistics)
         self.sequences: dict[int, Sequence] = {}  # the unfinished ones by id, the oldest first
         self._encoder_queue = EncoderQueue(target, self.statistics)
         self._scheduler = Scheduler(self.kv_cache, self._encoder_queue)
-        self._runner = ModelRunner(target.decoder, self.head, self.statistics)
+        observed_layers = () if observer is None else observer.aux_layer_ids
+        runner = _runner_class(target)
+        self.runner = runner(target.decoder, self.head, self.statistics, observed_layers)
         self._observer = observer
         self._vocabulary = Vocabulary(target.tokenizer)
         self._ids = count()
-        self.configure(limits)
+        self._apply(limits)
 
     @property
     def has_work(self) -> bool:
@@ -73,9 +76,15 @@ class Engine:
     def configure(self, limits: Limits) -> None:
         """Changes the limits, while there is no request."""
         assert not self.has_work
+        if limits != self.limits:
+            self._apply(limits)
+
+    def _apply(self, limits: Limits) -> None:
         self.limits = limits
         self.head.rows_per_pass = limits.max_prefill_tokens  # the size that warm-up finds room for
+        self.runner.release()
         self.kv_cache.configure(limits)
+        self.runner.prepare(self.kv_cache.target, limits)
 
     def add(self, request: Request) -> int:
         """Returns the id that its outputs will carry. It holds no pages until it is scheduled."""
@@ -98,19 +107,19 @@ class Engine:
         work = self._scheduler.schedule(list(self.sequences.values()), self.limits)
         if self._encoder_queue.has_work:
             with self.target.backend.stepping():
-                self._encoder_queue.step()
+                self._encoder_queue.step(wait=not work)
         elif not work:
             time.sleep(_GRAMMAR_POLL_SECONDS)  # all that is left waits for a grammar's mask
         if work:
             with self.target.backend.stepping():
-                batch = self._runner.draft(work)
-                verified = self._runner.verify(batch, self.kv_cache.target, self._observed_layers)
+                batch = self.runner.draft(work)
+                verified = self.runner.verify(batch, self.kv_cache.target)
                 if verified is None:
                     self._recover_from_oom(work)
                 else:
                     paths = self._accept(verified)
                     self._commit(verified, paths)
-                    self._runner.record_step(verified)
+                    self.runner.record_step(verified)
         return self._take_outputs()
 
     def generate(self, requests: Iterable[Request]) -> list[Completion]:
@@ -130,10 +139,6 @@ class Engine:
         """Empties the prefix cache and the feature cache."""
         self.kv_cache.reset_prefix_cache()
         self._encoder_queue.cache.clear()
-
-    @property
-    def _observed_layers(self) -> tuple[int, ...]:
-        return () if self._observer is None else self._observer.aux_layer_ids
 
     def _accept(self, verified: Verified) -> list[list[int]]:
         """Emits tokens. For each sequence, the nodes at which one was chosen, root first."""
@@ -165,7 +170,7 @@ class Engine:
     def _commit(self, verified: Verified, paths: list[list[int]]) -> None:
         """Keeps the accepted rows in the KV cache, and hands on their aux states."""
         kept: dict[Sequence, list[int]] = {}
-        aux_rows: list[int] = []
+        aux_rows: dict[Sequence, list[int]] = {}
         for rows, tree, path in zip(verified.batch, verified.trees, paths, strict=True):
             sequence, root = rows.sequence, rows.chain - 1
             # A prompt is worth keeping even if its answer has ended with the first token.
@@ -176,21 +181,25 @@ class Engine:
             offsets += [root + node for node in path]
             if offsets:
                 kept[sequence] = offsets
-                aux_rows += [rows.first + offset for offset in offsets]
+                if not self.head.has_seen(sequence, len(offsets)):
+                    aux_rows[sequence] = [rows.first + offset for offset in offsets]
         self.kv_cache.commit(kept)
-        if kept and verified.aux.shape[1]:
-            self._hand_on_aux(kept, verified.aux, aux_rows)
+        if aux_rows and verified.aux.shape[1]:
+            self._hand_on_aux(aux_rows, verified.aux)
         self.kv_cache.publish([rows.sequence for rows in verified.batch if not rows.sequence.error])
 
-    def _hand_on_aux(self, kept: dict[Sequence, list[int]], aux: Tensor, rows: list[int]) -> None:
+    def _hand_on_aux(self, kept: dict[Sequence, list[int]], aux: Tensor) -> None:
         """`aux` has the observer's columns, then the draft's."""
-        backend = self.target.backend
-        if len(rows) < aux.shape[0]:
-            aux = backend.take(aux, backend.indices(rows))
-        lengths = [len(offsets) for offsets in kept.values()]
+        try:
+            states = _kept_states(kept, aux, self.target.backend)
+        except torch.OutOfMemoryError as error:
+            if self._observer is not None:
+                raise
+            self.head.give_up(kept, error)
+            return
         committed = []
-        for sequence, length, own in zip(kept, lengths, aux.split_with_sizes(lengths), strict=True):
-            start = sequence.num_computed_tokens - length
+        for sequence, own in states.items():
+            start = sequence.num_computed_tokens - len(own)
             if self._observer is not None:
                 width = len(self._observer.aux_layer_ids) * self.target.spec.hidden_size
                 self._observer.on_commit(sequence.id, start, own[:, :width])
@@ -212,3 +221,29 @@ class Engine:
             if output.completion:
                 self.abort(output.request_id)
         return outputs
+
+
+def _runner_class(target: Target) -> type[ModelRunner]:
+    if not target.backend.is_async:
+        return ModelRunner
+    from tgi_eagle.engine.device_runner import DeviceRunner  # only then is Triton needed
+
+    return DeviceRunner
+
+
+def _kept_states(
+    kept: dict[Sequence, list[int]], aux: Tensor, backend: Backend
+) -> dict[Sequence, Tensor]:
+    """An answer's rows are copied: they may wait for the draft, and must not hold a prompt's."""
+    states, answers = {}, {}
+    for sequence, rows in kept.items():
+        is_prompt = sequence.num_computed_tokens - len(rows) < len(sequence.prompt.tokens)
+        if is_prompt and rows[-1] - rows[0] + 1 == len(rows):
+            states[sequence] = aux[rows[0] : rows[-1] + 1]
+        else:
+            answers[sequence] = rows
+    if answers:
+        taken = backend.take(aux, backend.indices([row for own in answers.values() for row in own]))
+        parts = taken.split_with_sizes([len(rows) for rows in answers.values()])
+        states.update(zip(answers, parts, strict=True))
+    return states

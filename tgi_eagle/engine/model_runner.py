@@ -9,12 +9,13 @@ from torch import Tensor
 
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.tree import Tree
-from tgi_eagle.engine.batch import Rows, build_step
-from tgi_eagle.engine.device_sampling import sample_and_sync
+from tgi_eagle.engine.batch import Rows, build_step, overlay_images
+from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.sampling import Outcomes
 from tgi_eagle.engine.scheduler import Work
 from tgi_eagle.engine.statistics import EngineStats
 from tgi_eagle.layers.decoder import Decoder
+from tgi_eagle.speculate.costs import DraftPass
 from tgi_eagle.speculate.drafter import TreeBudget
 from tgi_eagle.speculate.head import SpeculativeHead
 from tgi_eagle.speculate.step_trees import StepTrees
@@ -36,14 +37,39 @@ class Verified(NamedTuple):
     aux: Tensor  # [rows, aux layers * hidden_size]
 
 
+class PassSeconds(NamedTuple):
+    """A GPU's, on padding, which attends to nothing."""
+
+    verify: dict[int, float]  # by rows
+    draft: dict[DraftPass, float]
+
+
 class ModelRunner:
-    def __init__(self, decoder: Decoder, head: SpeculativeHead, statistics: EngineStats) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        head: SpeculativeHead,
+        statistics: EngineStats,
+        observed_layers: tuple[int, ...],
+    ) -> None:
+        """The aux states will begin with `observed_layers`."""
+        self._aux_layer_ids = observed_layers + head.aux_layer_ids
         self._decoder = decoder
         self._head = head
         self._statistics = statistics
         # Of the step under way, until `record_step`.
         self._is_decoding = False
         self._started = self._drafted = self._verified = self._last_step_ended = 0.0
+
+    def release(self) -> None:
+        """Lets go of the KV cache."""
+
+    def prepare(self, cache: KVCache, limits: Limits) -> None:
+        """Gets ready for steps on this KV cache."""
+
+    def time_passes(self) -> PassSeconds | None:
+        """None where the host runs the passes itself, and so can time them as it goes."""
+        return None
 
     def draft(self, work: list[Work]) -> Drafted:
         self._started = time.perf_counter()
@@ -55,43 +81,37 @@ class ModelRunner:
         ]
         trees = self._head.propose(budgets, sum(item.tokens for item in work))
         batch, first = [], 0
-        for sequence, tokens, _ in work:
+        for sequence, tokens, nodes in work:
             has_tree = tokens == sequence.num_uncomputed_tokens
-            rows = Rows(sequence, first, tokens, len(trees.layout(sequence)) if has_tree else 0)
+            tree_size = len(trees.layout(sequence)) if has_tree else 0
+            rows = Rows(sequence, first, tokens, tree_size, has_lookahead=nodes > 0)
             batch.append(rows)
             first = rows.tree_rows.stop if has_tree else first + tokens
         self._drafted = time.perf_counter()
         return Drafted(batch, trees)
 
-    def verify(
-        self, drafted: Drafted, cache: KVCache, observed_layers: tuple[int, ...]
-    ) -> Verified | None:
-        """Runs the target. The aux states begin with `observed_layers`. None: out of memory."""
-        decoder, backend = self._decoder, self._decoder.backend
+    def verify(self, drafted: Drafted, cache: KVCache) -> Verified | None:
+        """Runs the target. None: out of memory."""
+        decoder = self._decoder
         batch, trees = drafted
-        outcomes: Collection[Outcomes]
         try:
-            step, embeddings = build_step(batch, trees, decoder, cache.spare_slot)
-            aux_layer_ids = observed_layers + self._head.aux_layer_ids
-            hidden, aux = decoder(embeddings, step, cache, aux_layer_ids)
+            step = build_step(batch, trees, cache.spare_slot)
+            embeddings = decoder.embed(step.tokens)
+            overlay_images(batch, embeddings)
+            wanted = [row for rows in batch for row in rows.tree_rows]
+            logit_rows = decoder.backend.indices(wanted) if len(wanted) < len(embeddings) else None
+            hidden, aux, logits = decoder.verify(
+                embeddings, step, cache, self._aux_layer_ids, logit_rows
+            )
             for rows in batch:
                 self._score_prompt(rows, hidden)
-            wanted = [row for rows in batch for row in rows.tree_rows]
-            if len(wanted) < hidden.shape[0]:
-                hidden = hidden.index_select(0, backend.indices(wanted))
-            logits = self._head.logits(hidden)
-            if backend.is_async:
-                outcomes, values = sample_and_sync(
-                    batch, step, logits, backend, trees.tensors_to_read
-                )
-            else:
-                outcomes = logits.split_with_sizes([rows.tree_size for rows in batch])
-                values = [tensor.tolist() for tensor in trees.tensors_to_read]
         except torch.OutOfMemoryError:
             return None
-        read = self._head.read_trees(trees, values)
+        outcomes = logits.split_with_sizes([rows.tree_size for rows in batch])
         verified_trees = [
-            read.get(rows.sequence) or Tree(rows.sequence.tokens[-1]) if rows.tree_size else None
+            trees.on_host.get(rows.sequence) or Tree(rows.sequence.tokens[-1])
+            if rows.tree_size
+            else None
             for rows in batch
         ]
         self._verified = time.perf_counter()

@@ -28,12 +28,15 @@ def tensor_parallel_leader(
     from tgi_eagle.backends import device_kind
     from tgi_eagle.core.ranks import join_ranks
 
-    with join_ranks(
-        options.num_shard, device_kind(options.backend), options.max_step_seconds
-    ) as ranks:
+    kind = device_kind(options.backend)
+    with join_ranks(options.num_shard, kind, options.max_step_seconds) as ranks:
         if ranks.shards.rank:
             _run_worker(options, ranks.shards, ready)
         yield ranks
+        if kind == "cuda" and ranks.shards.size > 1:
+            from tgi_eagle.backends.cuda.recorder import close_recorders
+
+            close_recorders()
 
 
 @contextmanager

@@ -62,17 +62,6 @@ class Sampler:
         self._bias_ids = torch.tensor(list(params.logit_bias), dtype=torch.long)
         self._biases = torch.tensor(list(params.logit_bias.values()), dtype=torch.float32)
 
-    @property
-    def changes_logits(self) -> bool:
-        """Whether the next choices need more than a temperature and top-k or the like."""
-        params = self._params
-        return (
-            self.grammar is not None
-            or params.reads_history
-            or bool(params.logit_bias)
-            or self._length < self._min_length
-        )
-
     def choose(self, logits: Tensor | Choice) -> Choice:
         """Picks the next token from `[vocab_size]`, unless that is done, and remembers it."""
         choice = logits if isinstance(logits, Choice) else self._pick(logits)

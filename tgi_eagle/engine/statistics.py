@@ -44,6 +44,8 @@ class EngineStats:
     decoding_seconds: float = 0.0
     drafting_seconds: float = 0.0
     verifying_seconds: float = 0.0
+    waiting_seconds: float = 0.0  # for a GPU; the rest is the host's own work
+    eager_steps: int = 0  # on a GPU, with a pass that had no CUDA graph
 
     def reset(self) -> None:
         vars(self).update(vars(EngineStats()))

@@ -7,9 +7,11 @@ import torch
 
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.step import StepBuilder
+from tgi_eagle.engine.model_runner import ModelRunner
 from tgi_eagle.inputs.prompt import linear_layout
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.costs import SIZES, StepCosts
+from tgi_eagle.speculate.costs import SIZES, DraftPassCosts, StepCosts
+from tgi_eagle.speculate.planner import TreePlanner
 
 logger = logging.getLogger(__name__)
 
@@ -19,9 +21,18 @@ _ATTENTION_SLOWNESS = 3  # of a multiplication in attention, against one in a li
 _CACHE_SLOWNESS = 1.3  # of reading a byte of the KV cache, against one of the weights
 
 
+def create_planner(target: Target, runner: ModelRunner) -> TreePlanner:
+    """On a GPU, from the very graphs that will serve."""
+    if (passes := runner.time_passes()) is None:
+        return TreePlanner(_step_costs(target, _time_steps(target)))
+    draft_passes = DraftPassCosts(passes.draft) if passes.draft else None
+    return TreePlanner(_step_costs(target, passes.verify), draft_passes)
+
+
 @torch.inference_mode()
-def time_steps(target: Target) -> StepCosts:
-    backend, decoder, spec = target.backend, target.decoder, target.spec
+def _time_steps(target: Target) -> dict[int, float]:
+    """Seconds, by rows."""
+    backend, decoder = target.backend, target.decoder
     table = PageTable(backend.page_size, list(range(-(-_MOST_TIMED_ROWS // backend.page_size))))
     cache = decoder.create_kv_cache(len(table.pages) * backend.page_size)
 
@@ -31,7 +42,6 @@ def time_steps(target: Target) -> StepCosts:
         started = time.perf_counter()
         step = builder.build(backend.upload)
         decoder.logits(decoder(decoder.embed(step.tokens), step, cache).hidden)
-        backend.wait()
         return time.perf_counter() - started
 
     measured: dict[int, float] = {}
@@ -41,6 +51,11 @@ def time_steps(target: Target) -> StepCosts:
             measured[rows] = min(timed(rows), timed(rows))
             if len(measured) > 4 and 2 * sum(measured.values()) > _TIMING_SECONDS:
                 break
+    return measured
+
+
+def _step_costs(target: Target, measured: dict[int, float]) -> StepCosts:
+    decoder, spec = target.decoder, target.spec
     shown = (
         f"{rows}: {1e3 * seconds:.1f}"
         for rows, seconds in measured.items()

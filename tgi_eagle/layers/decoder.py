@@ -1,16 +1,23 @@
 """The target's decoder, as the engine sees it, however many tensor parallel ranks hold it."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
+from tgi_eagle.layers.passes import PassInputs, run_pass
 from tgi_eagle.layers.stack import EMBEDDINGS, DecoderStack
 from tgi_eagle.layers.tensor_parallel import Driver
 from tgi_eagle.layers.weights import Weights
+
+Edits = list[NDArray[np.int64]]  # of a KV cache
 
 
 class DecoderOutput(NamedTuple):
@@ -33,6 +40,7 @@ class Decoder:
         # Rounded as transformers rounds it.
         self._scale = float(torch.tensor(spec.embedding_scale or 1.0, dtype=backend.dtype))
         self._driver = Driver(self.group)
+        self._unapplied: WeakKeyDictionary[KVCache, list[Edits]] = WeakKeyDictionary()
 
     def embed(self, tokens: Tensor, scaled: bool = True) -> Tensor:
         """`[rows]` to `[rows, hidden_size]`."""
@@ -51,20 +59,39 @@ class Decoder:
         self, embeddings: Tensor, step: Step, cache: KVCache, aux_layer_ids: Sequence[int] = ()
     ) -> DecoderOutput:
         """Runs one step. Aux layer id i means the residual stream that enters layer i."""
-        edits = []
-        if cache.has_edits:
-            edits = [self.backend.upload(torch.from_numpy(each)) for each in cache.take_edits()]
-        tensors = step.tensors
-        plain_fields = {name: value for name, value in vars(step).items() if name not in tensors}
-        values = (self._driver.cache_ids[cache], plain_fields, list(tensors), aux_layer_ids)
-        with self._driver.broadcast_call("run", values, embeddings, *tensors.values(), *edits):
-            if edits:
-                cache.apply_edits(edits)
-            return DecoderOutput(*self._stack.run(embeddings, step, cache, aux_layer_ids))
+        given = PassInputs(embeddings, step, self._edits_for_pass(cache), aux_layer_ids)
+        hidden, aux, _ = self._run(given, cache)
+        return DecoderOutput(hidden, aux)
+
+    def verify(
+        self,
+        embeddings: Tensor,
+        step: Step,
+        cache: KVCache,
+        aux_layer_ids: Sequence[int],
+        logit_rows: Tensor | None,
+        edits: Sequence[Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The same, and the logits of some rows or else of all. A graph brings its own `edits`."""
+        if edits is None:
+            edits = self._edits_for_pass(cache)
+        given = PassInputs(embeddings, step, edits, aux_layer_ids, True, logit_rows)
+        hidden, aux, logits = self._run(given, cache)
+        assert logits is not None
+        return hidden, aux, self.capped(logits.float())
+
+    def _run(self, given: PassInputs, cache: KVCache) -> tuple[Tensor, Tensor, Tensor | None]:
+        if self.group.size == 1:
+            return run_pass(self._stack, cache, given)
+        description, tensors = given.flatten()
+        with self._driver.broadcast_call(
+            "run", (self._driver.cache_ids[cache], description), tensors
+        ):
+            return run_pass(self._stack, cache, given)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """`[rows, hidden_size]` to float32 `[rows, vocab_size]`."""
-        with self._driver.broadcast_call("logits", (), hidden):
+        with self._driver.broadcast_call("logits", (), [hidden]):
             return self.capped(self._stack.logits(hidden).float())
 
     def capped(self, logits: Tensor) -> Tensor:
@@ -74,6 +101,43 @@ class Decoder:
             for rows in logits if self.backend.batch_invariant else [logits]:
                 rows.div_(cap).tanh_().mul_(cap)
         return logits
+
+    def take_edits(self, cache: KVCache, step_rows: int) -> Edits:
+        """Padded for a graph. If they are too many for it, they are applied now."""
+        if self._unapplied.get(cache) or not cache.edits_fit(step_rows):
+            self._apply_edits(cache)
+        return cache.take_edits(step_rows)
+
+    def _edits_for_pass(self, cache: KVCache) -> list[Tensor]:
+        """Other ranks get them with the pass. A single rank applies them now."""
+        if self.group.size == 1:
+            self._apply_edits(cache)
+        return self._uploaded(cache.take_edits()) if cache.has_edits else []
+
+    def _apply_edits(self, cache: KVCache) -> None:
+        """They are kept until they are done, since a step that runs out of memory is retried."""
+        unapplied = self._unapplied.setdefault(cache, [])
+        if cache.has_edits:
+            unapplied.append(cache.take_edits())
+        while unapplied:
+            edits = self._uploaded(unapplied[0])
+            with self._driver.broadcast_call("edit", (self._driver.cache_ids[cache],), edits):
+                cache.apply_edits(edits)
+            del unapplied[0]
+
+    def _uploaded(self, edits: Edits) -> list[Tensor]:
+        return [self.backend.upload(torch.from_numpy(array)) for array in edits]
+
+    def capturing(self) -> AbstractContextManager[int]:
+        """Held while `verify` is captured, so that other ranks capture it too, under this id."""
+        return self._driver.capturing()
+
+    def replaying(self, cache: KVCache, graph_id: int) -> AbstractContextManager[None]:
+        return self._driver.broadcast_call("replay", (self._driver.cache_ids[cache], graph_id))
+
+    def drop_graphs(self, cache: KVCache) -> None:
+        with self._driver.broadcast_call("drop_graphs", (self._driver.cache_ids[cache],)):
+            pass
 
     def memory(self) -> tuple[int, int]:
         """The least free bytes of any rank, and the most scratch of any since the last call."""

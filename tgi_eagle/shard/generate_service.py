@@ -97,7 +97,8 @@ class GenerateService:
         total = request.max_total_tokens or widest.max_total_tokens
         prompt = request.max_input_tokens or total - 1
         if total > widest.max_total_tokens:
-            bound = "cache" if widest.max_total_tokens == widest.cache_tokens else "model's context"
+            is_context = widest.max_total_tokens == self._engine.target.spec.max_positions
+            bound = "model's context" if is_context else "cache"
             problem = f"exceeds the {widest.max_total_tokens} tokens of the {bound}"
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"max-total-tokens {total} {problem}")
         if not 0 < prompt < total:

@@ -52,6 +52,8 @@ class _EngineCollector(Collector):
             ("decoding_seconds", "Their time, with the router's", totals.decoding_seconds),
             ("drafting_seconds", "The part that went to drafting", totals.drafting_seconds),
             ("verifying_seconds", "The part that went to the target", totals.verifying_seconds),
+            ("waiting_seconds", "The part spent waiting for a GPU", totals.waiting_seconds),
+            ("eager_steps", "Decoding steps that lacked a CUDA graph", totals.eager_steps),
         ):
             yield CounterMetricFamily(f"tgi_eagle_{name}", meaning, count)
         images = engine.target.input_processor.image_cache

@@ -53,6 +53,10 @@ class Calibration:
         self._hits = [tuning.CALIBRATION_PRIOR] * tuning.CALIBRATION_BINS
         self._claims = [tuning.CALIBRATION_PRIOR] * tuning.CALIBRATION_BINS
 
+    @property
+    def factors(self) -> list[float]:
+        return [hits / claims for hits, claims in zip(self._hits, self._claims, strict=True)]
+
     def corrected(self, node_probs: NodeProbs) -> NodeProbs:
         hits, claims, corrected = self._hits, self._claims, {}
         for path, prob in node_probs.items():

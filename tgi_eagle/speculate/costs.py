@@ -19,6 +19,29 @@ class Load(NamedTuple):
     context_length: float  # their mean
 
 
+class DraftPass(NamedTuple):
+    """One run of a draft's whole loop on a GPU."""
+
+    batch: int
+    nodes: int
+
+
+class DraftPassCosts:
+    """Measured at start-up, since the host does not wait for such a pass and cannot time it."""
+
+    def __init__(self, measured: Mapping[DraftPass, float]) -> None:
+        self._by_nodes: dict[int, dict[int, float]] = {}
+        for (batch, nodes), seconds in sorted(measured.items()):
+            self._by_nodes.setdefault(nodes, {})[batch] = seconds
+        self.sizes = sorted(self._by_nodes)
+
+    def seconds(self, batch: int, nodes: int) -> float:
+        """Both are padded to a measured size. A larger batch than any costs in proportion."""
+        by_batch = self._by_nodes[next((n for n in self.sizes if n >= nodes), self.sizes[-1])]
+        padded = next((size for size in by_batch if size >= batch), max(by_batch))
+        return by_batch[padded] * max(1.0, batch / padded)
+
+
 class StepCosts:
     """A step takes `pace * (by_size(rows) + (rows * key + sequences * read) * context)`.
 

@@ -2,18 +2,21 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.breaker import CircuitBreaker
+from tgi_eagle.speculate.costs import DraftPass
 from tgi_eagle.speculate.drafter import Committed, Drafter, SequenceData, TreeBudget
 from tgi_eagle.speculate.planner import TreePlanner
-from tgi_eagle.speculate.proposal import Proposal, build_tree
-from tgi_eagle.speculate.step_trees import StepTrees
+from tgi_eagle.speculate.proposal import Node, Proposal, build_tree
+from tgi_eagle.speculate.step_trees import StepTrees, UnreadTree
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +33,9 @@ class SpeculativeHead:
         self.rows_per_pass = tuning.MAX_PENDING_TOKENS
         self._decoder = target.decoder
         self._breaker = CircuitBreaker()
-        self._read_back: dict[SequenceData, Tree] = {}  # in the step under way
+        # Of the step under way, on a GPU.
+        self._read_back: dict[SequenceData, Tree] = {}
+        self._passes: list[DraftPass] = []
 
     @property
     def is_active(self) -> bool:
@@ -66,19 +71,27 @@ class SpeculativeHead:
             return self.planner.plan(budgets, rows, draft)
         return draft(wanted) if wanted and draft else StepTrees()
 
-    def read_trees(
-        self, trees: StepTrees, values: Sequence[Sequence[float]]
-    ) -> dict[SequenceData, Tree]:
-        """All that are fit to be accepted from, given the values of `trees.tensors_to_read`."""
-        if trees.proposal is None:
-            return trees.on_host
-        self._read_back = self._checked_trees(trees.unread, trees.proposal, values)
-        return trees.on_host | self._read_back
+    def check_unread(self, trees: StepTrees, values: NDArray[Any]) -> None:
+        """`values` `[3, nodes]` are the proposal's. A faulty tree's sequence is marked stale."""
+        nodes = {
+            sequence: values[:, unread.first : unread.first + unread.drafted].T.tolist()
+            for sequence, unread in trees.unread.items()
+        }
+        self._read_back = self._checked_trees(nodes)
+
+    def has_seen(self, sequence: SequenceData, tokens: int) -> bool:
+        """Whether the drafter has taken in this step's committed tokens by itself."""
+        return False
+
+    def give_up(self, sequences: Iterable[SequenceData], error: Exception) -> None:
+        """Their aux states are lost, so they go on without the draft."""
+        for sequence in sequences:
+            self._breaker.record_failure(sequence, error)
 
     def record_step(self, seconds: float | None) -> None:
         """Call it when a step's tokens are out, with its time if it ran no prompt."""
         if self.planner is not None:
-            self.planner.learn(seconds, self._read_back)
+            self.planner.learn(seconds, self._read_back, self._passes)
         self._read_back = {}
         self._breaker.end_step()
 
@@ -95,15 +108,11 @@ class SpeculativeHead:
                 continue
             first = state.pending.start if state.pending else start
             state.pending = range(first, start + aux.shape[0])
-            if start < len(sequence.prompt.tokens):
-                state.pending_aux.append(aux)
-                prompts.append(sequence)
-            else:
-                state.pending_aux.append(aux.clone())  # a view would keep the whole step's alive
-                answers.append(sequence)
+            state.pending_aux.append(aux)
+            (prompts if start < len(sequence.prompt.tokens) else answers).append(sequence)
         if any(len(each.draft.pending) >= tuning.MAX_PENDING_TOKENS for each in answers):
-            self.draft_extend(answers)
-        self.draft_extend(prompts)
+            self._catch_up(answers)
+        self._catch_up(prompts)
 
     def uncached(self, sequence: SequenceData) -> int:
         """How many of its committed tokens still lack their entries in the drafter's KV cache."""
@@ -127,6 +136,9 @@ class SpeculativeHead:
             rows += len(positions)
         self._guarded_extend(committed)
 
+    def _catch_up(self, sequences: Iterable[SequenceData]) -> None:
+        self.draft_extend(sequences)
+
     def _guarded_extend(self, committed: list[Committed]) -> None:
         if self.drafter is None or not committed:
             return
@@ -141,30 +153,41 @@ class SpeculativeHead:
 
     def _draft(self, budgets: Sequence[TreeBudget]) -> StepTrees:
         self.draft_extend(budget.sequence for budget in budgets)
-        able = [budget for budget in budgets if not budget.sequence.draft.is_stale]
-        proposal = self._guarded_propose(able)
+        return self._proposed_trees(budgets)
+
+    def _proposed_trees(self, budgets: Sequence[TreeBudget]) -> StepTrees:
+        proposal = self._guarded_propose([b for b in budgets if not b.sequence.draft.is_stale])
         if proposal is None:
             return StepTrees()
-        sequences = [budget.sequence for budget in able if not budget.sequence.draft.is_stale]
-        if proposal.is_async and any(proposal.counts):
-            unread = dict(zip(sequences, proposal.counts, strict=True))
-            return StepTrees(unread=unread, proposal=proposal)
-        return StepTrees(self._checked_trees(sequences, proposal))
+        budgets = [budget for budget in budgets if not budget.sequence.draft.is_stale]
+        if not (proposal.is_async and self._decoder.backend.is_async):
+            nodes = zip((budget.sequence for budget in budgets), proposal.read(), strict=True)
+            return StepTrees(self._checked_trees(dict(nodes)))
+        unread, first = {}, 0
+        for budget, count in zip(budgets, proposal.counts, strict=True):
+            if count:
+                unread[budget.sequence] = UnreadTree(first, count, min(count, budget.nodes))
+            first += count
+        return StepTrees(unread=unread, proposal=proposal)
 
     def _guarded_propose(self, budgets: list[TreeBudget]) -> Proposal | None:
         """It leaves out the sequences for which the drafter fails, and marks them stale."""
-        if self.drafter is None or not budgets:
+        if not budgets:
             return None
         try:
-            proposal = self.drafter.propose(budgets)
-            _check_shapes(proposal, budgets)
-            return proposal
+            return self._ask_drafter(budgets)
         except Exception as error:
             self._record_error([budget.sequence for budget in budgets], error)
         if len(budgets) == 1:
             return None
-        parts = [part for budget in budgets if (part := self._guarded_propose([budget]))]
+        parts = [part.copy() for budget in budgets if (part := self._guarded_propose([budget]))]
         return Proposal.concat(parts) if parts else None
+
+    def _ask_drafter(self, budgets: Sequence[TreeBudget]) -> Proposal:
+        assert self.drafter is not None
+        proposal = self.drafter.propose(budgets)
+        _check_shapes(proposal, budgets)
+        return proposal
 
     def _record_error(self, sequences: list[SequenceData], error: Exception) -> None:
         if len(sequences) == 1:
@@ -172,18 +195,11 @@ class SpeculativeHead:
         else:
             logger.warning("The draft failed for a batch, and tries each request alone: %r", error)
 
-    def _checked_trees(
-        self,
-        sequences: Iterable[SequenceData],
-        proposal: Proposal,
-        values: Sequence[Sequence[float]] | None = None,
-    ) -> dict[SequenceData, Tree]:
+    def _checked_trees(self, proposed: dict[SequenceData, list[Node]]) -> dict[SequenceData, Tree]:
         trees = {}
-        for sequence, nodes in zip(sequences, proposal.read(values), strict=True):
+        for sequence, nodes in proposed.items():
             try:
                 tree = build_tree(sequence.tokens[-1], nodes, self._decoder.spec.vocab_size)
-                if proposal.is_async and max(map(len, tree.paths)) > tuning.MAX_DEVICE_LEVELS:
-                    raise ValueError("the draft's tree is deeper than its rows were laid out for")
             except (ArithmeticError, ValueError) as error:
                 self._breaker.record_failure(sequence, error)
             else:

@@ -6,7 +6,7 @@ step's tokens and time then correct the estimates behind that choice.
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -24,10 +24,11 @@ from tgi_eagle.speculate.calibration import (
     path_probs_of,
     tree_of,
 )
-from tgi_eagle.speculate.costs import Load, StepCosts
+from tgi_eagle.speculate.costs import DraftPass, DraftPassCosts, Load, StepCosts
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.proposers import (
     Clock,
+    DeviceDraftProposer,
     DraftProposer,
     LookupProposer,
     Offer,
@@ -35,9 +36,10 @@ from tgi_eagle.speculate.proposers import (
     StepEstimate,
 )
 from tgi_eagle.speculate.selection import select_nodes
-from tgi_eagle.speculate.step_trees import StepTrees
+from tgi_eagle.speculate.step_trees import StepTrees, UnreadTree
 
-Candidate = tuple[float, SequenceData, TokenPath]  # a node, after its probability of acceptance
+# A node, after its probability of acceptance. Of a tree that is unread, it has an empty path.
+Candidate = tuple[float, SequenceData, TokenPath]
 
 
 class _Probe(Enum):
@@ -62,12 +64,17 @@ class _Plan:
 
 class TreePlanner:
     def __init__(
-        self, costs: StepCosts, spare_nodes: bool = True, clock: Clock = time.perf_counter
+        self,
+        costs: StepCosts,
+        draft_passes: DraftPassCosts | None = None,
+        clock: Clock = time.perf_counter,
     ) -> None:
-        """Leave `spare_nodes` off where a draft's tree stays on the device and is used whole."""
-        self._costs = costs
+        """`draft_passes` is for a draft whose loop is one graph on a GPU."""
+        self._costs, self._draft_passes = costs, draft_passes
         self._lookup = LookupProposer(clock)
-        self._draft = DraftProposer(clock, tuning.SPARE_NODES if spare_nodes else 0)
+        self._draft = (
+            DeviceDraftProposer(clock, draft_passes) if draft_passes else DraftProposer(clock)
+        )
         self._probes = Backoff()
         self._last_probe = _Probe.LARGER_TREES
         self._speed_up = 1.0  # over plain decoding, of late
@@ -93,13 +100,7 @@ class TreePlanner:
         plan.proposing_seconds = chains.seconds + drafts.seconds
         plan.drafted = drafts.trees.on_host
 
-        unread = drafts.trees.unread  # these are verified whole
-        plan.rows += sum(unread.values())
-        candidates = self._candidates(
-            [budget for budget in budgets if budget.sequence not in unread],
-            drafted=drafts.trees.on_host,
-            chains=chains.trees.on_host,
-        )
+        candidates = self._candidates(budgets, drafts.trees, chains.trees.on_host)
         seconds = step.seconds(range(plan.rows, plan.rows + len(candidates) + 1))
         nodes, gain = select_nodes([prob for prob, _, _ in candidates], seconds, step.token_rate)
         self._lookup.record_gain(step, gain / len(budgets))
@@ -108,12 +109,18 @@ class TreePlanner:
             nodes += max(tuning.PROBE_MIN_EXTRA_NODES, extra)
         selected = candidates[:nodes]
         plan.rows += len(selected)
-        return replace(drafts.trees, on_host=_trees_of(selected))
+        unread = self._sized(drafts.trees.unread, chains.trees.on_host, selected)
+        return replace(drafts.trees, on_host=_trees_of(selected), unread=unread)
 
-    def learn(self, seconds: float | None, read_back: Mapping[SequenceData, Tree]) -> None:
+    def learn(
+        self,
+        seconds: float | None,
+        read_back: Mapping[SequenceData, Tree],
+        passes: Sequence[DraftPass] = (),
+    ) -> None:
         """Call it when the step's tokens are out, with the trees that were unread until then.
 
-        `seconds` is None for a step whose time tells nothing.
+        `seconds` is None for a step whose time tells nothing. `passes` ran on a GPU in that time.
         """
         plan, self._plan = self._plan, None
         if plan is None:
@@ -122,7 +129,10 @@ class TreePlanner:
             self._draft.learn({**plan.drafted, **read_back}, plan.starts)
         if seconds is None:
             return
-        verifying = max(seconds - plan.proposing_seconds, 1e-6)
+        proposing = plan.proposing_seconds
+        if self._draft_passes is not None:
+            proposing += sum(self._draft_passes.seconds(*each) for each in passes)
+        verifying = max(seconds - proposing, 1e-6)
         ratio = self._costs.update(plan.rows, plan.load, verifying)
         if plan.probe and ratio < tuning.PROBE_REPEAT_RATIO:
             self._probes.record_try(self._steps, retry=True)
@@ -167,19 +177,27 @@ class TreePlanner:
             for sequence, chain in chains.items()
             if sum(map(math.exp, chain.logprobs[1:])) >= enough
         }
+        if self._draft_passes is not None and len(matched) < len(budgets):
+            return budgets  # the draft's graph runs for the whole batch or not at all
         return [budget for budget in budgets if budget.sequence not in matched]
 
     def _candidates(
         self,
         budgets: list[TreeBudget],
-        drafted: Mapping[SequenceData, Tree],
+        drafts: StepTrees,
         chains: Mapping[SequenceData, Tree],
     ) -> list[Candidate]:
         """The likeliest first. The sorts are stable, so a child never overtakes its parent."""
         candidates: list[Candidate] = []
         for sequence, nodes, _, _ in budgets:
             node_probs: NodeProbs = {}
-            if tree := drafted.get(sequence):
+            if unread := drafts.unread.get(sequence):
+                probs = self._draft.expected_probs(unread.drafted)
+                if chain := chains.get(sequence):
+                    probs = sorted([*probs, *map(math.exp, chain.logprobs[1:])], reverse=True)
+                candidates += [(prob, sequence, ()) for prob in probs[:nodes]]
+                continue
+            if tree := drafts.on_host.get(sequence):
                 node_probs = self._draft.calibrated(sequence, tree)
             if chain := chains.get(sequence):
                 node_probs = merge_probs(node_probs, node_probs_of(chain))
@@ -188,9 +206,27 @@ class TreePlanner:
                 candidates += [(prob, sequence, path) for path, prob in ranked[:nodes]]
         return sorted(candidates, key=itemgetter(0), reverse=True)
 
+    def _sized(
+        self,
+        unread: Mapping[SequenceData, UnreadTree],
+        chains: Mapping[SequenceData, Tree],
+        selected: list[Candidate],
+    ) -> dict[SequenceData, UnreadTree]:
+        """The device will calibrate and merge as `_candidates` does, and fill so many rows."""
+        counts = Counter(sequence for _, sequence, path in selected if not path)
+        return {
+            sequence: tree._replace(
+                nodes=counts[sequence],
+                chain=chains.get(sequence),
+                calibration=self._draft.calibration(sequence).factors,
+            )
+            for sequence, tree in unread.items()
+        }
+
 
 def _trees_of(candidates: list[Candidate]) -> dict[SequenceData, Tree]:
     paths: dict[SequenceData, list[TokenPath]] = defaultdict(list)
     for _, sequence, path in candidates:
-        paths[sequence].append(path)
+        if path:
+            paths[sequence].append(path)
     return {sequence: tree_of(sequence.tokens[-1], own) for sequence, own in paths.items()}

@@ -28,7 +28,6 @@ class Proposal:
     logprobs: Tensor  # [nodes], of each node's whole path
     counts: list[int]  # the nodes of each tree
     # The backend's device may still be computing them, so the host must not wait to read them.
-    # Such trees are verified whole, and are at most `tuning.MAX_DEVICE_LEVELS` deep.
     is_async: bool = False
 
     @classmethod
@@ -58,21 +57,18 @@ class Proposal:
             is_async=parts[0].is_async,
         )
 
-    def split(self) -> list[Self]:
-        """One for each tree."""
-        columns = (tensor.split_with_sizes(self.counts) for tensor in self.tensors)
-        return [
-            replace(self, tokens=tokens, parents=parents, logprobs=logprobs, counts=[len(tokens)])
-            for tokens, parents, logprobs in zip(*columns, strict=True)
-        ]
+    def copy(self) -> Self:
+        """Without a graph's padding, and safe from its next replay."""
+        tokens, parents, logprobs = (each[: sum(self.counts)].clone() for each in self.tensors)
+        return replace(self, tokens=tokens, parents=parents, logprobs=logprobs)
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.tokens, self.parents, self.logprobs
 
-    def read(self, values: Sequence[Sequence[float]] | None = None) -> list[list[Node]]:
-        """Each tree's nodes. `values` are those of `tensors`, if they are on the host already."""
-        tokens, parents, logprobs = values or [tensor.tolist() for tensor in self.tensors]
+    def read(self) -> list[list[Node]]:
+        """Each tree's nodes."""
+        tokens, parents, logprobs = (tensor.tolist() for tensor in self.tensors)
         nodes = zip(tokens, parents, logprobs, strict=True)
         return [list(islice(nodes, count)) for count in self.counts]
 

@@ -13,6 +13,7 @@ from tgi_eagle.core.tree import Tree
 from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.backoff import Backoff
 from tgi_eagle.speculate.calibration import Calibration, NodeProbs, node_probs_of, path_probs_of
+from tgi_eagle.speculate.costs import DraftPassCosts
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.selection import select_nodes
@@ -70,9 +71,8 @@ class _DraftCost:
 
 
 class DraftProposer:
-    def __init__(self, clock: Clock, spare_nodes: int) -> None:
+    def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._spare_nodes = spare_nodes
         self._backoff = Backoff()
         self._costs: dict[int, _DraftCost] = {}  # by the batch's order of magnitude
         self._calibrations: dict[bool, Calibration] = defaultdict(Calibration)  # greedy or not
@@ -84,8 +84,15 @@ class DraftProposer:
         """That a usual tree of this size adds."""
         return sum(self._mean_probs[:nodes])
 
+    def expected_probs(self, nodes: int) -> list[float]:
+        """Of the nodes of a usual tree, the likeliest first."""
+        return self._mean_probs[:nodes]
+
+    def calibration(self, sequence: SequenceData) -> Calibration:
+        return self._calibrations[sequence.noise is None]
+
     def calibrated(self, sequence: SequenceData, tree: Tree) -> NodeProbs:
-        return self._calibrations[sequence.noise is None].corrected(node_probs_of(tree))
+        return self.calibration(sequence).corrected(node_probs_of(tree))
 
     def propose(self, step: StepEstimate, budgets: Sequence[TreeBudget], draft: Propose) -> Offer:
         count = len(budgets)
@@ -108,8 +115,7 @@ class DraftProposer:
             return Offer()
 
         best = select_nodes(probs, seconds, step.token_rate, min_nodes=1).nodes
-        spare = max(self._spare_nodes, 1) if step.is_probe else self._spare_nodes
-        nodes = min(best + spare, tuning.MAX_DRAFTED)
+        nodes = min(best + tuning.SPARE_NODES, tuning.MAX_DRAFTED)
         # A node is worth expanding if its first child repays its row and its share of the pass.
         child_seconds = ((seconds[best] - seconds[0]) / best + cost.level) / count
         floor = step.token_rate * child_seconds / tuning.FIRST_CHILD_PROB
@@ -125,10 +131,7 @@ class DraftProposer:
         """Compares the draft's trees with the tokens that have followed since `starts`."""
         mean_probs = self._mean_probs
         for sequence, tree in trees.items():
-            calibration, node_probs = (
-                self._calibrations[sequence.noise is None],
-                node_probs_of(tree),
-            )
+            calibration, node_probs = self.calibration(sequence), node_probs_of(tree)
             calibration.update(node_probs, emitted=tuple(sequence.tokens[starts[sequence] :]))
             path_probs = path_probs_of(calibration.corrected(node_probs)).values()
             for rank, prob in enumerate(sorted(path_probs, reverse=True)):
@@ -154,3 +157,32 @@ class DraftProposer:
         levels = max([1, *(max(map(len, tree.paths)) for tree in offer.trees.on_host.values())])
         cost.step += rate * (seconds - cost.step)
         cost.level += rate * (seconds / levels - cost.level)
+
+
+class DeviceDraftProposer(DraftProposer):
+    """A GPU pays for all of a size's passes in every step, so it is the size that is chosen."""
+
+    def __init__(self, clock: Clock, passes: DraftPassCosts) -> None:
+        super().__init__(clock)
+        self._passes = passes
+        self._sizes = [size for size in passes.sizes if size <= tuning.MAX_DRAFTED]
+
+    def propose(self, step: StepEstimate, budgets: Sequence[TreeBudget], draft: Propose) -> Offer:
+        if not (count := len(budgets)):
+            return Offer()
+        probs = [count * prob for prob in self._mean_probs]
+        seconds = step.seconds(range(step.rows, step.rows + count * len(probs) + 1, count))
+
+        def gain(size: int, rate: float) -> float:
+            verified = select_nodes(probs[:size], seconds[: size + 1], rate, min_nodes=1)
+            return verified.gain - rate * self._passes.seconds(count, size)
+
+        size = max(self._sizes, key=lambda size: gain(size, step.token_rate))
+        pays = gain(size, step.plain_rate) > tuning.MIN_GAIN * count
+        is_due = self._backoff.is_due(step.number, interval=tuning.DRAFT_BACKOFF_STEPS * count)
+        if not (pays or is_due or step.is_probe):
+            return Offer()
+        self._backoff.record_try(step.number, retry=False)
+        if step.is_probe:  # so that the chances of later nodes stay known
+            size = next((larger for larger in self._sizes if larger > size), size)
+        return Offer(draft([b._replace(nodes=min(b.nodes, size)) for b in budgets]))

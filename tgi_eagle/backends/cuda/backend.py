@@ -21,10 +21,10 @@ from tgi_eagle.backends.base import (
 from tgi_eagle.backends.cuda import flash
 from tgi_eagle.backends.cuda.attention import StepAttention
 from tgi_eagle.backends.cuda.encoder_attention import VarlenAttention
-from tgi_eagle.backends.cuda.graphs import CudaRecorder, Recorder
 from tgi_eagle.backends.cuda.kernels import norm as norms
 from tgi_eagle.backends.cuda.kernels.activation import gate
-from tgi_eagle.backends.cuda.streams import CudaSideStream
+from tgi_eagle.backends.cuda.recorder import CudaRecorder, Recorder
+from tgi_eagle.backends.cuda.streams import CudaSideStream, StepStream
 from tgi_eagle.backends.reference import Product, activated, affine
 from tgi_eagle.backends.weight_types import DenseWeight, Weight, kernel_for
 from tgi_eagle.core.errors import SetupError
@@ -79,6 +79,7 @@ class CudaBackend(Backend):
         self._memory_fraction = memory_fraction
         if device.type == "cuda":
             self.side_stream = CudaSideStream(device)
+            self._step_stream = StepStream(device)
 
     def upload(self, tensor: Tensor) -> Tensor:
         if tensor.device == self.device:
@@ -115,8 +116,7 @@ class CudaBackend(Backend):
         return VarlenAttention(rows, heads, head_dim, self.upload)
 
     def stepping(self) -> AbstractContextManager[None]:
-        """Each thread has its own current device, which is where Triton launches."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        return self._step_stream.entered() if self.device.type == "cuda" else nullcontext()
 
     def free_memory(self) -> int:
         gc.collect()  # a dropped cache and its graphs refer to each other

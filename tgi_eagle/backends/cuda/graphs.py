@@ -1,41 +1,94 @@
-"""CUDA graphs: steps are padded to a few shapes, and each shape's pass is captured once."""
+"""One function's CUDA graphs, one for each padded shape, with the buffers that they all share."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
-_ROWS_PER_SEQUENCE = (1, 2, 4, 8, 16, 32, 64)
-_PAGES = (64, 256, 1024, 4096, 16384, 65536)
-_BRANCHES = (8, 64)
-_MAX_BYTES = 256 << 20  # of the inputs and outputs that one KV cache's graphs hold
+from tgi_eagle.backends.cuda import transfer
+from tgi_eagle.backends.cuda.recorder import Recorder, Replay
+from tgi_eagle.backends.cuda.transfer import Arrays
 
+Shape = TypeVar("Shape", bound=Hashable)
+Inputs = Mapping[str, Tensor]
 Outputs = tuple[Tensor, ...]
-# Takes a function, and returns one that repeats its work in the same memory.
-Recorder = Callable[[Callable[[], Outputs]], Callable[[], Outputs]]
 
 
-class CudaRecorder:
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
-        # All graphs share their scratch memory, so outputs must be copied before the next replay.
-        self._pool = torch.cuda.MemPool()
-        # None is ever destroyed: that can free a cuBLAS workspace which the others still use.
-        self._graphs: list[torch.cuda.CUDAGraph] = []
+class _Graph(NamedTuple):
+    replay: Replay
+    outputs: Outputs
 
-    def __call__(self, work: Callable[[], Outputs]) -> Callable[[], Outputs]:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            work()  # compiles kernels and opens connections, which a graph cannot
-        torch.cuda.current_stream().wait_stream(self._stream)
-        self._graphs.append(graph := torch.cuda.CUDAGraph())
-        pool: Any = self._pool.id
-        with torch.cuda.graph(graph, pool, self._stream, "thread_local"):
-            outputs = work()
 
-        def replay() -> Outputs:
-            graph.replay()
-            return outputs
+class Graphs(Generic[Shape]):
+    """`work` gets the host's arrays, which come in one upload, and tensors from the device.
 
-        return replay
+    In a graph, the heap and those tensors are longer than what was given, and end in stale data.
+    Capture the largest shape first, so that the others fit in its memory.
+    """
+
+    def __init__(
+        self,
+        work: Callable[[Shape, Inputs], Outputs],
+        recorder: Recorder,
+        packed: Tensor,  # [words], int64, for the arrays
+        buffers: Inputs,  # for the tensors
+    ) -> None:
+        self._work, self._recorder = work, recorder
+        self._packed, self._buffers = packed, buffers
+        self._output_buffers: dict[int, Tensor] = {}
+        self._graphs: dict[Shape, _Graph] = {}
+
+    def capture(self, shape: Shape, arrays: Arrays) -> None:
+        """`arrays` are run once, so they should hold only padding."""
+        self._copy_in(arrays, {})
+        inputs = transfer.unpack(self._packed, arrays) | dict(self._buffers)
+        work = partial(self._work, shape, inputs)
+        outputs = self._static_outputs(self._recorder.warm_up(work))
+
+        def work_and_keep() -> None:
+            for kept, output in zip(outputs, work(), strict=True):
+                kept.copy_(output)
+
+        self._graphs[shape] = _Graph(self._recorder.capture(work_and_keep), outputs)
+
+    def fits(self, arrays: Arrays, tensors: Inputs, spare_words: int) -> bool:
+        if transfer.packed_words(arrays) + spare_words > len(self._packed):
+            return False
+        return all(len(tensor) <= len(self._buffers[name]) for name, tensor in tensors.items())
+
+    def replay(self, shape: Shape, arrays: Arrays, tensors: Inputs) -> Outputs:
+        """The outputs last until the next replay of any of these graphs."""
+        self._copy_in(arrays, tensors)
+        graph = self._graphs[shape]
+        graph.replay()
+        return graph.outputs
+
+    def _copy_in(self, arrays: Arrays, tensors: Inputs) -> None:
+        packed = transfer.pack(arrays, self._packed.device)
+        self._packed[: len(packed)].copy_(packed, non_blocking=True)
+        for name, tensor in tensors.items():
+            self._buffers[name][: len(tensor)].copy_(tensor)
+
+    def _static_outputs(self, examples: Sequence[Tensor]) -> Outputs:
+        """Outside the graphs' pool, where any replay could overwrite them."""
+        outputs = []
+        for index, example in enumerate(examples):
+            buffer = self._output_buffers.get(index)
+            if buffer is None or len(buffer) < example.numel():
+                buffer = self._output_buffers[index] = example.new_empty(example.numel())
+            outputs.append(buffer[: example.numel()].view(example.shape))
+        return tuple(outputs)
+
+
+def bucket(size: int, buckets: Iterable[int]) -> int | None:
+    """The least that is large enough."""
+    return min((each for each in buckets if each >= size), default=None)
+
+
+def page_table_of(heap: Tensor, starts: Tensor, width: int, pages: int) -> Tensor:
+    """`[sequences, width]`, from lists of pages that lie end to end in the heap.
+
+    A row runs on into whatever follows, so the heap needs `width` words after the last start.
+    """
+    return heap.unfold(0, width, 1).index_select(0, starts).clamp_(0, pages - 1)

@@ -8,6 +8,16 @@ from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.kinds.eagle.drafter import EagleDrafter
 from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
 from tgi_eagle.loading.target import Target
+from tgi_eagle.speculate.drafter import Drafter
+from tgi_eagle.speculate.tree_search import Paths
+
+
+def _drafter(draft: Draft, target: Target, paths: Paths | None, quantize: bool) -> Drafter:
+    if paths or cast(EagleConfig, draft.config).parallel_heads or not target.backend.is_async:
+        return EagleDrafter(draft, target, paths, quantize)
+    from tgi_eagle.drafts.kinds.eagle.device_drafter import EagleDeviceDrafter  # needs Triton
+
+    return EagleDeviceDrafter(draft, target, quantize)
 
 
 def _predict(draft: Draft, target: Target, batch: TrainingBatch) -> Predictions:
@@ -15,4 +25,4 @@ def _predict(draft: Draft, target: Target, batch: TrainingBatch) -> Predictions:
     return batch.unroll(EagleNetwork(config, draft.tensors, target.decoder, batch.backend))
 
 
-KIND = DraftKind(EagleConfig, EagleDrafter, _predict, unrolls=True)
+KIND = DraftKind(EagleConfig, _drafter, _predict, unrolls=True)

@@ -4,7 +4,6 @@ Draft entry i depends on token i + 1, so it is stored at logical position i + 1:
 on no later token, and a tree's nodes sit where the target's do. Position 0 stays empty.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import cast
 
@@ -18,11 +17,9 @@ from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
-from tgi_eagle.drafts.kinds.growing import GrowingDrafter, Growth, root_output
+from tgi_eagle.drafts.kinds.growing import GrowingDrafter, Growth
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.device_search import grow_on_device
-from tgi_eagle.speculate.drafter import Committed, DraftOutput, SequenceData, TreeBudget
-from tgi_eagle.speculate.proposal import Proposal
+from tgi_eagle.speculate.drafter import Committed, DraftOutput, SequenceData
 from tgi_eagle.speculate.tree_search import Paths, max_expanded
 
 
@@ -37,8 +34,6 @@ class EagleDrafter(GrowingDrafter):
         self._config = config
         tensors = draft.tensors_with_head(target)
         self._network = EagleNetwork(config, tensors, target.decoder, self._backend, quantize)
-        self._grows_on_device = target.backend.is_async and not (paths or config.parallel_heads)
-        self._device_token_ids = draft.token_ids.to(target.backend.device)
         self.allocate(0)
 
     def allocate(self, slots: int) -> None:
@@ -47,39 +42,6 @@ class EagleDrafter(GrowingDrafter):
 
     def lookahead(self, nodes: int) -> int:
         return max_expanded(nodes)
-
-    def propose(self, budgets: Sequence[TreeBudget]) -> Proposal:
-        if not self._grows_on_device:
-            return super().propose(budgets)
-        by_size: dict[int, list[SequenceData]] = defaultdict(list)
-        for budget in budgets:
-            by_size[budget.nodes].append(budget.sequence)
-        proposals = [self._grow_on_device(group, nodes) for nodes, group in by_size.items()]
-        if len(proposals) == 1:
-            return proposals[0]
-        parts: dict[SequenceData, Proposal] = {}
-        for group, proposal in zip(by_size.values(), proposals, strict=True):
-            parts.update(zip(group, proposal.split(), strict=True))
-        return Proposal.concat([parts[budget.sequence] for budget in budgets])
-
-    def _grow_on_device(self, sequences: list[SequenceData], nodes: int) -> Proposal:
-        def build_step(layout: Tree, first: int) -> Step:
-            return self._build_node_step((sequence, layout, first) for sequence in sequences)
-
-        outputs = [root_output(sequence) for sequence in sequences]
-        roots = DraftOutput(
-            state=torch.stack([output.state for output in outputs]),
-            logits=torch.stack([output.logits for output in outputs]),
-        )
-        return grow_on_device(
-            sequences,
-            nodes,
-            roots,
-            token_ids=self._device_token_ids,
-            backend=self._backend,
-            build_step=build_step,
-            run=self._run_nodes,
-        )
 
     def _draft_extend(self, committed: Sequence[Committed]) -> DraftOutput:
         builder, backend = StepBuilder(prefix_start=1), self._backend
