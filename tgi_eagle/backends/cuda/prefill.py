@@ -49,7 +49,7 @@ def _chunks(chains: Iterable[Chain]) -> list[Chunk]:
         if (owner, first_row, start) != follower:
             chunks.append(Chunk(owner, first_row, start, start))
         chunks[-1].stop += rows
-        if bidirectional:
+        if bidirectional and rows > 1:  # a span's last row is causal anyway
             chunks[-1].spans.append(range(start, start + rows))
         follower = (owner, first_row + rows, start + rows)
     return chunks

@@ -77,7 +77,7 @@ def plan_tiles(
     BLOCK: tl.constexpr,
 ):
     lane, member = tl.arange(0, BLOCK), tl.arange(0, MAX_TILE_ROWS)[None, :]
-    sequence_start, all_keys = 0, 0
+    sequence_start, all_keys = 0, tl.full([], 0, tl.int64)
     for block in range(0, count, BLOCK):
         query = block + lane
         valid = query < count
@@ -100,7 +100,7 @@ def plan_tiles(
         stop = tl.max(tl.load(prefix_ends + near, mask=seeing, other=0).to(tl.int32), 1)
         earliest = tl.maximum(position + 1 - window, prefix_start)
         start = tl.minimum(tl.min(tl.where(position >= 0, earliest, stop[:, None]), 1), stop)
-        all_keys += tl.sum(stop - start)
+        all_keys += tl.sum((stop - start).to(tl.int64))
         tl.store(rows + query, row, mask=valid)
         tl.store(leaders + query, leader, mask=valid)
         tl.store(key_starts + query, start, mask=valid)
@@ -116,7 +116,7 @@ def plan_tiles(
         leader = tl.load(leaders + query, mask=valid, other=-1)
         keys = tl.load(key_stops + leader, mask=valid, other=0)
         keys -= tl.load(key_starts + leader, mask=valid, other=0)
-        pieces = tl.minimum(tl.maximum(keys // share, 1), MAX_SPLITS)
+        pieces = tl.minimum(tl.maximum(keys // share, 1), MAX_SPLITS).to(tl.int32)
         taken = tl.where((leader == query) & (pieces > 1), pieces, 0)
         first_part = used + tl.cumsum(taken, 0) - pieces
         used += tl.sum(taken)
