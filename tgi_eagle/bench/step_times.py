@@ -20,7 +20,9 @@ from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.encoder_queue import encode_images
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits
+from tgi_eagle.engine.model_runner import PassSeconds
 from tgi_eagle.engine.request import Request
+from tgi_eagle.engine.statistics import EngineStats
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.layers.stack import EMBEDDINGS, head_name
 from tgi_eagle.loading.target import Target
@@ -51,15 +53,15 @@ class Workload:
 
 
 class StepTime(NamedTuple):
-    """Seconds are medians. None: it does not apply, or it cannot be told apart."""
+    """Seconds are medians. None: it does not apply, or there is no graph to time."""
 
     batch: int
     nodes: int
     step: float
     verify: float | None
     draft: float | None
-    host: float | None  # the part of a GPU's step in which the host does not wait for it
-    eager_steps: int | None
+    host: float | None = None  # the part of a GPU's step in which the host is not waiting
+    eager_steps: int | None = None
 
 
 def time_steps(
@@ -76,11 +78,43 @@ def time_steps(
         cuda_graphs=graphs,
     )
     engine = Engine(target, create_drafter(draft, target) if draft else None, limits)
+    passes = engine.runner.time_passes() if graphs else None
     for batch in workload.batches:
-        yield _time_batch(engine, batch, workload)
+        steps = _run_steps(engine, batch, workload)
+        if target.backend.is_async:
+            yield _gpu_time(batch, nodes, steps, passes or PassSeconds({}, {}))
+        else:
+            yield _cpu_time(batch, nodes, steps)
+    engine.runner.release()
 
 
-def _time_batch(engine: Engine, batch: int, workload: Workload) -> StepTime:
+def _cpu_time(batch: int, nodes: int, steps: list[EngineStats]) -> StepTime:
+    return StepTime(
+        batch,
+        nodes,
+        step=median(step.decoding_seconds for step in steps),
+        verify=median(step.verifying_seconds for step in steps),
+        draft=median(step.drafting_seconds for step in steps) if nodes else None,
+    )
+
+
+def _gpu_time(batch: int, nodes: int, steps: list[EngineStats], passes: PassSeconds) -> StepTime:
+    """A step is padded to the smallest graph that holds it."""
+    verify = [rows for rows in passes.verify if rows >= batch * (1 + nodes)]
+    draft = [size for size in passes.draft if size.batch >= batch and size.nodes == nodes > 0]
+    return StepTime(
+        batch,
+        nodes,
+        step=median(step.decoding_seconds for step in steps),
+        verify=passes.verify[min(verify)] if verify else None,
+        draft=passes.draft[min(draft)] if draft else None,
+        host=median(step.decoding_seconds - step.waiting_seconds for step in steps),
+        eager_steps=sum(step.eager_steps for step in steps),
+    )
+
+
+def _run_steps(engine: Engine, batch: int, workload: Workload) -> list[EngineStats]:
+    """The statistics of each timed step."""
     nodes, totals = engine.limits.speculate, engine.statistics
     room = workload.total_tokens - workload.context
     prompts = (_random_prompt(engine.target, workload.context, seed) for seed in range(batch))
@@ -99,12 +133,7 @@ def _time_batch(engine: Engine, batch: int, workload: Workload) -> StepTime:
     if any(step.text_trees.by_nodes != {nodes: batch} for step in steps):
         sizes = [dict(step.text_trees.by_nodes) for step in steps]
         raise RuntimeError(f"each step should have {batch} trees of {nodes} nodes, not {sizes}")
-    seconds = median(step.decoding_seconds for step in steps)
-    if engine.target.backend.is_async:
-        return StepTime(batch, nodes, seconds, None, None, None, None)
-    verify = median(step.verifying_seconds for step in steps)
-    drafting = median(step.drafting_seconds for step in steps) if nodes else None
-    return StepTime(batch, nodes, seconds, verify, drafting, None, None)
+    return steps
 
 
 def _step(engine: Engine) -> set[int]:
