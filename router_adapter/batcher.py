@@ -199,7 +199,9 @@ class Batcher:
             return []
         model = self.shard.model
         admitted: list[Entry] = []
-        room = model.cache_tokens - self._expected_tokens()
+        # With sliding windows, one request may be longer than the cache.
+        room = max(model.cache_tokens, self.shard.limits.max_total_tokens)
+        room -= self._expected_tokens()
         call_bytes = 0
         running_prompts = {id(entry.checked) for entry in self.running.values()}
         grammars = sum(entry.checked.has_grammar for entry in self.running.values())

@@ -17,6 +17,8 @@ from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.builder import build_engine
+from tgi_eagle.engine.grammar import GrammarCompiler
+from tgi_eagle.engine.request import Watermark
 from tgi_eagle.loading.target import load_target
 
 SAMPLINGS = [
@@ -25,6 +27,13 @@ SAMPLINGS = [
     {"repetition_penalty": 1.3},
     {"seed": 2**64 - 1, "temperature": 0.9, "top_k": 40, "top_p": 0.9, "typical_p": 0.95},
 ]
+
+
+@pytest.fixture
+def one_graph(monkeypatch):
+    """Only the largest shapes are captured, since the interpreter runs each one twice."""
+    monkeypatch.setattr("tgi_eagle.speculate.tuning.DEVICE_TREE_SIZES", ())
+    monkeypatch.setattr("tgi_eagle.engine.device_verifier.default_graph_sizes", lambda n: (n,))
 
 
 def drafting_engine(zoo, family, target, speculate=4, cuda_graphs=(), **shape):
@@ -38,7 +47,7 @@ def parts_for(family, seed):
 
 @pytest.mark.interpreted
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_changing_batch_gives_the_references_tokens(zoo, family):
+def test_a_changing_batch_gives_the_references_tokens(zoo, family, one_graph):
     target, reference = cuda_target(zoo, family, "cpu"), zoo.target(family, "reference")
     engine, running, expected = drafting_engine(zoo, family, target, 3, cuda_graphs=(3,)), [], []
     for cache in (engine.kv_cache.target, engine.head.drafter._cache):
@@ -100,37 +109,79 @@ def test_a_gpu_says_what_transformers_says_but_for_ties(zoo, family, dtype, tie)
     assert not engine.statistics.eager_steps and not engine.head.failures
 
 
+def record_draft_trees(engine):
+    """By request and length, the probability of each path in the trees that the draft proposes."""
+    found, check = {}, engine.head._checked_trees
+
+    def keep(proposed):
+        trees = check(proposed)
+        for sequence, tree in trees.items():
+            paths = [tuple(tree.tokens[node] for node in path) for path in tree.paths]
+            probs = dict(zip(paths, map(math.exp, tree.logprobs), strict=True))
+            found[sequence.id, len(sequence.tokens)] = probs
+        return trees
+
+    engine.head._checked_trees = keep
+    return found
+
+
 @pytest.mark.interpreted
-@pytest.mark.parametrize("sampling", SAMPLINGS[:2], ids=["greedy", "seeded"])
-def test_a_tree_from_the_device_has_the_probabilities_that_the_host_finds(
-    zoo, sampling, monkeypatch
-):
+def test_the_drafts_graph_finds_the_probabilities_that_the_host_does(zoo, monkeypatch, one_graph):
+    """For a greedy request and a sampled one, beside padding. The later trees are drafted ahead."""
     monkeypatch.setattr("tgi_eagle.speculate.tuning.MIN_EXPANDED_PROB", 1e-9)
     found = []
     for target in (cuda_target(zoo, "qwen2_5_vl", "cpu"), zoo.target("qwen2_5_vl", "reference")):
-        engine, trees = drafting_engine(zoo, "qwen2_5_vl", target, 8), []
-        check = engine.head._checked_trees
-
-        def keep(proposed, trees=trees, check=check):
-            trees += (checked := check(proposed)).values()
-            return checked
-
-        engine.head._checked_trees = keep
-        sequence = add(engine, make_request(target, chat_parts(1), 30, sampling=sampling))
-        while sequence.stats.steps < 3:  # on the device, the later trees are drafted ahead
+        engine = drafting_engine(zoo, "qwen2_5_vl", target, 8, cuda_graphs=(3,))
+        found.append(record_draft_trees(engine))
+        running = [
+            add(engine, make_request(target, chat_parts(1 - n), 40, sampling=SAMPLINGS[n]))
+            for n in (0, 1)
+        ]
+        while min(sequence.stats.steps for sequence in running) < 3:
             engine.step()
-        found.append(
-            [
-                {
-                    tuple(tree.tokens[n] for n in path): math.exp(logprob)
-                    for path, logprob in zip(tree.paths, tree.logprobs, strict=True)
-                }
-                for tree in trees
-            ]
-        )
-    for ours, theirs in zip(*found, strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-3)
-    assert max(len(path) for tree in found[0] for path in tree) > 1
+        assert not engine.statistics.eager_steps and sum(s.stats.accepted for s in running) > 2
+    ours, theirs = found
+    shared = ours.keys() & theirs.keys()
+    assert len(shared) >= 6
+    for key in shared:
+        assert ours[key] == pytest.approx(theirs[key], abs=1e-3)
+    assert max(len(path) for tree in ours.values() for path in tree) > 1
+
+
+@pytest.mark.interpreted
+def test_the_draft_catches_up_after_a_path_too_long_for_its_graph(zoo, monkeypatch, one_graph):
+    target, found = cuda_target(zoo, "llama", "cpu"), []
+    for longest in (3, 1):
+        engine = drafting_engine(zoo, "llama", target, 2, cuda_graphs=(1,) if longest > 1 else ())
+        monkeypatch.setattr(engine.head.drafter, "_longest_path", lambda shape, n=longest: n)
+        found.append(record_draft_trees(engine))
+        sequence = answer(engine, make_request(target, chat_parts(0), 10))
+        assert token_ids(sequence) == zoo.oracle("llama").greedy(chat_parts(0), 10)
+        assert sequence.stats.accepted and not engine.head.failures
+    whole, cut = found
+    shared = whole.keys() & cut.keys()
+    assert len(shared) > 2
+    for key in shared:
+        assert cut[key] == pytest.approx(whole[key], abs=1e-3)
+
+
+@pytest.mark.interpreted
+def test_a_grammar_and_a_watermark_beside_a_draft_give_the_references_tokens(zoo, one_graph):
+    pytest.importorskip("llguidance")
+    answers = []
+    for target in (cuda_target(zoo, "llama", "cpu"), zoo.target("llama")):
+        grammar = GrammarCompiler(target).compile("regex", "[^a-m]{40}")
+        engine = drafting_engine(zoo, "llama", target, 2, cuda_graphs=(2,))
+        running = [
+            add(engine, make_request(target, chat_parts(0), 6, **options))
+            for options in ({"grammar": grammar}, {"sampling": {"watermark": Watermark(0.5, 2)}})
+        ]
+        finish(engine, *running)
+        assert sum(sequence.stats.accepted for sequence in running) and not engine.head.failures
+        answers.append([token for sequence in running for token in sequence.answer])
+    ours, theirs = answers
+    assert [token.id for token in ours] == [token.id for token in theirs]
+    assert [t.logprob for t in ours] == pytest.approx([t.logprob for t in theirs], abs=1e-3)
 
 
 @pytest.mark.interpreted
@@ -185,6 +236,7 @@ def test_an_eight_bit_cache_takes_the_checkpoints_scales(zoo, tmp_path):
 def test_the_cache_takes_what_memory_is_left(zoo, monkeypatch):
     monkeypatch.setattr("tgi_eagle.engine.builder._GPU_PREFILL_TOKENS", 24)
     monkeypatch.setattr("tgi_eagle.engine.warm_up._GRAPH_BYTES", 1 << 20)
+    monkeypatch.setattr("tgi_eagle.engine.warm_up._SECOND_CHUNK", 0)
     target = cuda_target(zoo, "gemma3", "cpu", image_cache_mib=2)
     draft, options = (
         load_draft(zoo.trained_draft("gemma3"), target),

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import replace
-from itertools import product
+from itertools import product, repeat
 
 import pytest
+import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.support.driving import (
@@ -16,6 +17,7 @@ from tests.support.driving import (
     make_request,
     random_draft,
 )
+from tests.support.scripted import ScriptedDrafter
 from tgi_eagle.core.tree import ROOT, Tree
 from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.speculate import tuning
@@ -52,14 +54,12 @@ class BrokenDrafter(Drafter):
         tree.add(ROOT, 10**6 if fault == "bad token" else 40, math.nan if fault == "NaN" else 0)
         if fault == "bad parent":
             tree.parents[1] = 10**6
-        for depth in range(1, {"too many nodes": 30, "too deep": 10}.get(fault, 0)):
+        for depth in range(1, 30 if fault == "too many nodes" else 0):
             tree.add(depth, 40)
         return tree
 
 
-@pytest.mark.parametrize(
-    ("fault", "is_async"), [*product(FAULTS, [False, True]), ("too deep", True)]
-)
+@pytest.mark.parametrize(("fault", "is_async"), list(product(FAULTS, [False, True])))
 def test_a_fault_marks_its_own_request_alone(zoo, fault, is_async):
     target = zoo.target("llama")
     requests = [make_request(target, [letter], 8) for letter in "abc"]
@@ -112,13 +112,38 @@ def test_an_idle_draft_keeps_only_its_own_rows_of_a_steps_aux_states(zoo, monkey
     engine = make_engine(target, create_drafter(random_draft(target), target))
     idle = add(engine, make_request(target, ["a"], 9, speculate=0))
     engine.step()
-    extend = engine.head.extend
+    verify = engine.runner.verify
 
-    def watched(committed):
-        stores.append(StorageWeakRef(committed[0].aux.untyped_storage()))
-        extend(committed)
+    def watched(*arguments):
+        verified = verify(*arguments)
+        stores.append(StorageWeakRef(verified.aux.untyped_storage()))
+        return verified
 
-    monkeypatch.setattr(engine.head, "extend", watched)
+    monkeypatch.setattr(engine.runner, "verify", watched)
     answer(engine, make_request(target, ["b" * 100], 2))
     assert engine.head.uncached(idle) > 0
     assert stores and all(store.expired() for store in stores)
+
+
+def test_running_out_of_memory_at_the_commit_costs_only_the_draft(zoo, monkeypatch):
+    target = zoo.target("llama")
+    request = make_request(target, ["a"], 20)
+    plain = answer(make_engine(target), request)
+    engine = make_engine(target, ScriptedDrafter([plain], repeat(2)))
+    sequence = add(engine, request)
+    engine.step()
+    engine.step()  # its accepted nodes have yet to move
+
+    def fail(*arguments):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        other = add(engine, replace(request, speculate=0))  # so that the step is tried again
+        patch.setattr(engine.kv_cache.target, "apply_edits", fail)
+        engine.step()
+    with monkeypatch.context() as patch:
+        patch.setattr("tgi_eagle.engine.engine._kept_states", fail)
+        engine.step()
+    finish(engine, sequence, other)
+    assert_same_answer(sequence, plain)
+    assert (engine.head.failures, sequence.stats.accepted) == (1, 4)

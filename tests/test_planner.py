@@ -23,12 +23,15 @@ from tgi_eagle.speculate.planner import TreePlanner
 @pytest.mark.parametrize("family", FAMILIES)
 def test_auto_changes_no_bit_in_a_changing_batch(zoo, family):
     target, running = zoo.target(family), []
+    planner = TreePlanner(StepCosts({1: 1e-3, 64: 2e-3}), clock=lambda: 0.0)
+    learn = planner.learn
+    planner.learn = lambda seconds, *rest: learn(seconds and 1.5e-3, *rest)  # not the real time
     engine = make_engine(
         target,
         trained_drafter(zoo, family),
         speculate=31,
         cache_tokens=640,
-        planner=TreePlanner(StepCosts({1: 1e-3, 64: 2e-3})),
+        planner=planner,
     )
     for seed in range(6):
         parts = chat_parts(seed % 2 if family in VISION_FAMILIES else 0, seed)

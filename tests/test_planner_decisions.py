@@ -2,7 +2,7 @@
 
 import math
 import random
-from statistics import mean
+from statistics import mean, mode
 from unittest import mock
 
 import pytest
@@ -11,12 +11,14 @@ from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.speculate.acceptance import accept
-from tgi_eagle.speculate.costs import Load, StepCosts
+from tgi_eagle.speculate.calibration import node_probs_of, tree_of
+from tgi_eagle.speculate.costs import DraftPass, DraftPassCosts, Load, StepCosts
+from tgi_eagle.speculate.device_search import SearchShape
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.planner import TreePlanner
 from tgi_eagle.speculate.selection import select_nodes
-from tgi_eagle.speculate.step_trees import StepTrees
+from tgi_eagle.speculate.step_trees import StepTrees, UnreadTree
 
 
 def roofline(rows):
@@ -187,3 +189,55 @@ def test_selection_looks_past_a_jump_in_cost_and_stops_where_a_row_is_not_repaid
     assert select_nodes([0.75, 0.5, 0.5, 0.25], seconds, token_rate=1) == (3, 0.75)
     assert select_nodes([0.75, 0.5, 0.5, 0.25], seconds, token_rate=2) == (0, 0)
     assert select_nodes([0.75, 0.5, 0.5, 0.25], seconds, token_rate=2, min_nodes=1) == (3, -0.25)
+
+
+class GpuWorld(World):
+    """The draft's trees are unread, a level costs `level_seconds`, and no clock shows that."""
+
+    def __init__(self, level_seconds):
+        super().__init__()
+        self.cost, self.luck, self.sizes = lambda rows: 6e-3 + 4e-6 * rows, 0.7, []
+        self._seconds = lambda nodes: level_seconds * SearchShape.of(nodes, 99).levels
+        passes = {DraftPass(1, nodes): self._seconds(nodes) for nodes in (1, 2, 3, 5, 7, 15)}
+        costs = StepCosts({rows: self.cost(rows) for rows in (1, 2, 4, 8, 16, 32)})
+        self._planner = TreePlanner(costs, DraftPassCosts(passes), clock=lambda: 0.0)
+
+    def step(self, context):
+        chains, passes = {}, []
+
+        def draft(budgets):
+            (budget,) = budgets
+            passes.append(DraftPass(1, budget.nodes))
+            chains.update(self._draft(budgets).on_host)
+            return StepTrees(unread={context: UnreadTree(0, budget.nodes, budget.nodes)})
+
+        unread = self._planner.plan([TreeBudget(context, 31, 99)], 1, draft).unread.get(context)
+        nodes = unread.nodes if unread else 0
+        self._follow(
+            context, tree_of(0, list(node_probs_of(chains[context]))[:nodes]) if unread else Tree(0)
+        )
+        seconds = self.cost(1 + nodes) + sum(self._seconds(size) for _, size in passes)
+        self._planner.learn(seconds, chains, passes)
+        self.sizes.append(passes[0].nodes if passes else 0)
+        return unread
+
+    def usual_size(self, period=None):
+        context = SequenceData(Prompt([0]), [0], PageTable(16), None)
+        self._texts = {context: [i % period if period else i for i in range(9000)]}
+        self.unread = [self.step(context) for _ in range(300)]
+        return mode(self.sizes[150:])
+
+
+@pytest.mark.parametrize(
+    ("level_seconds", "sizes"), [(2e-5, {15}), (1e-3, {3, 5, 7}), (2.5e-3, {1, 2}), (1e-2, {0})]
+)
+def test_on_a_gpu_the_drafts_passes_set_the_size_though_rows_are_free(level_seconds, sizes):
+    assert GpuWorld(level_seconds).usual_size() in sizes
+
+
+def test_on_a_gpu_lookups_chain_goes_with_the_drafts_tree_and_gets_rows_of_its_own():
+    world = GpuWorld(1e-3)
+    world.usual_size(period=20)
+    merged = [tree for tree in world.unread if tree and tree.chain]
+    assert merged and all(len(tree.calibration) == 8 for tree in merged)
+    assert any(tree.nodes > tree.drafted for tree in merged)

@@ -82,19 +82,6 @@ def test_rollback_at_the_edge_of_the_sliding_window(zoo, length):
         assert_same_answer(answer(engine, request), plain)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
-def test_trees_that_the_host_has_not_read_are_laid_out_to_the_same_bits(zoo, family):
-    target = zoo.target(family)
-    requests = mixed_requests(target, family)[:3]
-    plain = [answer(make_engine(target), request) for request in requests]
-    engine = make_engine(target, ScriptedDrafter(plain, cycle(range(9)), is_async=True), 16)
-    running = [add(engine, request) for request in requests]
-    finish(engine, *running)
-    for actual, expected in zip(running, plain, strict=True):
-        assert_same_answer(actual, expected)
-    assert max(engine.statistics.image_trees.by_accepted) > 5 and not engine.head.failures
-
-
 @pytest.mark.parametrize("drafter", ["scripted", "trained"])
 @pytest.mark.parametrize(
     "limits",

@@ -123,7 +123,7 @@ def with_trees_and_sampling(
                 first_word=words,
                 given=count,
             )
-            heap.append(_tree_words(given, count, unread.calibration or _UNCALIBRATED))
+            heap.append(tree_words(given, count, unread.calibration or _UNCALIBRATED))
             words += len(heap[-1])
         first_node += rows.tree_size
     own, history = sampling_inputs([rows.sequence for rows in batch], words)
@@ -132,7 +132,7 @@ def with_trees_and_sampling(
     return arrays | {"plans": plans, "settings": settings, "heap": np.concatenate([*heap, history])}
 
 
-def _tree_words(tree: Tree | None, nodes: int, calibration: Sequence[float]) -> Array:
+def tree_words(tree: Tree | None, nodes: int, calibration: Sequence[float]) -> Array:
     """As `TreePlan.first_word` describes them."""
     if tree is None:
         return np.array(calibration).view(np.int64)

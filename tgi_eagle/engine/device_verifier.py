@@ -26,7 +26,7 @@ from tgi_eagle.layers.decoder import Decoder
 from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.step_trees import StepTrees
 
-_MERGING = Merging(tuning.CALIBRATION_BINS, tuning.MAX_PROB, tuning.AGREEMENT_WEIGHT)
+MERGING = Merging(tuning.CALIBRATION_BINS, tuning.MAX_PROB, tuning.AGREEMENT_WEIGHT)
 _PROPOSAL = {
     "drafted_tokens": torch.int64,
     "drafted_parents": torch.int64,
@@ -163,7 +163,7 @@ class DeviceVerifier:
         proposal = [inputs[name] for name in _PROPOSAL]
         if shape.depth:
             vocab_size = decoder.spec.vocab_size
-            place_trees(step, parents, inputs["plans"], heap, proposal, vocab_size, _MERGING)
+            place_trees(step, parents, inputs["plans"], heap, proposal, vocab_size, MERGING)
 
         embeddings = decoder.embed(step.tokens)
         overlay_images(batch, embeddings)

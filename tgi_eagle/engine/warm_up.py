@@ -18,6 +18,7 @@ from tgi_eagle.loading.target import Target
 logger = logging.getLogger(__name__)
 
 _PROBE_LOGITS = 1024  # rows
+_SECOND_CHUNK = 80  # tokens, so that the kernels of a chunk with a prefix are compiled too
 _SCRATCH_MARGIN = 1.25
 _GRAPH_BYTES = 1 << 30  # beside their logits; without graphs, a margin for what loads late
 _GRAPH_LOGIT_BYTES = 4 + 4 + 2  # twice in float32, and as the head gives it
@@ -32,7 +33,7 @@ def fill_memory(engine: Engine, prefill_tokens: int) -> None:
         engine.limits, max_prefill_tokens=prefill_tokens, max_total_tokens=context, cuda_graphs=()
     )
     engine.configure(replace(limits, cache_tokens=2 * prefill_tokens + 1024))
-    step_bytes = _step_bytes(engine, min(prefill_tokens, context - 4))
+    step_bytes = _step_bytes(engine, min(prefill_tokens + _SECOND_CHUNK, context - 4))
     engine.configure(replace(limits, cache_tokens=1))
     # The tower runs beside a step and on a stream of its own, so they share no memory.
     tower_bytes = _tower_bytes(target)

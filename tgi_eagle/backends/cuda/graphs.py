@@ -36,6 +36,7 @@ class Graphs(Generic[Shape]):
     ) -> None:
         self._work, self._recorder = work, recorder
         self._packed, self._buffers = packed, buffers
+        self._views: dict[tuple[str, int], Tensor] = {}  # of the buffers; a few lengths recur
         self._output_buffers: dict[int, Tensor] = {}
         self._graphs: dict[Shape, _Graph] = {}
 
@@ -68,7 +69,9 @@ class Graphs(Generic[Shape]):
         packed = transfer.pack(arrays, self._packed.device)
         self._packed[: len(packed)].copy_(packed, non_blocking=True)
         for name, tensor in tensors.items():
-            self._buffers[name][: len(tensor)].copy_(tensor)
+            if (view := self._views.get((name, len(tensor)))) is None:
+                view = self._views[name, len(tensor)] = self._buffers[name][: len(tensor)]
+            view.copy_(tensor)
 
     def _static_outputs(self, examples: Sequence[Tensor]) -> Outputs:
         """Outside the graphs' pool, where any replay could overwrite them."""
