@@ -15,7 +15,7 @@ import torch
 
 from tgi_eagle.backends.cuda import CudaBackend
 from tgi_eagle.backends.cuda.recorder import Replay, Result
-from tgi_eagle.bench.random_models import Shape, llama_config, random_draft, random_target
+from tgi_eagle.bench.random_models import SHAPES, Shape, random_draft, random_target
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.engine import Engine
@@ -25,7 +25,14 @@ from tgi_eagle.inputs.prompt import Prompt
 
 # A batch, its nodes, and whether it samples.
 CASES = ((1, 0, False), (1, 3, False), (1, 15, False), (1, 15, True), (32, 7, False))
-_SHAPE = Shape("tiny", llama_config(64, 128, 2, 2, 1, 512, 4096), draft_vocab_size=256)
+_SIZES = {
+    "hidden_size": 48,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "vocab_size": 512,
+}
+_SHAPE = Shape("tiny", {**SHAPES["135m"].config, **_SIZES}, draft_vocab_size=256)
 _PROMPT_TOKENS = 16
 _STEPS = 300
 
