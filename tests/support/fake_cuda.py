@@ -1,6 +1,7 @@
 """A fake GPU behind `torch.cuda`, on which the cuda backend runs as it would on a real one.
 
-It knows one device and one thread. It does not check the backward pass or a kernel's own types.
+It knows one device and one thread. It checks neither the backward pass nor which types a
+GPU's kernels take, and cannot run under `vmap`.
 """
 
 import gc

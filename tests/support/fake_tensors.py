@@ -20,6 +20,7 @@ _SIZED_BY_DATA = {"nonzero", "argwhere", "masked_select", "bincount", "unique"}
 _SIZED_BY_DATA |= {"unique_consecutive"}
 _FROM_HOST_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _TAKE_ONLY_A_SHAPE = {"view_as", "expand_as", "reshape_as"}
+_MOVE_A_MODULE = {"_has_compatible_shallow_copy_type", "__set__"}
 _TAKE_NO_HOST_SCALAR = {"cat", "stack", "index_select", "gather"}
 _IN_PLACE = re.compile("_?[a-z].*_|__i(add|sub|mul|div|truediv|floordiv|and|or|xor)__")
 _BAD_INDEX = re.compile("out of (range|bounds)")
@@ -57,6 +58,8 @@ class CudaTensors(TorchFunctionMode):
         name, kwargs = function.__name__, dict(kwargs or {})
         if name == "__get__":
             return self._property(function, args[0])
+        if name in _MOVE_A_MODULE:
+            return function(*args, **kwargs)
         try:
             if method := getattr(self, f"_on_{name.strip('_')}", None):
                 return method(*args, **kwargs)
