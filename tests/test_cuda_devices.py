@@ -31,6 +31,7 @@ from tests.support.zoo import TINY_CAPTURE, TINY_TRAINING, write_prompts
 from tgi_eagle.backends.cuda import open_gpu
 from tgi_eagle.backends.cuda.kernels.trees import follow_paths
 from tgi_eagle.backends.cuda.recorder import CudaRecorder
+from tgi_eagle.core.kv_cache import KVCache, KVCacheShape
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds import create_drafter
@@ -189,6 +190,17 @@ def test_logits_that_are_not_finite_trip_no_assertion_on_the_device(zoo):
         target.decoder.capped = lambda logits: logits.fill_(torch.nan)
         finish(engine, sequence)
     assert "finite" in sequence.error
+
+
+def test_the_device_moves_a_caches_entries_as_the_host_does(gpu):
+    host, device = (KVCache(KVCacheShape(2, 3, 4), 6, place) for place in ("cpu", DEVICE))
+    before = torch.arange(float(host.entries.numel())).view_as(host.entries)
+    for cache in (host, device):
+        cache.entries.copy_(before)
+        cache.queue_moves([(2, 1), (3, 2), (5, 0)])
+        edits = cache.take_edits(step_rows=1)
+        cache.apply_edits([torch.tensor(each, device=cache.entries.device) for each in edits])
+        assert torch.equal(cache.entries.cpu(), before[:, :, :, [5, 2, 3, 3, 4, 5, 6]])
 
 
 def _captured(work):

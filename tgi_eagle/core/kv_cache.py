@@ -87,9 +87,18 @@ class KVCache:
 
     def apply_edits(self, edits: Sequence[Tensor]) -> None:
         """Takes what `take_edits` gave, on the device. It never waits for that."""
-        ((sources, destinations),) = edits
-        if len(sources):
+        (moves,) = edits  # [source or destination, moves]
+        if not moves.numel():
+            return
+        if self.entries.is_cpu:
+            sources, destinations = moves
             self.entries.index_copy_(3, destinations, self.entries.index_select(3, sources))
+            return
+        # Along any dimension but the first, PyTorch launches a kernel for each 2 GiB of the cache.
+        heads = self.entries.flatten(0, 3)  # [layers * 2 * kv_heads * slots, head_dim]
+        firsts = torch.arange(0, len(heads), self.entries.shape[3], device=heads.device)
+        sources, destinations = (moves[:, None] + firsts[:, None]).flatten(1)
+        heads.index_copy_(0, destinations, heads.index_select(0, sources))
 
 
 def _padded_moves(step_rows: int) -> int:
