@@ -13,6 +13,7 @@ from statistics import median
 
 import torch
 
+from tgi_eagle.backends.base import Backend
 from tgi_eagle.backends.cuda import CudaBackend
 from tgi_eagle.backends.cuda.recorder import Replay, Result
 from tgi_eagle.bench.random_models import SHAPES, Shape, random_draft, random_target
@@ -24,7 +25,7 @@ from tgi_eagle.engine.request import Request, SamplingParams
 from tgi_eagle.inputs.prompt import Prompt
 
 # A batch, its nodes, and whether it samples.
-CASES = ((1, 0, False), (1, 3, False), (1, 15, False), (1, 15, True), (32, 7, False))
+CASES = ((1, 0, False), (1, 3, False), (1, 15, False), (1, 15, True), (8, 7, False))
 _SIZES = {
     "hidden_size": 48,
     "intermediate_size": 128,
@@ -35,6 +36,11 @@ _SIZES = {
 _SHAPE = Shape("tiny", {**SHAPES["135m"].config, **_SIZES}, draft_vocab_size=256)
 _PROMPT_TOKENS = 16
 _STEPS = 300
+
+
+class _HostBackend(CudaBackend):
+    free_memory = Backend.free_memory
+    peak_scratch = Backend.peak_scratch
 
 
 class _StubRecorder:
@@ -64,7 +70,7 @@ def time_host_steps() -> Iterator[str]:
 def host_seconds(batch: int, nodes: int, samples: bool, steps: int = _STEPS) -> float:
     """The median of a step."""
     recorder = _StubRecorder()
-    backend = CudaBackend(torch.device("cpu"), torch.float32, lambda: recorder)
+    backend = _HostBackend(torch.device("cpu"), torch.float32, lambda: recorder)
     target = random_target(_SHAPE, backend, ModelOptions())
     drafter = create_drafter(random_draft(_SHAPE, target), target) if nodes else None
     length = target.spec.max_positions

@@ -90,7 +90,10 @@ class GrowingDrafter(Drafter):
             for growth in growths
             for node in growth.search.frontier
         ]
-        guesses = iter(_rows(self._descend(growths, torch.stack(parents), depth)))
+        level = self._descend(growths, torch.stack(parents), depth)
+        if not level.logits.is_cpu:  # one wait for the level, and not one for each node
+            level = level._replace(logits=level.logits.cpu())
+        guesses = iter(_rows(level))
         for growth in growths:
             growth.guesses += [next(guesses) for _ in growth.search.frontier]
 
