@@ -125,14 +125,15 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
             f"a cache of {tokens} tokens ({tokens * slot_bytes / 1e9:.1f} GB) does not "
             "fit in memory; lower --max-batch-total-tokens"
         ) from error
-    if limits.fills_memory:
-        fill_memory(engine, limits.max_prefill_tokens)
     try:
-        engine.configure(replace(engine.limits, cuda_graphs=limits.cuda_graphs))
+        if limits.fills_memory:
+            fill_memory(engine, limits)
+        else:
+            engine.configure(limits)
     except torch.OutOfMemoryError as error:
         raise SetupError(
-            "the CUDA graphs do not fit beside the cache; lower --max-batch-total-tokens, or give "
-            "fewer --cuda-graphs"
+            "a step and the CUDA graphs do not fit beside the cache; lower "
+            "--max-batch-total-tokens or --max-batch-prefill-tokens, or give fewer --cuda-graphs"
         ) from error
     if not is_off and options.speculate is None:
         engine.head.planner = create_planner(target, engine.runner)

@@ -24,14 +24,13 @@ _GRAPH_BYTES = 1 << 30  # beside their logits; without graphs, a margin for what
 _GRAPH_LOGIT_BYTES = 4 + 4 + 2  # twice in float32, and as the head gives it
 
 
-def fill_memory(engine: Engine, prefill_tokens: int) -> None:
+def fill_memory(engine: Engine, wanted: Limits) -> None:
     """Gives the cache all that the largest step, the graphs and the vision tower leave free."""
     target, context = engine.target, engine.target.spec.max_positions
-    graphs = engine.limits.cuda_graphs  # captured once, for the cache that stays
-    graph_bytes = _graph_bytes(engine.limits, target.spec.vocab_size)
-    limits = replace(
-        engine.limits, max_prefill_tokens=prefill_tokens, max_total_tokens=context, cuda_graphs=()
-    )
+    prefill_tokens = wanted.max_prefill_tokens
+    graph_bytes = _graph_bytes(wanted, target.spec.vocab_size)
+    # The graphs are captured once, for the cache that stays.
+    limits = replace(wanted, max_total_tokens=context, cuda_graphs=())
     engine.configure(replace(limits, cache_tokens=2 * prefill_tokens + 1024))
     step_bytes = _step_bytes(engine, min(prefill_tokens + _SECOND_CHUNK, context - 4))
     engine.configure(replace(limits, cache_tokens=1))
@@ -56,7 +55,9 @@ def fill_memory(engine: Engine, prefill_tokens: int) -> None:
             (room - least_cache) / 1e9,
         )
     limits = replace(limits, cache_tokens=tokens, layer_groups=target.decoder.layer_groups)
-    engine.configure(replace(limits, max_total_tokens=limits.longest, cuda_graphs=graphs))
+    engine.configure(
+        replace(limits, max_total_tokens=limits.longest, cuda_graphs=wanted.cuda_graphs)
+    )
 
 
 def _graph_bytes(limits: Limits, vocab_size: int) -> int:

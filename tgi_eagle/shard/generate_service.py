@@ -153,9 +153,11 @@ class GenerateService:
 
     def _set_prefill_tokens(self, prefill_tokens: int) -> None:
         engine = self._engine
-        if engine.limits.fills_memory and prefill_tokens != engine.limits.max_prefill_tokens:
-            fill_memory(engine, prefill_tokens)
-        engine.configure(replace(engine.limits, max_prefill_tokens=prefill_tokens))
+        limits = replace(engine.limits, max_prefill_tokens=prefill_tokens)
+        if limits.fills_memory and limits != engine.limits:
+            fill_memory(engine, limits)
+        else:
+            engine.configure(limits)
 
     @contextmanager
     def _as_status(self, context: grpc.ServicerContext, *batch_ids: int) -> Iterator[None]:
