@@ -64,7 +64,7 @@ def device(zoo, monkeypatch):
     def fill(**limits):
         device.engine = make_engine(target)
         device.engine.limits = replace(device.engine.limits, **limits)
-        warm_up.fill_memory(device.engine, 16)
+        warm_up.fill_memory(device.engine, replace(device.engine.limits, max_prefill_tokens=16))
         return device.engine.kv_cache.target.entries.nbytes
 
     monkeypatch.setattr(warm_up, "_GRAPH_BYTES", 0)
