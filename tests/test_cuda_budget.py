@@ -95,3 +95,9 @@ def test_a_plain_step_and_one_without_a_graph(zoo):
 
 def test_qwens_tower_makes_one_attention_call_a_layer_for_a_1080p_picture(zoo):
     assert tower_attention_calls_a_layer(zoo) == 1
+
+
+def test_the_host_benchmark_keeps_its_trees_once_replays_are_stubbed():
+    from tgi_eagle.bench.host_time import host_seconds
+
+    assert host_seconds(batch=1, nodes=1, samples=True, steps=20) > 0  # it raises for a lost tree

@@ -81,7 +81,7 @@ def kinds(gpu):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_server_starts_and_serves_without_a_pageable_copy(zoo, gpu, family, monkeypatch):
-    monkeypatch.setattr("tgi_eagle.engine.builder._GPU_PREFILL_TOKENS", 96)
+    monkeypatch.setattr("tgi_eagle.engine.builder.GPU_PREFILL_TOKENS", 96)
     monkeypatch.setattr("tgi_eagle.engine.builder.AUTO_SPECULATE", 3)
     monkeypatch.setattr("tgi_eagle.engine.warm_up._GRAPH_BYTES", 1 << 20)
     target = gpu_target(zoo, family, image_cache_mib=2)

@@ -234,7 +234,7 @@ def test_an_eight_bit_cache_takes_the_checkpoints_scales(zoo, tmp_path):
 
 @pytest.mark.interpreted
 def test_the_cache_takes_what_memory_is_left(zoo, monkeypatch):
-    monkeypatch.setattr("tgi_eagle.engine.builder._GPU_PREFILL_TOKENS", 24)
+    monkeypatch.setattr("tgi_eagle.engine.builder.GPU_PREFILL_TOKENS", 24)
     monkeypatch.setattr("tgi_eagle.engine.warm_up._GRAPH_BYTES", 1 << 20)
     monkeypatch.setattr("tgi_eagle.engine.warm_up._SECOND_CHUNK", 0)
     target = cuda_target(zoo, "gemma3", "cpu", image_cache_mib=2)

@@ -4,11 +4,8 @@ A tiny model runs on the cuda backend in Triton's interpreter until every sequen
 From then on a replay does nothing, so each step reads the last real one's trees and choices.
 """
 
-import os
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from statistics import median
 
 import torch
@@ -58,13 +55,6 @@ class _StubRecorder:
 
     def close(self) -> None:
         pass
-
-
-def time_host_steps() -> Iterator[str]:
-    """In a new process, since Triton picks its interpreter when it is imported."""
-    command = [sys.executable, "-P", "-m", __spec__.name]
-    env = os.environ | {"TRITON_INTERPRET": "1"}
-    yield from subprocess.check_output(command, env=env, text=True).splitlines()
 
 
 def host_seconds(batch: int, nodes: int, samples: bool, steps: int = _STEPS) -> float:

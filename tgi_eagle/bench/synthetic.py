@@ -1,8 +1,12 @@
 """Times steps on random weights, against the memory's bandwidth. No download."""
 
+import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from importlib.util import find_spec
 
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.bench.random_models import Shape, random_draft, random_target
@@ -15,6 +19,7 @@ from tgi_eagle.bench.step_times import (
     time_steps,
     time_tower,
 )
+from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.draft import Draft
 
@@ -106,6 +111,15 @@ def bench_synthetic(
     bench = SyntheticBench(shape, backend, options, workload)
     for section in bench.step_sections() + (bench.prefill_sections() if backend.is_async else []):
         yield from section()
+
+
+def time_host_steps() -> str:
+    """In a new process, since Triton picks its interpreter when it is imported."""
+    command = [sys.executable, "-P", "-m", "tgi_eagle.bench.host_time"]
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    if find_spec("triton") is None:
+        raise SetupError("--synthetic host needs Triton, which a CPU-only PyTorch does not bring")
+    return subprocess.check_output(command, env=env, text=True)
 
 
 def _milliseconds(seconds: float | None) -> str:

@@ -66,10 +66,13 @@ def _bench_synthetic(shape: str, sizes: list[int | None], options: ModelOptions)
     from tgi_eagle.backends import create_backend
     from tgi_eagle.bench.kernels import time_kernels
     from tgi_eagle.bench.random_models import SHAPES
-    from tgi_eagle.bench.synthetic import bench_synthetic
+    from tgi_eagle.bench.synthetic import bench_synthetic, time_host_steps
 
     if shape == "kernels":
         print(time_kernels(options))
+        return
+    if shape == "host":
+        print(time_host_steps(), end="")
         return
     nodes = tuple(dict.fromkeys(size or USUAL_SPECULATE for size in sizes))
     backend = create_backend(options.backend, options)
@@ -90,8 +93,8 @@ def bench(
         ),
     ] = "auto",
     synthetic: Annotated[
-        Literal["8b", "135m", "qwen2.5-vl-7b", "gemma3-4b", "kernels"] | None,
-        Option(help="Instead, time single steps, or the CPU's kernels, on random weights."),
+        Literal["8b", "135m", "qwen2.5-vl-7b", "gemma3-4b", "kernels", "host"] | None,
+        Option(help="Instead, time steps, the CPU's kernels or a GPU's host, on random weights."),
     ] = None,
     batch: Annotated[
         bool, Option("--batch", help="Instead, time generate_batch against one chat after another.")
@@ -100,6 +103,9 @@ def bench(
     """Replay requests over HTTP, with speculation and without, in turns."""
     configure_logging(verbose=False)
     if synthetic:
+        is_plain = options == ModelOptions(options.model_id, max_image_edge=options.max_image_edge)
+        if synthetic == "host" and (speculate != [None] or not is_plain):
+            raise SetupError("--synthetic host takes no other option")
         if settings != BenchSettings() or batch or options.draft or options.num_shard > 1:
             raise SetupError(
                 "--synthetic takes only --speculate, --backend, --dtype, --quantize "

@@ -21,7 +21,7 @@ from tgi_eagle.drafts.layouts import medusa, mlp
 from tgi_eagle.drafts.overrides import parse_overrides
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.kv_cache_manager import token_bytes
-from tgi_eagle.engine.limits import Limits, default_cache_tokens
+from tgi_eagle.engine.limits import GPU_PREFILL_TOKENS, Limits, default_cache_tokens
 from tgi_eagle.engine.step_timing import create_planner
 from tgi_eagle.engine.warm_up import fill_memory
 from tgi_eagle.loading.checkpoint import Checkpoint
@@ -33,7 +33,6 @@ from tgi_eagle.speculate.tree_search import parse_paths
 
 logger = logging.getLogger(__name__)
 
-_GPU_PREFILL_TOKENS = 4096
 _FALLBACK = "lookup, for want of a draft"  # as a `draft_name`: the user did not ask for lookup
 
 
@@ -162,7 +161,7 @@ def _limits(options: ModelOptions, target: Target, slot_bytes: int, nodes: int) 
 def _default_prefill_tokens(backend: Backend) -> int:
     """Running answers wait for each chunk, so a small processor gets a smaller one."""
     if backend.is_async:
-        return _GPU_PREFILL_TOKENS
+        return GPU_PREFILL_TOKENS
     return Limits.max_prefill_tokens if backend.threads >= 4 else Limits.max_prefill_tokens // 2
 
 

@@ -7,6 +7,7 @@ from tgi_eagle.core.layer_groups import LayerGroups
 from tgi_eagle.engine.request import Request
 
 USUAL_CACHE_TOKENS = 16_384
+GPU_PREFILL_TOKENS = 4096
 _USUAL_IMAGE_SPAN = 256  # Gemma3's; a chunk may run so far past its budget
 
 

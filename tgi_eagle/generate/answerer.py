@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
-from tgi_eagle.api.client import EngineClient
+from tgi_eagle.api.client import USUAL_BATCH_SIZE, EngineClient
 from tgi_eagle.api.options import Options
 from tgi_eagle.api.requests import RequestBuilder
 from tgi_eagle.core.errors import RequestError
@@ -20,7 +21,7 @@ from tgi_eagle.inputs.dataset.rows import digest
 
 class Answerer:
     def __init__(self, options: ModelOptions, settings: GenerateSettings) -> None:
-        engine = load_engine(options)
+        engine = load_engine(replace(options, max_concurrent_requests=USUAL_BATCH_SIZE))
         target = engine.target
         self._takes_images = target.input_processor.takes_images
         self._client = EngineClient(engine)

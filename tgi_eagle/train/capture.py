@@ -12,7 +12,7 @@ from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.options import default_graph_sizes
 from tgi_eagle.engine.engine import CommitObserver, Engine
-from tgi_eagle.engine.limits import Limits, default_cache_tokens
+from tgi_eagle.engine.limits import GPU_PREFILL_TOKENS, Limits, default_cache_tokens
 from tgi_eagle.engine.request import Request, SamplingParams
 from tgi_eagle.engine.states import hidden_states
 from tgi_eagle.inputs.chat import Message
@@ -25,7 +25,6 @@ from tgi_eagle.train.settings import CaptureSettings
 
 _BATCH = 40
 _MOST_CACHE_TOKENS = 65_536
-_GPU_PREFILL_TOKENS = 4096
 # Answers take these in turn, so the draft meets both greedy and sampled text. 0 is greedy.
 _TEMPERATURES = (0.0, 0.7, 0.5, 0.9)
 _UNRUN_TOKENS = 2  # of a finished answer, whose last step is not committed
@@ -67,7 +66,7 @@ def private_engine(target: Target, observer: CommitObserver | None = None) -> En
     limits = Limits(tokens, context, prefix_caching=False)
     if target.backend.is_async:
         graphs = default_graph_sizes(_BATCH)
-        limits = replace(limits, max_prefill_tokens=_GPU_PREFILL_TOKENS, cuda_graphs=graphs)
+        limits = replace(limits, max_prefill_tokens=GPU_PREFILL_TOKENS, cuda_graphs=graphs)
     return Engine(target, None, limits, observer=observer)
 
 
