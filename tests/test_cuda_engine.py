@@ -1,7 +1,9 @@
 """The whole engine on the cuda backend: padded graphs, and trees and choices made on the device."""
 
+import gc
 import math
 import shutil
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -202,6 +204,28 @@ def test_other_ways_of_drafting_change_no_token(zoo, kind, monkeypatch):
     assert (engine.head.failures, sequence.stats.drafted > 0) == (
         (1, False) if kind == "NaN" else (0, True)
     )
+
+
+@pytest.mark.interpreted
+def test_capturing_again_keeps_the_moves_that_were_queued(zoo, one_graph):
+    engine = make_engine(cuda_target(zoo, "llama", "cpu"))
+    cache = engine.kv_cache.target
+    cache.entries[:, :, :, 5], cache.entries[:, :, :, 9] = 1, 2
+    cache.queue_moves([(9, 5)])
+    engine.configure(replace(engine.limits, cuda_graphs=(1,)))
+    assert engine.kv_cache.target is cache and (cache.entries[:, :, :, 5] == 2).all()
+
+
+@pytest.mark.interpreted
+def test_a_dropped_engine_frees_its_caches_at_once(zoo, one_graph):
+    engine = drafting_engine(zoo, "llama", cuda_target(zoo, "llama", "cpu"), 1, cuda_graphs=(1,))
+    caches = [weakref.ref(cache) for cache in (engine.kv_cache.target, engine.head.drafter._cache)]
+    gc.disable()
+    try:
+        del engine
+        assert [cache() for cache in caches] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_an_eight_bit_cache_takes_the_checkpoints_scales(zoo, tmp_path):

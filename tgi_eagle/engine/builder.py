@@ -132,7 +132,7 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
     except torch.OutOfMemoryError as error:
         raise SetupError(
             "a step and the CUDA graphs do not fit beside the cache; lower "
-            "--max-batch-total-tokens or --max-batch-prefill-tokens, or give fewer --cuda-graphs"
+            "--max-batch-total-tokens, --max-batch-prefill-tokens or the largest of --cuda-graphs"
         ) from error
     if not is_off and options.speculate is None:
         engine.head.planner = create_planner(target, engine.runner)

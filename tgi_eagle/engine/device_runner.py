@@ -17,7 +17,7 @@ from tgi_eagle.core.tree import Tree
 from tgi_eagle.engine.batch import Rows
 from tgi_eagle.engine.device_batch import Array
 from tgi_eagle.engine.device_sampler import is_final, read_outcomes
-from tgi_eagle.engine.device_verifier import DeviceVerifier, Launched
+from tgi_eagle.engine.device_verifier import DeviceVerifier, PendingPass
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.model_runner import Drafted, ModelRunner, PassSeconds, Verified
 from tgi_eagle.engine.statistics import EngineStats
@@ -56,7 +56,7 @@ class DeviceRunner(ModelRunner):
         if verifier is not None and self._recorder is not None:
             verifier.drop_graphs()
             if self._device_head is not None:
-                self._device_head.drafter.capture(self._recorder, (), nodes=0, pages=0)
+                self._device_head.drafter.drop_graphs()
             self._recorder.close()
             self._recorder = None
 
@@ -101,9 +101,10 @@ class DeviceRunner(ModelRunner):
             outcomes = read_outcomes(sequences, sizes, choices, launched.logits, backend)
         except torch.OutOfMemoryError:
             return None
+        drafted_eagerly = self._drafted_eagerly()
         if self._is_decoding:
             self._statistics.waiting_seconds += waited
-            self._statistics.eager_steps += launched.hidden is not None or self._drafted_eagerly()
+            self._statistics.eager_steps += launched.hidden is not None or drafted_eagerly
         self._head.check_unread(trees, proposal)
         verified_trees = _trees(batch, trees, links)
         self._verified = time.perf_counter()
@@ -147,7 +148,7 @@ class DeviceRunner(ModelRunner):
         return ran_eagerly
 
 
-def _verified_rows(batch: list[Rows], launched: Launched) -> VerifiedRows:
+def _verified_rows(batch: list[Rows], launched: PendingPass) -> VerifiedRows:
     trees = [
         VerifiedTree(
             rows.sequence,

@@ -36,7 +36,7 @@ _EDIT = "edit "
 _HEAP_WORDS = 1 << 14  # for each sequence's penalties and tree; a step that needs more is eager
 
 
-class Launched(NamedTuple):
+class PendingPass(NamedTuple):
     """Tensors that the device is still computing. A graph's last until the next step."""
 
     results: Tensor  # float64; all that the host reads
@@ -68,6 +68,7 @@ class DeviceVerifier:
         """A graph serves any step of as many rows, however they are shared among its sequences."""
         sizes = default_graph_sizes(max(2, batch * (1 + nodes)))
         shapes = [StepShape(rows, min(rows, batch), pages, min(rows - 1, nodes)) for rows in sizes]
+        self._decoder.apply_edits(self._cache)  # so that what is taken below is only padding
         largest = self._padding(shapes[-1])
         self._edit_words = transfer.packed_words(
             self._with_edits({"heap": largest["heap"]}, sizes[-1])
@@ -76,18 +77,18 @@ class DeviceVerifier:
         words += (batch + 1) * (pages + _HEAP_WORDS)
         packed = torch.zeros(words, dtype=torch.int64, device=self._device)
         proposal = self._blank_proposal(min(max(1, batch * nodes), MAX_GRAPH_ROWS))
-        self._graphs = Graphs(self._run_graph, recorder, packed, proposal)
+        self._graphs = Graphs(recorder, packed, proposal)
         for shape in reversed(shapes):
             arrays = self._with_edits(self._padding(shape), shape.rows)
             with self._decoder.capturing() as graph_id:
-                self._graphs.capture(shape, arrays)
+                self._graphs.capture(self._run_graph, shape, arrays)
             self._shapes[shape.rows] = shape, graph_id
 
     def drop_graphs(self) -> None:
         self._graphs, self._shapes = None, {}
         self._decoder.drop_graphs(self._cache)
 
-    def launch(self, batch: list[Rows], trees: StepTrees) -> Launched:
+    def launch(self, batch: list[Rows], trees: StepTrees) -> PendingPass:
         proposal = {}
         if trees.proposal is not None:
             proposal = dict(zip(_PROPOSAL, trees.proposal.tensors, strict=True))
@@ -109,18 +110,18 @@ class DeviceVerifier:
 
     def _replay_or_run(
         self, shape: StepShape, arrays: dict[str, Array], proposal: Inputs
-    ) -> Launched:
+    ) -> PendingPass:
         captured, graph_id = self._shapes.get(shape.rows, (None, 0))
         graphs, spare_words = self._graphs, shape.pages + self._edit_words
         if captured != shape or graphs is None or not graphs.fits(arrays, proposal, spare_words):
             return self._run_eagerly(shape, arrays, proposal, [])
         arrays = self._with_edits(arrays, shape.rows)
         with self._decoder.replaying(self._cache, graph_id):
-            return Launched(*graphs.replay(shape, arrays, proposal))
+            return PendingPass(*graphs.replay(shape, arrays, proposal))
 
     def _run_eagerly(
         self, shape: StepShape, arrays: dict[str, Array], proposal: Inputs, batch: list[Rows]
-    ) -> Launched:
+    ) -> PendingPass:
         inputs = transfer.upload(arrays, self._device, spare_words=shape.pages)
         return self._run(shape, inputs | dict(proposal or self._blank_proposal(1)), None, batch)
 
@@ -147,7 +148,7 @@ class DeviceVerifier:
 
     def _run(
         self, shape: StepShape, inputs: Inputs, edits: list[Tensor] | None, batch: list[Rows]
-    ) -> Launched:
+    ) -> PendingPass:
         """`batch` is needed only for its images."""
         decoder, heap, owners = self._decoder, inputs["heap"], inputs["node_owners"]
         pages = max(1, self._cache.spare_slot // self._page_size)
@@ -181,4 +182,4 @@ class DeviceVerifier:
         links = torch.stack([tokens, parents, choices[:, 0].long()], dim=1)
         nodes = torch.cat([links.double(), choices], dim=1)
         results = torch.cat([nodes.flatten(), *(tensor.double() for tensor in proposal)])
-        return Launched(results, links, logits, aux, hidden)
+        return PendingPass(results, links, logits, aux, hidden)

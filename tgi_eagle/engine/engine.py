@@ -181,7 +181,7 @@ class Engine:
             offsets += [root + node for node in path]
             if offsets:
                 kept[sequence] = offsets
-                if not self.head.has_seen(sequence, len(offsets)):
+                if not self.head.settle_ahead(sequence, len(offsets)):
                     aux_rows[sequence] = [rows.first + offset for offset in offsets]
         self.kv_cache.commit(kept)
         if aux_rows and verified.aux.shape[1]:

@@ -105,16 +105,16 @@ class Decoder:
     def take_edits(self, cache: KVCache, step_rows: int) -> Edits:
         """Padded for a graph. If they are too many for it, they are applied now."""
         if self._unapplied.get(cache) or not cache.edits_fit(step_rows):
-            self._apply_edits(cache)
+            self.apply_edits(cache)
         return cache.take_edits(step_rows)
 
     def _edits_for_pass(self, cache: KVCache) -> list[Tensor]:
         """Other ranks get them with the pass. A single rank applies them now."""
         if self.group.size == 1:
-            self._apply_edits(cache)
+            self.apply_edits(cache)
         return self._uploaded(cache.take_edits()) if cache.has_edits else []
 
-    def _apply_edits(self, cache: KVCache) -> None:
+    def apply_edits(self, cache: KVCache) -> None:
         """They are kept until they are done, since a step that runs out of memory is retried."""
         unapplied = self._unapplied.setdefault(cache, [])
         if cache.has_edits:

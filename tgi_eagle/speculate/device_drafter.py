@@ -40,7 +40,11 @@ class DeviceDrafter(Drafter):
     def capture(
         self, recorder: "Recorder", batch_sizes: Sequence[int], nodes: int, pages: int
     ) -> None:
-        """Replaces its graphs, for trees of up to `nodes` and page tables of up to `pages`."""
+        """Makes its graphs, for trees of up to `nodes` and page tables of up to `pages`."""
+
+    @abstractmethod
+    def drop_graphs(self) -> None:
+        """They hold the address of its KV cache, so they must go before that does."""
 
     @abstractmethod
     def run_on_padding(self, batch: int, nodes: int) -> None:

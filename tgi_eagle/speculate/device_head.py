@@ -65,7 +65,7 @@ class DeviceHead(SpeculativeHead):
             trees={tree.sequence: index for index, tree in enumerate(trees) if tree.may_grow},
         )
 
-    def has_seen(self, sequence: SequenceData, tokens: int) -> bool:
+    def settle_ahead(self, sequence: SequenceData, tokens: int) -> bool:
         ahead = self._ahead
         if ahead is None or sequence not in ahead.extended:
             return False

@@ -79,8 +79,8 @@ class SpeculativeHead:
         }
         self._read_back = self._checked_trees(nodes)
 
-    def has_seen(self, sequence: SequenceData, tokens: int) -> bool:
-        """Whether the drafter has taken in this step's committed tokens by itself."""
+    def settle_ahead(self, sequence: SequenceData, tokens: int) -> bool:
+        """Takes the count of a step's committed tokens. True if the drafter has them already."""
         return False
 
     def give_up(self, sequences: Iterable[SequenceData], error: Exception) -> None:

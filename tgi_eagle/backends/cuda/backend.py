@@ -119,7 +119,7 @@ class CudaBackend(Backend):
         return self._step_stream.entered() if self.device.type == "cuda" else nullcontext()
 
     def free_memory(self) -> int:
-        gc.collect()  # a dropped cache and its graphs refer to each other
+        gc.collect()  # a cycle may still hold a dropped cache
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
         return int(free - (1 - self._memory_fraction) * total)

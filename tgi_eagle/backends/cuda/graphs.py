@@ -21,7 +21,7 @@ class _Graph(NamedTuple):
 
 
 class Graphs(Generic[Shape]):
-    """`work` gets the host's arrays, which come in one upload, and tensors from the device.
+    """The function gets the host's arrays, which come in one upload, and tensors from the device.
 
     In a graph, the heap and those tensors are longer than what was given, and end in stale data.
     Capture the largest shape first, so that the others fit in its memory.
@@ -29,22 +29,26 @@ class Graphs(Generic[Shape]):
 
     def __init__(
         self,
-        work: Callable[[Shape, Inputs], Outputs],
         recorder: Recorder,
         packed: Tensor,  # [words], int64, for the arrays
         buffers: Inputs,  # for the tensors
     ) -> None:
-        self._work, self._recorder = work, recorder
+        self._recorder = recorder
         self._packed, self._buffers = packed, buffers
         self._views: dict[tuple[str, int], Tensor] = {}  # of the buffers; a few lengths recur
         self._output_buffers: dict[int, Tensor] = {}
         self._graphs: dict[Shape, _Graph] = {}
 
-    def capture(self, shape: Shape, arrays: Arrays) -> None:
-        """`arrays` are run once, so they should hold only padding."""
+    def capture(
+        self, function: Callable[[Shape, Inputs], Outputs], shape: Shape, arrays: Arrays
+    ) -> None:
+        """`arrays` are run once, so they should hold only padding.
+
+        `function` is not kept, since a cycle through its owner would keep a dropped KV cache.
+        """
         self._copy_in(arrays, {})
         inputs = transfer.unpack(self._packed, arrays) | dict(self._buffers)
-        work = partial(self._work, shape, inputs)
+        work = partial(function, shape, inputs)
         outputs = self._static_outputs(self._recorder.warm_up(work))
 
         def work_and_keep() -> None:

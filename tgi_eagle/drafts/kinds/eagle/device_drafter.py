@@ -59,20 +59,20 @@ class EagleDeviceDrafter(EagleDrafter, DeviceDrafter):
     def capture(
         self, recorder: Recorder, batch_sizes: Sequence[int], nodes: int, pages: int
     ) -> None:
-        self._graphs, self._shapes = None, {}
-        if not batch_sizes:
-            return
         most, device = max(batch_sizes), self._backend.device
         rows = min(most * (1 + nodes), MAX_GRAPH_ROWS)
         words = transfer.packed_words(self._arrays([], most)) + (most + 1) * (pages + 1)
         packed = torch.zeros(words, dtype=torch.int64, device=device)
-        self._graphs = Graphs(self._run, recorder, packed, self._blank_rows(max(rows, _FREE_ROWS)))
+        self._graphs = Graphs(recorder, packed, self._blank_rows(max(rows, _FREE_ROWS)))
         for size in reversed(device_tree_sizes(nodes)):
             for batch in sorted(batch_sizes, reverse=True):
                 if batch * size <= MAX_GRAPH_ROWS:
                     shape = _Shape(batch, size, pages)
-                    self._graphs.capture(shape, self._arrays([], batch))
+                    self._graphs.capture(self._run, shape, self._arrays([], batch))
                     self._shapes.setdefault(size, {})[batch] = shape
+
+    def drop_graphs(self) -> None:
+        self._graphs, self._shapes = None, {}
 
     def run_on_padding(self, batch: int, nodes: int) -> None:
         self._launch([], self._blank_rows(1), batch, nodes)
