@@ -229,7 +229,7 @@ def test_a_template_that_rejects_a_chat_is_named(engine, monkeypatch):
 
 
 @pytest.mark.parametrize(("fault", "message"), [("NaN", "not finite"), ("raises", "on fire")])
-def test_a_failed_step_reaches_the_client_and_service_goes_on(engine, fault, message):
+def test_a_failed_step_reaches_the_client_and_service_goes_on(engine, monkeypatch, fault, message):
     def broken_logits(hidden):
         if fault == "raises":
             raise RuntimeError("on fire")
@@ -237,14 +237,15 @@ def test_a_failed_step_reaches_the_client_and_service_goes_on(engine, fault, mes
 
     async def scenario():
         async with router(engine) as (client, _):
-            engine.free, engine.head.logits = True, broken_logits
+            engine.free = True
+            monkeypatch.setattr(engine.target.decoder._stack, "logits", broken_logits)
             whole = await client.post("/generate", json=SHORT)
             assert (whole.status_code, whole.json()["error_type"]) == (424, "generation")
             assert message in whole.json()["error"]
             streamed = await client.post("/generate_stream", json=SHORT)
             assert json.loads(streamed.text.removeprefix("data: ")) == whole.json()
 
-            del engine.head.logits
+            monkeypatch.undo()
             assert (await client.post("/generate", json=SHORT)).status_code == 200
             assert engine.kv_cache.pool.free_slots == engine.kv_cache.pool.capacity
 
@@ -252,10 +253,11 @@ def test_a_failed_step_reaches_the_client_and_service_goes_on(engine, fault, mes
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_character_that_eos_breaks_off_is_not_lost(engine, stream):
+def test_a_character_that_eos_breaks_off_is_not_lost(engine, monkeypatch, stream):
     first_byte, _ = engine.target.tokenizer.encode("é", add_special_tokens=False)
     script = iter(torch.eye(len(TOKEN))[[TOKEN["a"], first_byte, TOKEN["<eos>"]], None])
-    engine.free, engine.head.logits = True, lambda hidden: next(script)
+    engine.free = True
+    monkeypatch.setattr(engine.target.decoder._stack, "logits", lambda hidden: next(script))
     body = {"messages": [{"role": "user", "content": "x"}], "temperature": 0, "stream": stream}
 
     async def scenario():
