@@ -155,7 +155,8 @@ def test_both_spellings_of_the_rope_base_are_read(llama, foreign):
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 16),
         ({"max_position_embeddings": 512}, None),  # the target's own
         ({"max_position_embeddings": None}, None),
-        ({"max_position_embeddings": "2k"}, None),
+        ({"max_position_embeddings": 128.0}, 128),
+        ({"max_position_embeddings": "128"}, 128),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 32.0}}, None),
         ({"layer_types": ["sliding_attention"], "sliding_window": 64}, None),
         ({"tgi_eagle": {"lookback": None}}, None),  # our export, for a shorter context
@@ -166,6 +167,13 @@ def test_a_draft_looks_back_no_further_than_it_learnt(llama, foreign, changes, l
     draft = load_draft(foreign(**changes), llama)
     assert draft.config.lookback == lookback
     assert (f"lookback is {lookback}, since" in str(draft.assumptions)) == bool(lookback)
+
+
+@pytest.mark.parametrize("context", ["2k", 0, -1, 128.5, True, [128]], ids=str)
+def test_a_context_that_is_no_length_is_named_and_sets_no_lookback(llama, foreign, context):
+    draft = load_draft(foreign(max_position_embeddings=context), llama)
+    assert draft.config.lookback is None
+    assert any(f"max_position_embeddings is {context!r}" in each for each in draft.assumptions)
 
 
 def test_an_override_or_more_training_lifts_an_assumed_lookback(llama, foreign):

@@ -34,7 +34,7 @@ def numbers(text: str | tuple[int, ...]) -> tuple[int, ...]:
     if isinstance(text, tuple):  # a default
         return text
     if not all(part.strip().isdecimal() for part in text.split(",")):
-        raise BadParameter("expected numbers with commas between them, such as 2,15,27.")
+        raise BadParameter("expected numbers with commas between them, such as 2,8,16.")
     return tuple(map(int, text.split(",")))
 
 

@@ -71,7 +71,9 @@ _LEARNING: flags.Flags = {
     "learning_rate": _learning(float, "At its peak.", min=1e-8),
     "batch_tokens": _learning(int, "Answer tokens an update, over all ranks.", min=1),
     "mixed_precision": _learning(
-        bool | None, "Multiply in bfloat16; also for CPUs that have it.", show_default="on a GPU"
+        bool | None,
+        "Multiply in bfloat16; also for CPUs that have it.",
+        show_default="only with a GPU",
     ),
     "speculate": _learning(int, "The tree size to judge it at.", min=1, max=MAX_SPECULATE),
     "seed": _learning(int, "For the weights and the order.", min=0, max=2**63 - 1),

@@ -66,7 +66,9 @@ class ModelOptions:
     def graph_sizes(self) -> tuple[int, ...]:
         """The batch sizes whose steps a GPU captures, ascending."""
         if self.cuda_graphs is not None:
-            return tuple(sorted({size for size in self.cuda_graphs if size > 0}))
+            return tuple(
+                sorted({min(size, MAX_GRAPH_ROWS) for size in self.cuda_graphs if size > 0})
+            )
         return default_graph_sizes(self.max_batch_size or self.max_concurrent_requests)
 
     def without_draft(self) -> Self:

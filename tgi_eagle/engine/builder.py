@@ -30,6 +30,7 @@ from tgi_eagle.loading.target import Target, load_target
 from tgi_eagle.speculate.drafter import Drafter
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.tree_search import parse_paths
+from tgi_eagle.speculate.tuning import MAX_DRAFTED
 
 logger = logging.getLogger(__name__)
 
@@ -154,6 +155,7 @@ def _limits(options: ModelOptions, target: Target, slot_bytes: int, nodes: int) 
         max_batch_size=options.max_batch_size,
         prefix_caching=options.prefix_caching,
         cuda_graphs=options.graph_sizes if is_gpu else (),
+        max_drafted=options.speculate or MAX_DRAFTED,
         fills_memory=options.fills_memory and is_gpu and not options.max_batch_total_tokens,
     )
 

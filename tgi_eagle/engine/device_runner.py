@@ -73,8 +73,13 @@ class DeviceRunner(ModelRunner):
             self._recorder = self._create_recorder()
             self._verifier.capture(self._recorder, max(limits.cuda_graphs), limits.speculate, pages)
             if self._device_head is not None and limits.speculate:
-                drafter = self._device_head.drafter
-                drafter.capture(self._recorder, limits.cuda_graphs, limits.speculate, pages)
+                self._device_head.drafter.capture(
+                    self._recorder,
+                    limits.cuda_graphs,
+                    _tree_sizes(limits),
+                    rows=max(self._verifier.graph_rows),
+                    pages=pages,
+                )
         logger.info(
             "Captured CUDA graphs for up to %d requests in %.1f s",
             max(limits.cuda_graphs),
@@ -122,7 +127,7 @@ class DeviceRunner(ModelRunner):
             if self._device_head is not None:
                 run = self._device_head.drafter.run_on_padding
                 for batch in limits.cuda_graphs or _TIMED_EAGER_SIZES:
-                    for nodes in device_tree_sizes(limits.speculate):
+                    for nodes in _tree_sizes(limits):
                         if batch * nodes <= MAX_GRAPH_ROWS:
                             seconds = self._seconds(partial(run, batch, nodes))
                             passes.draft[DraftPass(batch, nodes)] = seconds
@@ -146,6 +151,10 @@ class DeviceRunner(ModelRunner):
         drafter = self._device_head.drafter
         ran_eagerly, drafter.ran_eagerly = drafter.ran_eagerly, False
         return ran_eagerly
+
+
+def _tree_sizes(limits: Limits) -> list[int]:
+    return device_tree_sizes(min(limits.speculate, limits.max_drafted))
 
 
 def _verified_rows(batch: list[Rows], launched: PendingPass) -> VerifiedRows:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.layer_groups import LayerGroups
+from tgi_eagle.core.options import MAX_SPECULATE
 from tgi_eagle.engine.request import Request
 
 USUAL_CACHE_TOKENS = 16_384
@@ -21,6 +22,7 @@ class Limits:
     prefix_caching: bool = True
     fills_memory: bool = False  # the cache takes what the largest step leaves, so follows its size
     cuda_graphs: tuple[int, ...] = ()  # the batch sizes whose steps a GPU captures
+    max_drafted: int = MAX_SPECULATE  # the most nodes that a draft is asked for, lookup aside
     layer_groups: LayerGroups | None = None  # the decoder's, to let a request exceed `cache_tokens`
 
     @property

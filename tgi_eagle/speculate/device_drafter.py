@@ -38,9 +38,14 @@ class DeviceDrafter(Drafter):
 
     @abstractmethod
     def capture(
-        self, recorder: "Recorder", batch_sizes: Sequence[int], nodes: int, pages: int
+        self,
+        recorder: "Recorder",
+        batch_sizes: Sequence[int],
+        tree_sizes: Sequence[int],
+        rows: int,
+        pages: int,
     ) -> None:
-        """Makes its graphs, for trees of up to `nodes` and page tables of up to `pages`."""
+        """Makes its graphs, to follow passes of up to `rows`, on page tables of up to `pages`."""
 
     @abstractmethod
     def drop_graphs(self) -> None:

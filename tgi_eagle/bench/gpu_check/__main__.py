@@ -55,9 +55,12 @@ def all_parts(scratch: Path) -> list[Part]:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("gpu-check", description="Tests and times the GPU path.")
     parser.add_argument("only", nargs="*", metavar="PART", help="run only these parts")
-    parser.add_argument("--report", type=Path, default=Path("build/gpu-check.txt"))
+    parser.add_argument(
+        "--report", type=lambda text: Path(text).expanduser(), default=Path("build/gpu-check.txt")
+    )
     parser.add_argument("--minutes", type=float, default=9.5, help="the limit for all parts")
     given = parser.parse_args(arguments)
+    given.only = [name for names in given.only for name in names.split(",")]
     if not given.minutes > 0:
         parser.error("--minutes must be above 0")
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -74,6 +77,8 @@ def main(arguments: list[str] | None = None) -> int:
         for result in run_parts(parts, 60 * given.minutes):
             report.add(result)
             print(result.summary, flush=True)
+            if result.failure and (lines := result.output.strip().splitlines()):
+                print(f"    {lines[-1]}", flush=True)
     print(f"{report.verdict} The report is {given.report}")
     return 0 if report.has_passed else 1
 

@@ -34,7 +34,7 @@ def show_versions() -> bool:
             print(name, "is not installed")
             missing += [name] if name in _NEEDED else []
     if missing:
-        print(f"Some parts will fail without these: pip install {' '.join(missing)}")
+        print(f"Some parts need more: pip install {' '.join(missing)}, or name another PYTHON")
     return not missing
 
 

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,7 +53,11 @@ class Report:
         return f"Parts: {len(ran) - failed} passed, {failed} failed, {left} not run."
 
     def _write(self) -> None:
-        lines = ["tgi-eagle gpu-check", self.verdict, ""]
+        lines = [
+            f"tgi-eagle gpu-check, {date.today()}, on {os.cpu_count()} cores",
+            self.verdict,
+            "",
+        ]
         for name, result in self._results.items():
             lines.append(result.summary if result else f"{name:40} not run")
         for result in filter(None, self._results.values()):

@@ -76,7 +76,7 @@ class _Process:
         seconds, status = time.monotonic() - self._started, self._popen.poll()
         failure = None
         if status is None:
-            failure = "it ran out of time"
+            failure = f"it ran out of time at {self._limit:.0f} s and was aborted; raise MINUTES"
             self._popen.send_signal(signal.SIGABRT)  # Python then prints where it is stuck
             with suppress(subprocess.TimeoutExpired):
                 self._popen.wait(_LAST_WORD_SECONDS)

@@ -5,6 +5,7 @@ Where they could disagree, the tensors outrank the config.
 
 from typing import Any
 
+from pydantic import PositiveInt, TypeAdapter, ValidationError
 from torch.nn import functional
 
 from tgi_eagle.drafts.config import EMBEDDINGS, HEAD
@@ -128,8 +129,15 @@ def _lookback(source: Source, layer: Settings, fields: Fields) -> Fields:
 
     A context shorter than the target's is the trainer's own. Others were copied from the target.
     """
-    context = layer.get("max_position_embeddings")
-    is_shorter = type(context) is int and 0 < context < source.target.max_positions
+    if (given := layer.get("max_position_embeddings")) is None:
+        return {}
+    try:
+        context = TypeAdapter(PositiveInt).validate_python(str(given))  # also 2048.0 and "2048"
+    except ValidationError:
+        return source.assume(
+            "lookback", None, f"max_position_embeddings is {given!r:.40}, no length"
+        )
+    is_shorter = context < source.target.max_positions
     is_stretched = (fields.get("rope_scaling") or {}).get("rope_type") in ("yarn", "linear")
     if not is_shorter or is_stretched or all(fields["windows"]):
         return {}

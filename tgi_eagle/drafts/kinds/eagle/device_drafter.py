@@ -28,7 +28,6 @@ from tgi_eagle.speculate.device_drafter import DeviceDrafter, VerifiedRows, Veri
 from tgi_eagle.speculate.device_search import (
     MAX_DEVICE_EXPANDED,
     SearchShape,
-    device_tree_sizes,
     grow_on_device,
 )
 from tgi_eagle.speculate.drafter import Committed, DraftOutput, TreeBudget
@@ -57,14 +56,18 @@ class EagleDeviceDrafter(EagleDrafter, DeviceDrafter):
         return nodes + MAX_DEVICE_EXPANDED
 
     def capture(
-        self, recorder: Recorder, batch_sizes: Sequence[int], nodes: int, pages: int
+        self,
+        recorder: Recorder,
+        batch_sizes: Sequence[int],
+        tree_sizes: Sequence[int],
+        rows: int,
+        pages: int,
     ) -> None:
         most, device = max(batch_sizes), self._backend.device
-        rows = min(most * (1 + nodes), MAX_GRAPH_ROWS)
         words = transfer.packed_words(self._arrays([], most)) + (most + 1) * (pages + 1)
         packed = torch.zeros(words, dtype=torch.int64, device=device)
         self._graphs = Graphs(recorder, packed, self._blank_rows(max(rows, _FREE_ROWS)))
-        for size in reversed(device_tree_sizes(nodes)):
+        for size in sorted(tree_sizes, reverse=True):
             for batch in sorted(batch_sizes, reverse=True):
                 if batch * size <= MAX_GRAPH_ROWS:
                     shape = _Shape(batch, size, pages)
