@@ -7,11 +7,11 @@ since a grammar's mask and a watermark are known only once the tokens before the
 from itertools import accumulate
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_eagle.backends.base import Backend
+from tgi_eagle.backends.cuda import transfer
 from tgi_eagle.backends.cuda.kernels import sampling_layout as layout
 from tgi_eagle.backends.cuda.kernels.sampling import sample
 from tgi_eagle.core.errors import RequestError
@@ -115,12 +115,13 @@ def _sample_masked(
         (own.first + node, own.sequence.tokens[-1], -1, owner, len(own.sequence.tokens) - 1)
         for owner, own in enumerate(masked)
     ]
-    parts = [np.array(by_row, np.int64).T, *_pack(all_settings, first_word=0)]
-    words = backend.upload(torch.from_numpy(np.concatenate([part.ravel() for part in parts])))
-    fields, lines, history = words.split_with_sizes([part.size for part in parts])
-    rows, tokens, parents, owners, positions = fields.view(-1, len(masked))
-    lines = lines.view(len(masked), layout.SETTINGS)
-    choices = sample(logits[rows], tokens, parents, owners, positions, lines, history)
+    lines, history = _pack(all_settings, first_word=0)
+    arrays = {"fields": np.array(by_row, np.int64).T, "lines": lines, "history": history}
+    given = transfer.upload(arrays, backend.device)
+    rows, tokens, parents, owners, positions = given["fields"]
+    choices = sample(
+        logits[rows], tokens, parents, owners, positions, given["lines"], given["history"]
+    )
     for own, line in zip(masked, choices.tolist(), strict=True):
         own.choices[node] = _as_choice(line)
 

@@ -69,11 +69,8 @@ class DeviceVerifier:
         sizes = default_graph_sizes(max(2, batch * (1 + nodes)))
         shapes = [StepShape(rows, min(rows, batch), pages, min(rows - 1, nodes)) for rows in sizes]
         self._decoder.apply_edits(self._cache)  # so that what is taken below is only padding
-        largest = self._padding(shapes[-1])
-        self._edit_words = transfer.packed_words(
-            self._with_edits({"heap": largest["heap"]}, sizes[-1])
-        )
-        words = transfer.packed_words(largest) + self._edit_words
+        self._edit_words = transfer.packed_words(self._with_edits({}, sizes[-1]))
+        words = transfer.packed_words(self._padding(shapes[-1])) + self._edit_words
         words += (batch + 1) * (pages + _HEAP_WORDS)
         packed = torch.zeros(words, dtype=torch.int64, device=self._device)
         proposal = self._blank_proposal(min(max(1, batch * nodes), MAX_GRAPH_ROWS))
@@ -151,11 +148,10 @@ class DeviceVerifier:
     ) -> PendingPass:
         """`batch` is needed only for its images."""
         decoder, heap, owners = self._decoder, inputs["heap"], inputs["node_owners"]
-        pages = max(1, self._cache.spare_slot // self._page_size)
         step = Step(
             **{name: inputs[name] for name in STEP_FIELDS},
             branch_slots=heap.new_zeros(shape.rows, shape.depth),
-            page_table=page_table_of(heap, inputs["page_starts"], shape.pages, pages),
+            page_table=page_table_of(inputs, shape.pages, self._cache, self._page_size),
             page_size=self._page_size,
             prefix_start=0,
             chains=shape.chains,
@@ -175,10 +171,7 @@ class DeviceVerifier:
         tokens, positions = step.tokens, step.logical_positions
         if logit_rows is not None:
             tokens, positions = tokens[logit_rows], positions[logit_rows]
-        if len(logits):
-            choices = sample(logits, tokens, parents, owners, positions, inputs["settings"], heap)
-        else:
-            choices = logits.new_empty(0, CHOICE_WIDTH, dtype=torch.float64)
+        choices = sample(logits, tokens, parents, owners, positions, inputs["settings"], heap)
         links = torch.stack([tokens, parents, choices[:, 0].long()], dim=1)
         nodes = torch.cat([links.double(), choices], dim=1)
         results = torch.cat([nodes.flatten(), *(tensor.double() for tensor in proposal)])

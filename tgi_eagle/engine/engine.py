@@ -237,8 +237,7 @@ def _kept_states(
     """An answer's rows are copied: they may wait for the draft, and must not hold a prompt's."""
     states, answers = {}, {}
     for sequence, rows in kept.items():
-        is_prompt = sequence.num_computed_tokens - len(rows) < len(sequence.prompt.tokens)
-        if is_prompt and rows[-1] - rows[0] + 1 == len(rows):
+        if sequence.num_computed_tokens - len(rows) < len(sequence.prompt.tokens):
             states[sequence] = aux[rows[0] : rows[-1] + 1]
         else:
             answers[sequence] = rows

@@ -8,8 +8,6 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import torch
-
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.costs import DraftPass
 from tgi_eagle.speculate.device_drafter import DeviceDrafter, VerifiedRows
@@ -108,14 +106,10 @@ class DeviceHead(SpeculativeHead):
         return self._proposed_trees(budgets)
 
     def _ask_drafter(self, budgets: Sequence[TreeBudget]) -> Proposal:
-        committed = []
-        for sequence in (budget.sequence for budget in budgets):
-            states = sequence.draft.pending_aux
-            aux = states[0] if len(states) == 1 else torch.cat(states)
-            committed.append(Committed(sequence, sequence.draft.pending.start, aux))
+        committed = [Committed.pending_of(budget.sequence) for budget in budgets]
         proposal = self.drafter.extend_and_propose(committed, budgets)
         for sequence, _, _ in committed:
-            sequence.draft.pending, sequence.draft.pending_aux = range(0), []
+            sequence.draft.clear_pending()
         return proposal
 
 

@@ -3,8 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
+import torch
 from torch import Tensor
 
 from tgi_eagle.core.options import MAX_SPECULATE
@@ -42,6 +43,9 @@ class DraftState:
     matcher: "Matcher | None" = None  # prompt lookup's
     own: Any = None  # for a kind of drafter that needs more
 
+    def clear_pending(self) -> None:
+        self.pending, self.pending_aux = range(0), []
+
 
 @dataclass(eq=False)
 class SequenceData:
@@ -60,6 +64,13 @@ class Committed(NamedTuple):
     sequence: SequenceData
     start: int  # logical position of the first
     aux: Tensor  # [tokens, aux layers * hidden_size]
+
+    @classmethod
+    def pending_of(cls, sequence: SequenceData) -> Self:
+        """Those that the drafter has yet to see."""
+        states = sequence.draft.pending_aux
+        aux = states[0] if len(states) == 1 else torch.cat(states)
+        return cls(sequence, sequence.draft.pending.start, aux)
 
 
 class TreeBudget(NamedTuple):

@@ -124,16 +124,14 @@ class SpeculativeHead:
         committed: list[Committed] = []
         rows = 0
         for sequence in sequences:
-            positions, states = sequence.draft.pending, sequence.draft.pending_aux
-            if not positions:
+            if not (tokens := len(sequence.draft.pending)):
                 continue
-            sequence.draft.pending, sequence.draft.pending_aux = range(0), []
-            if rows + len(positions) > self.rows_per_pass:
+            if rows + tokens > self.rows_per_pass:
                 self._guarded_extend(committed)
                 committed, rows = [], 0
-            aux = states[0] if len(states) == 1 else torch.cat(states)
-            committed.append(Committed(sequence, positions.start, aux))
-            rows += len(positions)
+            committed.append(Committed.pending_of(sequence))
+            sequence.draft.clear_pending()
+            rows += tokens
         self._guarded_extend(committed)
 
     def _catch_up(self, sequences: Iterable[SequenceData]) -> None:

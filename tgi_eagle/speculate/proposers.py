@@ -82,7 +82,7 @@ class DraftProposer:
 
     def expected_tokens(self, nodes: int) -> float:
         """That a usual tree of this size adds."""
-        return sum(self._mean_probs[:nodes])
+        return sum(self.expected_probs(nodes))
 
     def expected_probs(self, nodes: int) -> list[float]:
         """Of the nodes of a usual tree, the likeliest first."""
@@ -98,9 +98,7 @@ class DraftProposer:
         count = len(budgets)
         if not count:
             return Offer()
-        # These are of the whole batch, with each sequence's tree of the same size.
-        probs = [count * prob for prob in self._mean_probs]
-        seconds = step.seconds(range(step.rows, step.rows + count * len(probs) + 1, count))
+        probs, seconds = self._prospects(step, count)
         cost = self._cost(count, plain_seconds=seconds[0])
 
         # Under load, a single level may pay where the usual depth does not.
@@ -109,9 +107,7 @@ class DraftProposer:
             select_nodes(probs[:1], seconds[:2], step.plain_rate).gain
             - step.plain_rate * cost.level,
         )
-        pays = gain > tuning.MIN_GAIN * count
-        is_due = self._backoff.is_due(step.number, interval=tuning.DRAFT_BACKOFF_STEPS * count)
-        if not (pays or is_due or step.is_probe):
+        if not self._is_worth_asking(step, count, gain):
             return Offer()
 
         best = select_nodes(probs, seconds, step.token_rate, min_nodes=1).nodes
@@ -137,6 +133,16 @@ class DraftProposer:
             for rank, prob in enumerate(sorted(path_probs, reverse=True)):
                 mean_probs[rank] += tuning.PROB_RATE * (prob - mean_probs[rank])
         self._mean_probs = list(accumulate(mean_probs, min))
+
+    def _prospects(self, step: StepEstimate, count: int) -> tuple[list[float], list[float]]:
+        """What each rank of node adds, and the step's times, if `count` trees have one size."""
+        probs = [count * prob for prob in self._mean_probs]
+        seconds = step.seconds(range(step.rows, step.rows + count * len(probs) + 1, count))
+        return probs, seconds
+
+    def _is_worth_asking(self, step: StepEstimate, count: int, gain: float) -> bool:
+        is_due = self._backoff.is_due(step.number, interval=tuning.DRAFT_BACKOFF_STEPS * count)
+        return gain > tuning.MIN_GAIN * count or is_due or step.is_probe
 
     def _cost(self, count: int, plain_seconds: float) -> _DraftCost:
         magnitude = count.bit_length()
@@ -170,17 +176,14 @@ class DeviceDraftProposer(DraftProposer):
     def propose(self, step: StepEstimate, budgets: Sequence[TreeBudget], draft: Propose) -> Offer:
         if not (count := len(budgets)):
             return Offer()
-        probs = [count * prob for prob in self._mean_probs]
-        seconds = step.seconds(range(step.rows, step.rows + count * len(probs) + 1, count))
+        probs, seconds = self._prospects(step, count)
 
         def gain(size: int, rate: float) -> float:
             verified = select_nodes(probs[:size], seconds[: size + 1], rate, min_nodes=1)
             return verified.gain - rate * self._passes.seconds(count, size)
 
         size = max(self._sizes, key=lambda size: gain(size, step.token_rate))
-        pays = gain(size, step.plain_rate) > tuning.MIN_GAIN * count
-        is_due = self._backoff.is_due(step.number, interval=tuning.DRAFT_BACKOFF_STEPS * count)
-        if not (pays or is_due or step.is_probe):
+        if not self._is_worth_asking(step, count, gain(size, step.plain_rate)):
             return Offer()
         self._backoff.record_try(step.number, retry=False)
         if step.is_probe:  # so that the chances of later nodes stay known

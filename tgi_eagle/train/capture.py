@@ -48,7 +48,7 @@ class StateRecorder:
     def on_commit(self, request_id: int, start: int, aux: Tensor) -> None:
         if start == 0:  # also when a sequence is recomputed
             self.states[request_id] = []
-        self.states[request_id].append(aux.clone())  # a graph's next replay overwrites it
+        self.states[request_id].append(aux)
 
 
 class _Running(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 from tgi_eagle.backends.cuda import transfer
 from tgi_eagle.backends.cuda.recorder import Recorder, Replay
 from tgi_eagle.backends.cuda.transfer import Arrays
+from tgi_eagle.core.kv_cache import KVCache
 
 Shape = TypeVar("Shape", bound=Hashable)
 Inputs = Mapping[str, Tensor]
@@ -93,9 +94,10 @@ def bucket(size: int, buckets: Iterable[int]) -> int | None:
     return min((each for each in buckets if each >= size), default=None)
 
 
-def page_table_of(heap: Tensor, starts: Tensor, width: int, pages: int) -> Tensor:
+def page_table_of(inputs: Inputs, width: int, cache: KVCache, page_size: int) -> Tensor:
     """`[sequences, width]`, from lists of pages that lie end to end in the heap.
 
     A row runs on into whatever follows, so the heap needs `width` words after the last start.
     """
-    return heap.unfold(0, width, 1).index_select(0, starts).clamp_(0, pages - 1)
+    table = inputs["heap"].unfold(0, width, 1).index_select(0, inputs["page_starts"])
+    return table.clamp_(0, max(1, cache.spare_slot // page_size) - 1)

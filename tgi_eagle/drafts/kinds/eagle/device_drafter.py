@@ -92,7 +92,8 @@ class EagleDeviceDrafter(EagleDrafter, DeviceDrafter):
         outputs = [root_output(budget.sequence) for budget in budgets]
         roots = DraftOutput(*(torch.stack(parts) for parts in zip(*outputs, strict=True)))
         steps = self._steps(shape, inputs)
-        return self._proposal(self._grow(shape, inputs, steps, roots, inputs["positions"]), shape)
+        grown = self._grow(shape, inputs, steps, roots, inputs["positions"])
+        return self._proposal(grown, shape, len(trees))
 
     def extend_and_propose(
         self, committed: Sequence[Committed], budgets: Sequence[TreeBudget]
@@ -155,9 +156,9 @@ class EagleDeviceDrafter(EagleDrafter, DeviceDrafter):
             "aux": torch.zeros(rows, self._aux_width, dtype=self._backend.dtype, device=device),
         }
 
-    def _proposal(self, outputs: Outputs, shape: _Shape, trees: int | None = None) -> Proposal:
+    def _proposal(self, outputs: Outputs, shape: _Shape, trees: int) -> Proposal:
         tokens, parents, logprobs = outputs
-        counts = [self._search_shape(shape).nodes] * (shape.batch if trees is None else trees)
+        counts = [self._search_shape(shape).nodes] * trees
         return Proposal(tokens, parents, logprobs, counts, is_async=True)
 
     def _search_shape(self, shape: _Shape) -> SearchShape:
@@ -170,13 +171,9 @@ class EagleDeviceDrafter(EagleDrafter, DeviceDrafter):
     # From here on is what a graph holds.
 
     def _run(self, shape: _Shape, inputs: Inputs) -> Outputs:
-        longest, steps, network = (
-            self._longest_path(shape),
-            self._steps(shape, inputs),
-            self._network,
-        )
+        steps, network = self._steps(shape, inputs), self._network
         rows, tokens, lengths = follow_paths(
-            inputs["links"], inputs["first_rows"], inputs["sizes"], longest
+            inputs["links"], inputs["first_rows"], inputs["sizes"], self._longest_path(shape)
         )
         step, last_rows = steps.chains(inputs["positions"] + 1, tokens, lengths)
         states = self._normed(inputs["aux"].index_select(0, rows.flatten()))
@@ -184,10 +181,9 @@ class EagleDeviceDrafter(EagleDrafter, DeviceDrafter):
         return self._grow(shape, inputs, steps, roots, inputs["positions"] + lengths)
 
     def _steps(self, shape: _Shape, inputs: Inputs) -> DeviceSteps:
-        page_size, spare_slot = self._backend.page_size, self._cache.spare_slot
-        pages = max(1, spare_slot // page_size)
-        table = page_table_of(inputs["heap"], inputs["page_starts"], shape.pages, pages)
-        return DeviceSteps(table, inputs["rotary_offsets"], page_size, spare_slot)
+        page_size = self._backend.page_size
+        table = page_table_of(inputs, shape.pages, self._cache, page_size)
+        return DeviceSteps(table, inputs["rotary_offsets"], page_size, self._cache.spare_slot)
 
     def _grow(
         self,
