@@ -102,7 +102,9 @@ def test_batches_merge_and_filter_while_prompts_are_chunked(shard, zoo):
     shard.v3.Warmup(v3.WarmupRequest(max_prefill_tokens=30))
     parts = [chat_parts(images, seed) for seed, images in enumerate([0, 1, 3, 2])]
     router = StrictRouter(shard)
-    first = router.prefill(10, [request(0, parts[0]), request(1, parts[1])])
+    dropped = request(1, parts[1])
+    dropped.stopping_parameters.ignore_eos_token = True  # or it might end before it is filtered
+    first = router.prefill(10, [request(0, parts[0]), dropped])
     second = router.prefill(11, [request(2, parts[2])])
     assert (router.generations[2], second.request_ids) == ([], [2])
     merged = router.prefill(12, [request(3, parts[3])], cached=router.decode(first, second))
