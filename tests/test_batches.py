@@ -4,6 +4,7 @@ import random
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, picture
 from tests.support.driving import answer, make_engine, make_request, token_ids, trained_drafter
 from tgi_eagle.core.errors import RequestError
+from tgi_eagle.shard import engine_loop
 from tgi_eagle.shard.batches import BatchError, Batches
 from tgi_eagle.shard.engine_loop import MAX_STEPS_AHEAD, EngineLoop, OutputStream, StepError
 
@@ -162,18 +164,43 @@ def test_a_burst_reports_each_step_and_stops_when_a_request_ends(zoo):
         assert [g.tokens.ids[0] for g in own] == token_ids(answer(make_engine(target), request))
 
 
+def steps_when_stopped(loop, at_least):
+    for _ in range(6000):
+        if loop.steps_begun >= at_least:
+            break
+        time.sleep(0.01)
+    time.sleep(0.1)  # in which it would take more steps
+    return loop.steps_begun
+
+
 def test_the_engine_steps_on_between_calls_but_only_so_far(zoo):
     target = zoo.target("llama")
     shard = Shard(make_engine(target))
     shard.step(0, [], {0: make_request(target, ["a"], 100)})
     for collected in range(1, 4):
-        for _ in range(6000):
-            if shard.loop.steps_begun >= collected + MAX_STEPS_AHEAD:
-                break
-            time.sleep(0.01)
-        time.sleep(0.05)  # in which it would take more steps
-        assert shard.loop.steps_begun == collected + MAX_STEPS_AHEAD
+        bound = collected + MAX_STEPS_AHEAD
+        assert steps_when_stopped(shard.loop, bound) == bound
         assert len(shard.step(0, [0], {}).generations) == 1
+    shard.loop.close(60)
+
+
+def test_a_call_that_wakes_late_lets_a_prompt_run_no_further_ahead(zoo, monkeypatch):
+    target = zoo.target("llama")
+    engine = make_engine(target, max_prefill_tokens=16)
+    step, is_waiting = engine.step, threading.Event()
+
+    class LateEvent(threading.Event):
+        def wait(self, timeout):
+            is_waiting.set()
+            steps_when_stopped(shard.loop, MAX_STEPS_AHEAD)
+            return super().wait(timeout)
+
+    monkeypatch.setattr(engine, "step", lambda: is_waiting.wait(60) and step())
+    late_call = partial(engine_loop._WaitingCall, done=LateEvent())
+    monkeypatch.setattr(engine_loop, "_WaitingCall", late_call)
+    shard = Shard(engine)
+    assert not shard.step(0, [], {0: make_request(target, ["a" * 300], 1)}).generations
+    assert steps_when_stopped(shard.loop, 1 + MAX_STEPS_AHEAD) == 1 + MAX_STEPS_AHEAD
     shard.loop.close(60)
 
 

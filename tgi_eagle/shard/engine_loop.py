@@ -117,7 +117,7 @@ class EngineLoop:
                 is_ready = self._steps_ended > after_step
             call = _WaitingCall(streams, after_step, time.monotonic() + burst_seconds)
             if is_ready or call.has_urgent_output or self.breakdown.done():
-                call.done.set()
+                self._end_calls([call])
             else:
                 self._calls.add(call)
                 self._changed.notify()
@@ -132,7 +132,6 @@ class EngineLoop:
             if errors and not any(stream.has_completion for stream in streams):
                 raise StepError(errors[0])
             outputs = [_take(stream, take_all=burst_seconds > 0) for stream in streams]
-            self._steps_at_last_call = self._steps_ended
             nanoseconds, self._uncollected_ns = self._uncollected_ns, 0
             self._changed.notify()
         return outputs, nanoseconds
@@ -221,7 +220,9 @@ class EngineLoop:
 
     def _end_calls(self, calls: Iterable[_WaitingCall]) -> None:
         for call in list(calls):
-            self._calls.remove(call)
+            self._calls.discard(call)
+            # Counted now: a call's thread may wake several steps later.
+            self._steps_at_last_call = self._steps_ended
             call.done.set()
 
     def _add(self, stream: OutputStream, request: Request | RequestError) -> None:
