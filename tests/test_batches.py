@@ -7,10 +7,16 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-import torch
 
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, picture
-from tests.support.driving import answer, make_engine, make_request, token_ids, trained_drafter
+from tests.support.driving import (
+    answer,
+    make_engine,
+    make_request,
+    poison_blank_pages,
+    token_ids,
+    trained_drafter,
+)
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.shard import engine_loop
 from tgi_eagle.shard.batches import BatchError, Batches
@@ -98,11 +104,7 @@ class Driver:
         streams = [stream for batch in self.shard._batches.values() for stream in batch.values()]
         assert self.engine.sequences.keys() <= {stream.engine_id for stream in streams}
         self.engine.kv_cache.check_integrity(self.engine.sequences.values())
-        pool, cache = self.engine.kv_cache.pool, self.engine.kv_cache.target
-        cache.apply_edits([torch.from_numpy(each) for each in cache.take_edits()])  # they read some
-        for page in pool._blank:  # so that reading one shows in an answer, or as a draft's failure
-            for cache in (self.engine.kv_cache.target, self.engine.head.drafter._cache):
-                cache.entries[:, :, :, 16 * page : 16 * page + 16] = torch.nan
+        poison_blank_pages(self.engine, self.engine.head.drafter._cache)
 
     def _some_batches(self, most):
         return self.rng.sample(sorted(self.batches), min(most, len(self.batches)))

@@ -196,7 +196,7 @@ def test_other_ways_of_drafting_change_no_token(zoo, kind, monkeypatch):
     if kind == "NaN":
         draft.tensors["fc.weight"][0, 0] = torch.nan
     monkeypatch.setattr("tgi_eagle.engine.builder.AUTO_SPECULATE", 3)
-    monkeypatch.setattr("tgi_eagle.engine.device_runner._TIMED_RUNS", 1)
+    monkeypatch.setattr("tgi_eagle.backends.timing._TIMED_RUNS", 1)
     options = ModelOptions(speculate=None if kind == "auto" else 3, cuda_graphs=(1,))
     engine = build_engine(options, target, draft)
     sequence = answer(engine, make_request(target, chat_parts(0), 10))

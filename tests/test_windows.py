@@ -10,7 +10,15 @@ import torch
 
 from tests.support import checkpoints
 from tests.support.checkpoints import picture, save_checkpoint
-from tests.support.driving import add, answer, finish, make_engine, make_request, token_ids
+from tests.support.driving import (
+    add,
+    answer,
+    finish,
+    make_engine,
+    make_request,
+    poison_blank_pages,
+    token_ids,
+)
 from tests.support.gpu import PLACES, cuda_backend
 from tests.support.oracle import Oracle
 from tests.support.scripted import ScriptedDrafter
@@ -58,13 +66,6 @@ def windowed_engine(target, drafter=None, **limits):
     engine = make_engine(target, drafter, layer_groups=target.decoder.layer_groups, **limits)
     engine.kv_cache.target.entries.fill_(torch.nan)
     return engine
-
-
-def poison_blank_pages(engine):
-    cache = engine.kv_cache.target
-    cache.apply_edits([torch.from_numpy(each) for each in cache.take_edits()])  # moves read some
-    for page in engine.kv_cache.pool._blank:
-        cache.entries[:, :, :, 16 * page : 16 * page + 16] = torch.nan
 
 
 def assert_as_transformers(oracle, parts, sequence, earlier=()):

@@ -85,3 +85,12 @@ def random_draft(target, drafter="eagle3", **changes):
     config = draft_config(target, DraftShape(drafter, len(ids)), aux_layer_ids, 3)
     config = type(config).model_validate(config.model_dump() | {"rope_theta": 50.0} | changes)
     return Draft(config, random_tensors(config.tensor_shapes()), ids)
+
+
+def poison_blank_pages(engine, *other_caches):
+    """So that reading one shows in an answer, or as a draft's failure."""
+    target = engine.kv_cache.target
+    target.apply_edits([torch.from_numpy(each) for each in target.take_edits()])  # moves read some
+    for page in engine.kv_cache.pool._blank:
+        for cache in (target, *other_caches):
+            cache.entries[:, :, :, 16 * page : 16 * page + 16] = torch.nan

@@ -3,8 +3,7 @@
 import io
 import math
 import random
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
 from statistics import median
@@ -14,6 +13,7 @@ import torch
 from PIL import Image
 
 from tgi_eagle.backends.base import Backend
+from tgi_eagle.backends.timing import time_call, warm_median
 from tgi_eagle.bench.random_models import SPECIAL_TOKENS
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds import create_drafter
@@ -28,7 +28,6 @@ from tgi_eagle.layers.stack import EMBEDDINGS, head_name
 from tgi_eagle.loading.target import Target
 
 _UNTIMED_STEPS = 3
-_REPEATS = 3
 _GPU_PROBE_READS = 16  # in one timing, so that the launch and the wait count for little
 
 
@@ -156,7 +155,7 @@ def time_prompt(target: Target, tokens: int) -> float:
         if completion.error:
             raise RuntimeError(f"the prompt failed: {completion.error}")
 
-    return _typical(lambda: _seconds(answer, target.backend))
+    return warm_median(lambda: time_call(answer, target.backend))
 
 
 def time_tower(target: Target, size: tuple[int, int]) -> tuple[float, int]:
@@ -168,9 +167,9 @@ def time_tower(target: Target, size: tuple[int, int]) -> tuple[float, int]:
     def encode() -> float:
         inputs.image_cache.clear()
         prompt = inputs.encode([file.getvalue()], False)
-        return _seconds(lambda: encode_images(target, prompt), target.backend)
+        return time_call(lambda: encode_images(target, prompt), target.backend)
 
-    seconds = _typical(encode)
+    seconds = warm_median(encode)
     return seconds, len(inputs.encode([file.getvalue()], False).images[0].positions)
 
 
@@ -178,7 +177,7 @@ def measure_bandwidth(backend: Backend, probe_bytes: int) -> float:
     """Bytes read a second, at best."""
     numbers = torch.ones(probe_bytes // 4, device=backend.device)
     reads = _GPU_PROBE_READS if backend.is_async else 1
-    seconds = [_seconds(lambda: [numbers.sum() for _ in range(reads)], backend) for _ in range(5)]
+    seconds = [time_call(lambda: [numbers.sum() for _ in range(reads)], backend) for _ in range(5)]
     return reads * probe_bytes / min(seconds)
 
 
@@ -193,16 +192,3 @@ def pass_bytes(target: Target, cached_tokens: int) -> int:
 def _random_prompt(target: Target, tokens: int, seed: int) -> Prompt:
     ordinary = range(len(SPECIAL_TOKENS), target.spec.vocab_size)
     return Prompt(random.Random(seed).choices(ordinary, k=tokens))
-
-
-def _typical(timed: Callable[[], float]) -> float:
-    timed()  # compiles the kernels
-    return median(timed() for _ in range(_REPEATS))
-
-
-def _seconds(work: Callable[[], object], backend: Backend) -> float:
-    backend.wait()
-    started = time.perf_counter()
-    work()
-    backend.wait()
-    return time.perf_counter() - started

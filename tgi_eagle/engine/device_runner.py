@@ -4,13 +4,13 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
-from statistics import median
 
 import numpy as np
 import torch
 
 from tgi_eagle.backends.cuda import CudaBackend, transfer
 from tgi_eagle.backends.cuda.recorder import Recorder
+from tgi_eagle.backends.timing import time_call, warm_median
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.options import MAX_GRAPH_ROWS, MAX_SPECULATE
 from tgi_eagle.core.tree import Tree
@@ -31,7 +31,6 @@ from tgi_eagle.speculate.step_trees import StepTrees
 
 logger = logging.getLogger(__name__)
 
-_TIMED_RUNS = 3
 _TIMED_EAGER_SIZES = (1, 2, 8, 32, 128)  # of rows and of sequences, where there are no graphs
 
 
@@ -135,14 +134,7 @@ class DeviceRunner(ModelRunner):
         return passes
 
     def _seconds(self, launch: Callable[[], object]) -> float:
-        """The first run is not timed, since it may compile kernels or upload a graph."""
-        times = []
-        for _ in range(1 + _TIMED_RUNS):
-            started = time.perf_counter()
-            launch()
-            self._decoder.backend.wait()
-            times.append(time.perf_counter() - started)
-        return median(times[1:])
+        return warm_median(lambda: time_call(launch, self._decoder.backend))
 
     def _drafted_eagerly(self) -> bool:
         """Since the last call."""
