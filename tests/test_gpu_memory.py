@@ -34,7 +34,7 @@ def test_a_tied_head_is_a_view_of_the_embeddings(zoo, place, ranks):
     expected = model.decoder.logits(hidden.float().cpu())[:, : logits.shape[1]]
     torch.testing.assert_close(logits.cpu(), expected, atol=0.02, rtol=0)
 
-    stack.tied_embeddings[30] = 0
+    stack.head.tied_embeddings[30] = 0
     assert not decoder.embed(tokens)[0].any() and not decoder.logits(hidden)[:, 30].any()
 
 

@@ -24,7 +24,7 @@ from tgi_eagle.engine.model_runner import PassSeconds
 from tgi_eagle.engine.request import Request
 from tgi_eagle.engine.statistics import EngineStats
 from tgi_eagle.inputs.prompt import Prompt
-from tgi_eagle.layers.stack import EMBEDDINGS, head_name
+from tgi_eagle.layers.vocabulary import EMBEDDINGS, head_name
 from tgi_eagle.loading.target import Target
 
 _UNTIMED_STEPS = 3

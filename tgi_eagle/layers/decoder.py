@@ -13,8 +13,9 @@ from torch import Tensor
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
 from tgi_eagle.layers.passes import PassInputs, run_pass
-from tgi_eagle.layers.stack import EMBEDDINGS, DecoderStack
+from tgi_eagle.layers.stack import DecoderStack
 from tgi_eagle.layers.tensor_parallel import Driver
+from tgi_eagle.layers.vocabulary import load_embeddings
 from tgi_eagle.layers.weights import Weights
 
 Edits = list[NDArray[np.int64]]  # of a KV cache
@@ -32,11 +33,7 @@ class Decoder:
         self.final_norm, self.slot_bytes = stack.final_norm, stack.slot_bytes
         self.layer_groups = stack.layer_groups
         self._stack = stack
-        if (table := stack.tied_embeddings) is None:
-            table = weights.get(EMBEDDINGS, spec.vocab_size, spec.hidden_size)
-        self._embeddings = table.to(
-            backend.device, backend.dtype if backend.dtype.itemsize == 2 else None
-        )
+        self._lookup = load_embeddings(spec, weights, backend, stack.head)
         # Rounded as transformers rounds it.
         self._scale = float(torch.tensor(spec.embedding_scale or 1.0, dtype=backend.dtype))
         self._driver = Driver(self.group)
@@ -44,7 +41,7 @@ class Decoder:
 
     def embed(self, tokens: Tensor, scaled: bool = True) -> Tensor:
         """`[rows]` to `[rows, hidden_size]`."""
-        embeddings = self.backend.embed(self._embeddings, tokens)
+        embeddings = self._lookup(tokens)
         if scaled and self._scale != 1:
             return self.backend.scale(embeddings, self._scale)
         return embeddings

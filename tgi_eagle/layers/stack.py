@@ -7,23 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_eagle.backends.base import Projection
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.kv_cache import KVCache, KVCacheShape
 from tgi_eagle.core.layer_groups import LayerGroups
 from tgi_eagle.core.step import Step
 from tgi_eagle.core.windowed_cache import WindowedKVCache
 from tgi_eagle.layers.decoder_layer import LayerInput, LayerLoader
-from tgi_eagle.layers.partition import TpPartition, channels
+from tgi_eagle.layers.partition import TpPartition
 from tgi_eagle.layers.spec import DecoderSpec
+from tgi_eagle.layers.vocabulary import load_head
 from tgi_eagle.layers.weights import Weights
-
-EMBEDDINGS = "model.embed_tokens.weight"
-
-
-def head_name(spec: DecoderSpec, weights: Weights) -> str:
-    """As in transformers, a stored head outranks the config's claim that it is tied."""
-    return EMBEDDINGS if spec.tied_head and "lm_head.weight" not in weights else "lm_head.weight"
 
 
 class DecoderStack:
@@ -33,15 +26,7 @@ class DecoderStack:
         self.final_norm = loader.norm("model.norm")
         self._layers = [loader.layer(index) for index in range(len(spec.layers))]
         self._has_adapters = bool(loader.adapters)
-        name, shape = head_name(spec, weights), (spec.vocab_size, spec.hidden_size)
-        self.tied_embeddings: Tensor | None = None  # the whole table, if the head is a view of it
-        if name == EMBEDDINGS and self.backend.is_async and self.group.rank == 0:
-            table = weights.get(name, *shape).to(self.backend.device, self.backend.dtype)
-            self.tied_embeddings, head = table, weights.weight_type(table[channels(own.vocabulary)])
-        else:
-            part = (channels(own.vocabulary),)
-            head = weights.linear(name.removesuffix(".weight"), *shape, part=part)
-        self._head = self.backend.linear(Projection(head))
+        self.head = load_head(loader)
         ranks = range(self.group.size)
         self._vocabulary_shares = [
             len(TpPartition.of(spec, r, len(ranks)).vocabulary) for r in ranks
@@ -74,7 +59,7 @@ class DecoderStack:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """`[rows, hidden_size]`, before the final norm, to `[rows, vocab_size]`."""
-        own, shares = self._head(hidden, self.final_norm), self._vocabulary_shares
+        own, shares = self.head.linear(hidden, self.final_norm), self._vocabulary_shares
         if self.group.size == 1:
             return own
         parts = self.group.all_gather(functional.pad(own, (0, shares[0] - own.shape[1])))

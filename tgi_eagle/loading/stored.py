@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.layers.spec import DecoderSpec
-from tgi_eagle.layers.stack import EMBEDDINGS, head_name
+from tgi_eagle.layers.vocabulary import EMBEDDINGS, head_name
 from tgi_eagle.layers.weights import Weights
 from tgi_eagle.loading.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoint
 from tgi_eagle.shims import SHIMS
