@@ -37,6 +37,8 @@ class ModelOptions:
     quantize: str | None = None
     backend: str | None = None
     max_image_edge: int | None = None
+    video_fps: float | None = None  # None: as the checkpoint's video processor has it
+    video_max_frames: int | None = None
     draft: str | None = None  # a folder, a Hub id, LOOKUP or NO_DRAFT; None: the shipped one
     draft_name: str | None = None  # what to call it, once `draft` has become a folder
     speculate: int | None = None  # draft nodes a step; None: as many as pay

@@ -20,12 +20,14 @@ def linear_layout(position: int) -> RotaryPosition:
 
 @dataclass(eq=False)
 class ImageItem:
-    """A preprocessed image. Several prompts may share one, and then it is encoded once."""
+    """A preprocessed image or video. Several prompts may share one, and then it is encoded once."""
 
     text: str  # the placeholders and markers that stand for it in the prompt
     tiles: list[Tensor]  # those still to be encoded; uint8, [1 or patches, channels, ...]
-    grid: Grid | None = None  # for M-RoPE
+    grid: Grid | None = None  # of each tile, for M-RoPE
     features: Tensor | None = None  # [placeholders, hidden_size], once no tile is left
+    is_video: bool = False
+    times: tuple[int, ...] = ()  # of a video's tiles on M-RoPE's time axis, if they share an origin
     # Of its file, if that is known; otherwise like no other.
     digest: bytes = field(default_factory=lambda: secrets.token_bytes(32))
 
