@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.core.kv_cache import FP8_DTYPES
 from tgi_eagle.core.memory import release_free_memory
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.inputs.image_cache import ImageCache
 from tgi_eagle.inputs.processor import InputProcessor
 from tgi_eagle.layers.decoder import Decoder
 from tgi_eagle.layers.decoder_layer import LayerLoader
@@ -24,9 +22,8 @@ from tgi_eagle.loading.adapters import load_adapter, locate_adapters
 from tgi_eagle.loading.checkpoint import Checkpoint
 from tgi_eagle.loading.generation_config import read_eos_token_ids, read_generation_config
 from tgi_eagle.loading.stored import StoredModel, open_model
-from tgi_eagle.loading.template_file import check_chat_template, read_chat_template
-from tgi_eagle.shims.base import Vision, VisionLoader
-from tgi_eagle.towers.loader import TowerLoader
+from tgi_eagle.loading.vision import check_vision_options, load_input_processor, load_vision
+from tgi_eagle.shims.base import Vision
 
 logger = logging.getLogger(__name__)
 
@@ -89,11 +86,8 @@ def load_target(
     `model` stands in for the one that the options name.
     """
     model, stack, adapters = load_stack(options, backend, group, model)
-    checkpoint, config, edge = model.checkpoint, model.config, options.max_image_edge
-    if model.shim.vision is None and edge is not None:
-        raise SetupError(
-            f"--max-image-edge does not apply to {model.model_id}, which takes text only"
-        )
+    checkpoint, config = model.checkpoint, model.config
+    check_vision_options(model, options)
     tokenizer, precision = _load_tokenizer(checkpoint), choose_precision(options, backend)
     logger.info("Products are in %s, on %s", precision.name, backend)
     if options.quantize:
@@ -102,28 +96,8 @@ def load_target(
             options.quantize,
         )
 
-    vision = None
-    if model.shim.vision is not None:
-        try:
-            vision = model.shim.vision(
-                VisionLoader(
-                    image_processor=partial(_load_image_processor, checkpoint),
-                    config=config,
-                    tokenizer=tokenizer,
-                    tower=TowerLoader(model.weights, backend, precision),
-                    max_image_edge=edge,
-                )
-            )
-        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-            raise SetupError(
-                f"{checkpoint.require('config.json')}: the vision settings cannot be used: "
-                f"{one_line(error)}"
-            ) from error
-    template_path, template = read_chat_template(checkpoint, tokenizer)
-    images = ImageCache(options.image_cache_mib << 20)
-    input_processor = InputProcessor(model.spec, tokenizer, template, vision, images)
-    if template is not None:
-        check_chat_template(input_processor, template_path)
+    vision = load_vision(model, options, tokenizer, backend, precision)
+    input_processor = load_input_processor(model, options, tokenizer, vision)
     release_free_memory()  # what packing the weights has left, before the embeddings are read
     return Target(
         **vars(model),
@@ -135,7 +109,7 @@ def load_target(
         generation_config=read_generation_config(checkpoint),
         dtype=options.dtype,
         precision=precision,
-        max_image_edge=edge,
+        max_image_edge=options.max_image_edge,
         adapters=adapters,
     )
 
@@ -150,12 +124,3 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
             "chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json"
         )
         raise SetupError(f"{path}: {one_line(error)}") from error
-
-
-def _load_image_processor(checkpoint: Checkpoint, kind: Any) -> Any:
-    try:
-        return kind.from_pretrained(checkpoint.folder)
-    except (OSError, ValueError) as error:
-        checkpoint.require("preprocessor_config.json")
-        checkpoint.check_for_transformers("preprocessor_config.json", "processor_config.json")
-        raise SetupError(f"{checkpoint.folder}: {one_line(error)}") from error
