@@ -24,6 +24,7 @@ class Weights:
     stored: Mapping[str, StoredTensor]  # in the file's own types
     dtype: torch.dtype | None = None  # what `get` converts floats to
     weight_type: Callable[[Tensor], Weight] = DenseWeight  # what `linear` makes of a matrix
+    head_type: Callable[[Tensor], Weight] = DenseWeight  # the same, for the head
 
     @classmethod
     def from_tensors(cls, source: str, tensors: Mapping[str, Tensor]) -> "Weights":

@@ -61,7 +61,7 @@ def load_stack(
     located = locate_adapters(options.lora_adapters)
     model = model or open_model(options.model_id, options.revision, DTYPES[options.dtype])
     adapters = [load_adapter(name, checkpoint, model) for name, checkpoint in located.items()]
-    weights = replace(model.weights, weight_type=precision.decoder)
+    weights = replace(model.weights, weight_type=precision.decoder, head_type=precision.head)
     loader = LayerLoader(model.spec, weights, backend, group, adapters)
     try:
         return (
