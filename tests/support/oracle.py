@@ -8,7 +8,15 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.support.checkpoints import VISION_FAMILIES, model_class
+from tests.support.checkpoints import ALL_VISION_FAMILIES, QWEN_VISION_FAMILIES, model_class
+
+# The classes of the whole processor and of its parts for images and for videos.
+_VIDEO_PROCESSORS = {
+    "qwen2_vl": ("Qwen2VLProcessor", "Qwen2VLImageProcessorPil", "Qwen2VLVideoProcessor"),
+    "qwen2_5_vl": ("Qwen2_5_VLProcessor", "Qwen2VLImageProcessorPil", "Qwen2VLVideoProcessor"),
+    "qwen3_vl": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil", "Qwen3VLVideoProcessor"),
+    "smolvlm": ("SmolVLMProcessor", "SmolVLMImageProcessorPil", "SmolVLMVideoProcessor"),
+}
 
 
 @dataclass
@@ -24,7 +32,7 @@ class Oracle:
         self.family = family
         self.model = model_class(family).from_pretrained(folder, dtype=torch.float32).eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        self.processor = self._processor(folder) if family in VISION_FAMILIES else None
+        self.processor = self._processor(folder) if family in ALL_VISION_FAMILIES else None
 
     def _processor(self, folder):
         tokenizer, template = self.tokenizer, {"chat_template": self.tokenizer.chat_template}
@@ -34,11 +42,14 @@ class Oracle:
         if self.family == "idefics3":
             images = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
             return transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, **template)
-        images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
-        kind = transformers.Qwen2_5_VLProcessor
-        # It insists on a video processor, which would need torchvision.
+        kind, images, videos = (getattr(transformers, n) for n in _VIDEO_PROCESSORS[self.family])
+        options = template | ({"image_seq_len": 4} if self.family == "smolvlm" else {})
+        images = images.from_pretrained(folder)
+        if transformers.utils.is_torchvision_available():
+            return kind(images, tokenizer, videos.from_pretrained(folder), **options)
+        # It insists on a video processor, which the tests of pictures can do without.
         with mock.patch.object(kind, "check_argument_for_proper_class"):
-            return kind(images, tokenizer, None, **template)
+            return kind(images, tokenizer, None, **options)
 
     def inputs(self, parts):
         """The model's inputs for one user turn of text and image bytes."""
@@ -79,7 +90,7 @@ class Oracle:
             inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(answer)))
 
         decoder, residuals, seen = self.model.get_decoder(), [], {}
-        if self.family == "qwen2_5_vl":
+        if self.family in QWEN_VISION_FAMILIES:
             self.model.model.rope_deltas = None  # or it would reuse the last prompt's
         hooks = [
             *(

@@ -6,7 +6,7 @@ import json
 import shutil
 from contextlib import contextmanager
 
-from tests.support.checkpoints import VISION_FAMILIES, chat_parts, edit_json, save_checkpoint
+from tests.support.checkpoints import ALL_VISION_FAMILIES, chat_parts, edit_json, save_checkpoint
 from tests.support.oracle import Oracle
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.engine.builder import open_target
@@ -38,7 +38,7 @@ def openai_messages(parts):
 
 def write_prompts(path, family, count):
     """Rows whose seeds start at 100, so that tests' own prompts are never among them."""
-    images = 3 if family in VISION_FAMILIES else 1
+    images = 3 if family in ALL_VISION_FAMILIES else 1
     rows = [openai_messages(chat_parts(seed % images, seed)) for seed in range(100, 100 + count)]
     path.write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows))
     return path

@@ -83,7 +83,7 @@ class Prompt:
             features = placed.image.features
             assert features is not None and not placed.image.tiles
             for rows, part in placed.runs(start, stop):
-                embeddings[rows] = features[part]
+                embeddings[rows] = features[part, : embeddings.shape[1]]
 
     def blank_images(self, states: Tensor, start: int) -> None:
         """Zeroes the placeholders' rows in a run of states from `start`."""

@@ -43,6 +43,16 @@ def read_rotary(
     return Rotary(frequencies, sections, scale, interleaved)
 
 
+def read_layers(config: Any, rotary: Rotary) -> list[LayerSpec]:
+    """For a config whose `layer_types` say which layers have its `sliding_window`."""
+    kinds = {"full_attention": LayerSpec(rotary)}
+    if config.sliding_window is not None:
+        kinds["sliding_attention"] = LayerSpec(rotary, config.sliding_window)
+    if unknown := set(config.layer_types) - kinds.keys():
+        raise SetupError(f"layer_types: {min(unknown)!r} is not supported, or lacks its settings")
+    return [kinds[kind] for kind in config.layer_types]
+
+
 def common_spec(config: Any, layers: list[LayerSpec], activation: str) -> DecoderSpec:
     """The settings that all families spell alike."""
     if activation not in _ACTIVATIONS:
