@@ -9,6 +9,10 @@ from dataclasses import dataclass
 class Deadline:
     at: float = math.inf  # on the clock of `time.monotonic`
 
+    @classmethod
+    def after(cls, seconds: float) -> "Deadline":
+        return cls(time.monotonic() + seconds)
+
     @property
     def has_passed(self) -> bool:
         return time.monotonic() >= self.at

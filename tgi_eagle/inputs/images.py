@@ -20,7 +20,7 @@ MAX_SIDE = 65_535  # resizing needs memory for each pixel of a side, however thi
 _MAX_JPEG_SCANS = 100  # encoders write about ten, and each is a pass over all the pixels
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _STRIP_PIXELS = 2_000_000
-_UPRIGHT = {  # by EXIF orientation
+UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -120,7 +120,7 @@ def _check_size(picture: Image.Image, data: bytes) -> None:
 def _orientation(picture: Image.Image) -> Image.Transpose | None:
     """`ImageOps.exif_transpose` also rewrites every other tag, and fails on any odd one."""
     try:
-        return _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+        return UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # damaged metadata leaves the pixels sound
         return None
 
