@@ -11,6 +11,7 @@ from integration.support.processes import run_command
 
 ROOT = Path(__file__).parent.parent
 NOT_SOURCE = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
+OLD_COMPILER = '#!/bin/sh\ncase "$*" in *-mavx2*) exit 1;; esac\nexec c++ "$@"\n'
 
 
 def python(*arguments, **options):
@@ -26,9 +27,12 @@ def file_names(folder):
 @pytest.mark.parametrize("compiler", [True, False], ids=["compiler", "no-compiler"])
 def test_an_installed_wheel_generates_with_its_draft(tmp_path, compiler):
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=NOT_SOURCE)
-    absent = {} if compiler else {"CC": "no-such-compiler", "CXX": "no-such-compiler"}
+    if compiler:  # installing this checkout has built every instruction set, which takes minutes
+        (old := tmp_path / "old-compiler").write_text(OLD_COMPILER)
+        old.chmod(0o755)
+    tools = dict.fromkeys(["CC", "CXX"], str(tmp_path / "old-compiler"))
     # This builds the wheel from the source archive, so that is proved whole as well.
-    python("-m", "build", "--no-isolation", "-o", tmp_path, source, env=os.environ | absent)
+    python("-m", "build", "--no-isolation", "-o", tmp_path, source, env=os.environ | tools)
     shutil.rmtree(source)
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl"))
