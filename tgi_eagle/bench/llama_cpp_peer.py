@@ -15,6 +15,7 @@ from tgi_eagle.backends import create_backend
 from tgi_eagle.bench.results import BenchRequest, Timed
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.layers.vocabulary import head_name
 from tgi_eagle.loading.target import Target, load_target
 
 _BATCH_TOKENS = 512
@@ -25,6 +26,8 @@ def write_gguf(target: Target, kind: str, path: Path) -> None:
     spec, text = target.spec, target.config.get_text_config()
     if text.model_type != "llama" or text.rope_parameters["rope_type"] != "default":
         raise SetupError("it is compared on Llama decoders without rotary scaling only")
+    if target.config.to_dict().get("quantization_config"):
+        raise SetupError("it needs the float checkpoint, which it quantises itself")
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(spec.max_positions)
     writer.add_embedding_length(spec.hidden_size)
@@ -49,6 +52,8 @@ def write_gguf(target: Target, kind: str, path: Path) -> None:
                     tensor.unflatten(0, (-1, 2, spec.head_dim // 2)).transpose(1, 2).flatten(0, 2)
                 )
             stored_as = gguf.GGMLQuantizationType[kind.upper() if tensor.ndim == 2 else "F32"]
+            if kind == "q4_0" and name == head_name(spec, target.weights):
+                stored_as = gguf.GGMLQuantizationType.Q8_0  # llama-quantize spares the head too
             data = gguf.quants.quantize(tensor.numpy(), stored_as)
             writer.add_tensor(names.get_name(name, (".weight", ".bias")), data, raw_dtype=stored_as)
     writer.write_header_to_file()

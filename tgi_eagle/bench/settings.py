@@ -10,7 +10,7 @@ from tgi_eagle.core.errors import SetupError
 
 MAX_STREAMS = 1024
 
-_LLAMA_CPP_KINDS = ("f16", "bf16", "q8_0")
+_LLAMA_CPP_KINDS = ("f16", "bf16", "q8_0", "q4_0")
 
 
 @dataclass(frozen=True)

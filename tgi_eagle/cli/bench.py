@@ -48,7 +48,7 @@ _SETTINGS: flags.Flags = {
     "pause_tokens": Annotated[int, Option(min=2, help="The most tokens of that text stream.")],
     "transformers": _switch("--transformers", "Time transformers' generate as well."),
     "llama_cpp": Annotated[
-        str, Option(help="And llama.cpp, at f16, bf16 or q8_0, with commas between.")
+        str, Option(help="And llama.cpp, at f16, bf16, q8_0 or q4_0, with commas between.")
     ],
     "serving": _switch("--serving", "And the engine without HTTP, and second questions."),
     "out": Annotated[Path | None, Option(help="A folder for bench.json and bench.svg.")],
