@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tgi_eagle.core.step import Step, StepBuilder
 from tgi_eagle.engine.sequence import Sequence
+from tgi_eagle.layers.decoder import Decoder
 from tgi_eagle.speculate.step_trees import StepTrees
 
 
@@ -23,6 +24,13 @@ class Rows:
     def tree_rows(self) -> range:
         root = self.first + self.chain - 1
         return range(root, root + self.tree_size)
+
+    @property
+    def has_images(self) -> bool:
+        if self.sequence.is_decoding:
+            return False
+        start = self.sequence.num_computed_tokens
+        return bool(self.sequence.prompt.images_between(start, start + self.chain))
 
 
 def build_step(batch: list[Rows], trees: StepTrees, spare_slot: int) -> Step:
@@ -43,8 +51,13 @@ def build_step(batch: list[Rows], trees: StepTrees, spare_slot: int) -> Step:
     return step
 
 
-def overlay_images(batch: list[Rows], embeddings: Tensor) -> None:
-    for rows in batch:
-        if not rows.sequence.is_decoding:
-            chain = embeddings[rows.first : rows.first + rows.chain]
-            rows.sequence.prompt.overlay_images(chain, rows.sequence.num_computed_tokens)
+def embed_with_images(decoder: Decoder, tokens: Tensor, batch: list[Rows]) -> Tensor:
+    """The decoder's input for the tokens `[rows]` of a step."""
+    embeddings = decoder.embed(tokens)
+    with_images = [rows for rows in batch if rows.has_images]
+    if with_images:
+        embeddings = decoder.widen_for_images(embeddings)
+    for rows in with_images:
+        chain = embeddings[rows.first : rows.first + rows.chain]
+        rows.sequence.prompt.overlay_images(chain, rows.sequence.num_computed_tokens)
+    return embeddings

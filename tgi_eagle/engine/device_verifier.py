@@ -13,7 +13,7 @@ from tgi_eagle.backends.cuda.recorder import Recorder
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.options import MAX_GRAPH_ROWS, default_graph_sizes
 from tgi_eagle.core.step import Step
-from tgi_eagle.engine.batch import Rows, overlay_images
+from tgi_eagle.engine.batch import Rows, embed_with_images
 from tgi_eagle.engine.device_batch import (
     STEP_FIELDS,
     Array,
@@ -162,8 +162,7 @@ class DeviceVerifier:
             vocab_size = decoder.spec.vocab_size
             place_trees(step, parents, inputs["plans"], heap, proposal, vocab_size, MERGING)
 
-        embeddings = decoder.embed(step.tokens)
-        overlay_images(batch, embeddings)
+        embeddings = embed_with_images(decoder, step.tokens, batch)
         logit_rows = inputs.get("logit_rows")
         hidden, aux, logits = decoder.verify(
             embeddings, step, self._cache, self._aux_layer_ids, logit_rows, edits

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.tree import Tree
-from tgi_eagle.engine.batch import Rows, build_step, overlay_images
+from tgi_eagle.engine.batch import Rows, build_step, embed_with_images
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.sampling import Outcomes
 from tgi_eagle.engine.scheduler import Work
@@ -96,8 +96,7 @@ class ModelRunner:
         batch, trees = drafted
         try:
             step = build_step(batch, trees, cache.spare_slot)
-            embeddings = decoder.embed(step.tokens)
-            overlay_images(batch, embeddings)
+            embeddings = embed_with_images(decoder, step.tokens, batch)
             wanted = [row for rows in batch for row in rows.tree_rows]
             logit_rows = decoder.backend.indices(wanted) if len(wanted) < len(embeddings) else None
             hidden, aux, logits = decoder.verify(

@@ -33,6 +33,8 @@ def hidden_states(
         builder.add_chain(table, text.rotary, 0, text.tokens, text.bidirectional)
     step = builder.build(target.backend.upload)
     embeddings = target.decoder.embed(step.tokens)
+    if any(text.images for text in texts):
+        embeddings = target.decoder.widen_for_images(embeddings)
     for text, rows in zip(texts, embeddings.split(lengths), strict=True):
         encode_images(target, text)
         text.overlay_images(rows, 0)

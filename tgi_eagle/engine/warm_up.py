@@ -81,7 +81,10 @@ def _step_bytes(engine: Engine, prompt_tokens: int) -> float:
     # A prompt's last chunk copies a layer's keys and values for the whole context, maybe twice.
     slot_elements = 2 * target.spec.kv_heads * target.spec.head_dim
     gathered = 2 * target.spec.max_positions * slot_elements * target.backend.dtype.itemsize
-    return _SCRATCH_MARGIN * scratch + gathered
+    # With images, DeepStack widens the embeddings. Ranks get a copy, and a layer's part is cut out.
+    widths = 2 * target.spec.deepstack_layers + 3 if target.spec.deepstack_layers else 0
+    widened = widths * prompt_tokens * target.spec.hidden_size * target.backend.dtype.itemsize
+    return _SCRATCH_MARGIN * scratch + gathered + widened
 
 
 def _tower_bytes(target: Target) -> float:

@@ -25,7 +25,8 @@ class ImageItem:
     text: str  # the placeholders and markers that stand for it in the prompt
     tiles: list[Tensor]  # those still to be encoded; uint8, [1 or patches, channels, ...]
     grid: Grid | None = None  # of each tile, for M-RoPE
-    features: Tensor | None = None  # [placeholders, hidden_size], once no tile is left
+    # [placeholders, hidden_size], once no tile is left. DeepStack's vectors follow in more columns.
+    features: Tensor | None = None
     is_video: bool = False
     times: tuple[int, ...] = ()  # of a video's tiles on M-RoPE's time axis, if they share an origin
     # Of its file, if that is known; otherwise like no other.
@@ -77,7 +78,10 @@ class Prompt:
         return [placed for placed in self.images if placed.positions[placed.between(start, stop)]]
 
     def overlay_images(self, embeddings: Tensor, start: int) -> None:
-        """Puts image features over the placeholders in the embeddings of a run from `start`."""
+        """Puts image features over the placeholders in the embeddings of a run from `start`.
+
+        A draft's embeddings have no columns for DeepStack's vectors, so they get none.
+        """
         stop = start + len(embeddings)
         for placed in self.images_between(start, stop):
             features = placed.image.features

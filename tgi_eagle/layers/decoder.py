@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
@@ -45,6 +46,14 @@ class Decoder:
         if scaled and self._scale != 1:
             return self.backend.scale(embeddings, self._scale)
         return embeddings
+
+    def widen_for_images(self, embeddings: Tensor) -> Tensor:
+        """To the width of an image's features, `[rows, (1 + deepstack_layers) * hidden_size]`."""
+        if not self.spec.deepstack_layers:
+            return embeddings
+        # Text keeps the filling, and adding -0.0 changes no bit, not even of a zero.
+        columns = self.spec.deepstack_layers * self.spec.hidden_size
+        return functional.pad(embeddings, (0, columns), value=-0.0)
 
     def create_kv_cache(self, slots: int, windowed: bool = False) -> KVCache:
         cache = self._stack.create_kv_cache(slots, windowed)

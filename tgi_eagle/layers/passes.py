@@ -11,7 +11,7 @@ from tgi_eagle.layers.stack import DecoderStack
 
 
 class PassInputs(NamedTuple):
-    embeddings: Tensor  # [rows, hidden_size]
+    embeddings: Tensor  # [rows, hidden_size], or as wide as the features of its images
     step: Step
     edits: Sequence[Tensor]  # of the KV cache, which come first
     aux_layer_ids: Sequence[int]

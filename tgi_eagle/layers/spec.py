@@ -34,3 +34,5 @@ class DecoderSpec:
     sublayer_output_norms: bool = False
     embedding_scale: float | None = None
     logit_softcap: float | None = None
+    # DeepStack: after each of this many first layers, an image's rows get one more vector added.
+    deepstack_layers: int = 0

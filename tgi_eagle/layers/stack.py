@@ -40,7 +40,7 @@ class DecoderStack:
         if not self.backend.batch_invariant:  # the cpu backend's recorded pass has one page table
             windows = [layer.window for layer in spec.layers]
             self.layer_groups = LayerGroups.of(windows, self.backend.page_size)
-        self._pass = cache(lambda ids: self.backend.record(partial(self._run, ids)))
+        self._pass = cache(lambda *fixed: self.backend.record(partial(self._run, *fixed)))
 
     def create_kv_cache(self, slots: int, windowed: bool = False) -> KVCache:
         """A `windowed` one has the pages of `layer_groups`, and needs a manager to map them."""
@@ -54,8 +54,12 @@ class DecoderStack:
     def run(
         self, embeddings: Tensor, step: Step, cache: KVCache, aux_layer_ids: Sequence[int]
     ) -> tuple[Tensor, ...]:
-        """The last state, and those at `aux_layer_ids` side by side."""
-        return self._pass(tuple(aux_layer_ids))(step, cache, embeddings)
+        """The last state, and those at `aux_layer_ids` side by side.
+
+        Only a step with images has DeepStack's vectors beside its embeddings, and adds them.
+        """
+        deepstack_layers = embeddings.shape[1] // self.spec.hidden_size - 1
+        return self._pass(tuple(aux_layer_ids), deepstack_layers)(step, cache, embeddings)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """`[rows, hidden_size]`, before the final norm, to `[rows, vocab_size]`."""
@@ -76,9 +80,15 @@ class DecoderStack:
         self.backend.wait()
 
     def _run(
-        self, aux_layer_ids: tuple[int, ...], step: Step, cache: KVCache, hidden: Tensor
+        self,
+        aux_layer_ids: tuple[int, ...],
+        deepstack_layers: int,
+        step: Step,
+        cache: KVCache,
+        embeddings: Tensor,
     ) -> tuple[Tensor, ...]:
-        backend = self.backend
+        backend, width = self.backend, self.spec.hidden_size
+        hidden = backend.columns(embeddings, 0, width) if deepstack_layers else embeddings
         attentions = self._attentions(step, cache)
         rotaries = dict.fromkeys(layer.rotary for layer in self.spec.layers)
         rotations = {rotary: rotary.for_step(step, backend) for rotary in rotaries}
@@ -90,6 +100,10 @@ class DecoderStack:
             rotation = rotations[self.spec.layers[index].rotary]
             attend = partial(attentions[index], spec=layer.attention, rotation=rotation)
             given = layer(given, attend, next_norms[index], adapters)
+            if index < deepstack_layers:
+                vectors = backend.columns(embeddings, (index + 1) * width, (index + 2) * width)
+                residual = backend.add(given.residual, vectors)
+                given = LayerInput(residual, residual, next_norms[index])
             if index + 1 in aux_layer_ids:
                 aux[index + 1] = given.residual
         hidden = given.residual

@@ -19,6 +19,7 @@ def decoder_spec(config: Any) -> DecoderSpec:
         common_spec(text, [layer] * text.num_hidden_layers, text.hidden_act),
         tied_head=config.tie_word_embeddings,
         query_key_norms=True,
+        deepstack_layers=len(config.vision_config.deepstack_visual_indexes),
     )
 
 
