@@ -65,7 +65,8 @@ class Batch:
 
     def _encode(self) -> Tensor:
         backend, vision = self._backend, self._vision
-        grids = [grid for part in self.parts if (grid := part.job.image.grid)]
+        images = [part.job.image for part in self.parts for _ in range(part.count)]
+        grids = [image.grid for image in images if image.grid]
         tiles = [backend.upload(tile) for part in self.parts for tile in part.tiles[: part.count]]
         encoding = vision.encode(tiles[0] if len(tiles) == 1 else torch.cat(tiles), grids)
         del tiles
@@ -174,11 +175,17 @@ def store_features(part: Part, features: Tensor) -> None:
     image = part.job.image
     if image.tiles is not part.tiles:  # another engine of this target has done it meanwhile
         return
-    if image.features is not None:
-        features = torch.cat([image.features, features])
-    if part.count == len(part.tiles) and len(features) != part.job.placeholders:
+    placeholders, tile_rows = part.job.placeholders, len(features) // part.count
+    start = placeholders - len(part.tiles) * tile_rows  # an image's tiles are alike
+    if image.features is None and start != 0:
         raise RequestError("its features and placeholders differ in number")
-    image.features, image.tiles = features, part.tiles[part.count :]
+    if len(features) == placeholders:
+        image.features = features
+    else:  # joining them piece by piece would copy a long video's hundreds of times
+        if image.features is None:
+            image.features = features.new_empty((placeholders, *features.shape[1:]))
+        image.features[start : start + len(features)] = features
+    image.tiles = part.tiles[part.count :]
 
 
 def fail(sequences: Iterable[Sequence], error: Exception) -> None:

@@ -1,9 +1,11 @@
-"""Chat messages, whatever form their images are in."""
+"""Chat messages, whatever form their images and videos are in."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Generic, TypeVar
+
+from tgi_eagle.inputs.video import Video
 
 AnyImage = TypeVar("AnyImage")
 
@@ -13,6 +15,11 @@ class Message(Generic[AnyImage]):
     role: str
     parts: list[str | AnyImage]
     extra: Mapping[str, Any] = field(default_factory=dict)  # such as `name` and `tool_calls`
+
+
+def is_video(part: object) -> bool:
+    """A `Video`, or whatever stands for one and says so."""
+    return isinstance(part, Video) or bool(getattr(part, "is_video", False))
 
 
 def join_system_text(messages: Sequence[Message[AnyImage]]) -> list[Message[AnyImage]]:

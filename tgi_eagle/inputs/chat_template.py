@@ -1,4 +1,4 @@
-"""Turns a chat into text and images, as transformers' processors do."""
+"""Turns a chat into text, images and videos, as transformers' processors do."""
 
 import inspect
 import json
@@ -12,9 +12,11 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tgi_eagle.core.errors import RequestError, TemplateError, one_line
-from tgi_eagle.inputs.chat import AnyImage, Message, join_system_text, merge_same_role
+from tgi_eagle.inputs.chat import AnyImage, Message, is_video, join_system_text, merge_same_role
+from tgi_eagle.inputs.video_processor import VideoProcessor
 
 TEXT_ONLY = "this model takes text only, and the request has an image"
+NO_VIDEO = "this model takes no video, and the request has one"
 
 # transformers takes a template's variables as keywords, so these would steer transformers itself.
 # It hands `documents` on unchanged.
@@ -26,10 +28,17 @@ _RESERVED_VARIABLES = {
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: str | None, image_marker: str | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        source: str | None,
+        image_marker: str | None,
+        video: VideoProcessor | None = None,
+    ) -> None:
         self._tokenizer = tokenizer
         self._source = source
         self._marker = image_marker  # what the template writes for an image; None: text only
+        self._video = video
 
     @property
     def source(self) -> str:
@@ -75,42 +84,69 @@ class ChatTemplate:
     def _render(
         self, messages: list[Message[AnyImage]], arguments: dict[str, Any]
     ) -> list[str | AnyImage]:
-        images = [part for m in messages for part in m.parts if not isinstance(part, str)]
+        media = [part for m in messages for part in m.parts if not isinstance(part, str)]
+        expected = [self._marker_for(part) for part in media]
         chat = [{**m.extra, "role": m.role, "content": self._content(m.parts)} for m in messages]
-        if not images:
-            return [self._apply(chat, arguments)]
-        assert self._marker is not None
+        if not media:
+            return [self._apply(self._source, chat, arguments)]
+        source = self._source
+        if self._video is not None and any(map(is_video, media)):
+            source = self._video.chat_template or source
 
         # A marker that the user typed must not be mistaken for the template's.
-        disguise = secrets.token_hex(16)
-        hidden = json.dumps([chat, arguments]).replace(json.dumps(self._marker)[1:-1], disguise)
-        texts = self._apply(*json.loads(hidden)).split(self._marker)
-        if len(texts) != len(images) + 1:
-            raise TemplateError(
-                f"the model's chat template placed {len(texts) - 1} of the {len(images)} images"
-            )
-        first, *rest = (text.replace(disguise, self._marker) for text in texts)
-        return [first, *(part for pair in zip(images, rest, strict=True) for part in pair)]
+        disguises = {marker: secrets.token_hex(16) for marker in expected}
+        hidden = json.dumps([chat, arguments])
+        for marker, disguise in disguises.items():
+            hidden = hidden.replace(json.dumps(marker)[1:-1], disguise)
+        rendered = self._apply(source, *json.loads(hidden))
+        pieces = re.split(f"({'|'.join(map(re.escape, disguises))})", rendered)
+        texts, placed = pieces[::2], pieces[1::2]
+        if placed != expected:
+            raise TemplateError(self._misplaced(placed, expected))
+        for marker, disguise in disguises.items():
+            texts = [text.replace(disguise, marker) for text in texts]
+        return [texts[0], *(part for pair in zip(media, texts[1:], strict=True) for part in pair)]
+
+    def _marker_for(self, part: object) -> str:
+        if is_video(part):
+            if self._video is None:
+                raise RequestError(NO_VIDEO)
+            return self._video.marker
+        if self._marker is None:
+            raise RequestError(TEXT_ONLY)
+        return self._marker
+
+    def _misplaced(self, placed: list[str], expected: list[str]) -> str:
+        for marker in dict.fromkeys(expected):
+            if placed.count(marker) != expected.count(marker):
+                kind = "images" if marker == self._marker else "videos"
+                counts = f"{placed.count(marker)} of the {expected.count(marker)}"
+                return f"the model's chat template placed {counts} {kind}"
+        return "the model's chat template changed the order of the images and videos"
 
     def _content(self, parts: list[Any]) -> str | list[dict[str, str]]:
-        if self._marker is not None:
-            return [
-                {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-                for part in parts
-            ]
-        if not all(isinstance(part, str) for part in parts):
-            raise RequestError(TEXT_ONLY)
-        return "".join(parts)
+        if self._marker is None:
+            return "".join(parts)
+        return [template_part(part) for part in parts]
 
-    def _apply(self, chat: list[dict[str, Any]], arguments: dict[str, Any]) -> str:
-        if self._source is None:
+    def _apply(
+        self, source: str | None, chat: list[dict[str, Any]], arguments: dict[str, Any]
+    ) -> str:
+        if source is None:
             raise TemplateError("this model has no chat template")
         try:
             text: str = self._tokenizer.apply_chat_template(
-                chat, chat_template=self._source, tokenize=False, **arguments
+                chat, chat_template=source, tokenize=False, **arguments
             )
         except Exception as error:  # templates are programs, and raise what they like
             # From these words on, transformers quotes the whole chat, which no log may hold.
             cause = one_line(error).partition("Final message to continue:")[0]
             raise TemplateError(f"the chat template failed: {cause}") from error
         return text
+
+
+def template_part(part: object) -> dict[str, str]:
+    """A part of a message, as a vision model's template expects it."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "video" if is_video(part) else "image"}

@@ -1,4 +1,4 @@
-"""The feature cache: knows pictures by content, so that a second question skips the tower."""
+"""The feature cache: knows pictures and clips by content, so that each is encoded once."""
 
 import hashlib
 import threading
@@ -22,7 +22,9 @@ class ImageCache:
             return sum(image.size_bytes for image in self._images.values())
 
     def get(self, content: bytes, prepare: Callable[[], ImageItem]) -> ImageItem:
-        digest = hashlib.sha256(content).digest()
+        return self.get_by_digest(hashlib.sha256(content).digest(), prepare)
+
+    def get_by_digest(self, digest: bytes, prepare: Callable[[], ImageItem]) -> ImageItem:
         with self._lock:
             image = self._images.get(digest)
         if image is None:

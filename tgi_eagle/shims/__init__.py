@@ -1,5 +1,7 @@
 """Shims describe model families: weight names, the decoder, and how images enter the prompt."""
 
+from dataclasses import replace
+
 from tgi_eagle.shims import (
     gemma3,
     idefics3,
@@ -12,6 +14,9 @@ from tgi_eagle.shims import (
     qwen3_vl,
 )
 from tgi_eagle.shims.base import Shim
+from tgi_eagle.shims.video.qwen2_vl import Qwen2Video, Qwen25Video
+from tgi_eagle.shims.video.qwen3_vl import Qwen3Video
+from tgi_eagle.shims.video.smolvlm import SmolVLMVideo
 
 # By the `model_type` of config.json.
 SHIMS: dict[str, Shim] = {
@@ -21,8 +26,9 @@ SHIMS: dict[str, Shim] = {
     "qwen3": qwen3.SHIM,
     "gemma3": gemma3.SHIM,
     "gemma3_text": gemma3.TEXT_SHIM,
-    "qwen2_vl": qwen2_vl.SHIM,
-    "qwen2_5_vl": qwen2_5_vl.SHIM,
-    "qwen3_vl": qwen3_vl.SHIM,
+    "qwen2_vl": replace(qwen2_vl.SHIM, video=Qwen2Video),
+    "qwen2_5_vl": replace(qwen2_5_vl.SHIM, video=Qwen25Video),
+    "qwen3_vl": replace(qwen3_vl.SHIM, video=Qwen3Video),
     "idefics3": idefics3.SHIM,
+    "smolvlm": replace(idefics3.SHIM, video=SmolVLMVideo),  # SmolVLM2 differs in nothing else
 }

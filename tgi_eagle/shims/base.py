@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from tgi_eagle.inputs.prompt import Grid, ImageItem
+from tgi_eagle.inputs.video_processor import VideoProcessor
 from tgi_eagle.inputs.vision import ImageProcessor
 from tgi_eagle.layers.spec import DecoderSpec
+from tgi_eagle.shims.video.base import VideoLoader
 from tgi_eagle.towers.encoder import Sliced
 from tgi_eagle.towers.loader import TowerLoader
 from tgi_eagle.towers.siglip import SiglipTower
@@ -45,11 +47,16 @@ class Vision(ImageProcessor):
             self._backend.device, self._backend.dtype
         )
 
+    @property
+    def image_processor(self) -> Any:
+        """transformers'."""
+        return self._processor
+
     @abstractmethod
     def encode(self, tiles: Tensor, grids: Sequence[Grid]) -> Sliced:
         """Tiles, joined along their first dimension, to their `[placeholders, hidden_size]`.
 
-        `grids` has each one's image's, if this family's images have any.
+        `grids` has one for each tile, if this family's tiles have any.
         """
 
     @abstractmethod
@@ -105,3 +112,4 @@ class Shim:
     # Llama (`model.`, `lm_head.`) and to `tower.` and `projector.`.
     renames: Mapping[str, str]
     vision: Callable[[VisionLoader], Vision] | None = None
+    video: Callable[[VideoLoader], VideoProcessor] | None = None

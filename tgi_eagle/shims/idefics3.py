@@ -67,7 +67,7 @@ class Idefics3Vision(TiledVision):
             for column in range(1, columns + 1):
                 text += f"{_FENCE}<row_{row}_col_{column}>{self._tile_text}"
             text += "\n" if row < rows else "\n\n"
-        text += f"{_FENCE}<global-img>{self._tile_text}{_FENCE}"
+        text += global_tile_text(self._tile_text)
         return ImageItem(text, list(tiles.contiguous().split(1)))
 
     def encode(self, tiles: Tensor, grids: Sequence[Grid]) -> Sliced:
@@ -76,6 +76,11 @@ class Idefics3Vision(TiledVision):
         factor, side = self._scale_factor, self._tower.side // self._scale_factor
         squares = patches.view(len(tiles) * side, factor, side, -1).transpose(1, 2)
         return self._projector(squares.reshape(len(tiles) * side * side, -1).contiguous())
+
+
+def global_tile_text(placeholders: str) -> str:
+    """For a tile that shows the whole picture."""
+    return f"{_FENCE}<global-img>{placeholders}{_FENCE}"
 
 
 def _position_ids(side: int) -> Tensor:
