@@ -74,6 +74,7 @@ def resources(kernel):
         "warps": kernel.metadata.num_warps,
         "tensor_cores": "mma" in ptx,
         "pipelined": "cp.async.cg" in ptx,  # asynchronous loads of 16 bytes
+        "staged": "ttg.local_alloc %" in kernel.asm["ttgir"],  # results go through shared memory
         "constants": {names[path[0]]: str(value) for path, value in kernel.src.constants.items()},
     }
 

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -24,8 +24,10 @@ from tgi_eagle.backends.cuda.encoder_attention import VarlenAttention
 from tgi_eagle.backends.cuda.kernels import norm as norms
 from tgi_eagle.backends.cuda.kernels.activation import gate
 from tgi_eagle.backends.cuda.recorder import CudaRecorder, Recorder
+from tgi_eagle.backends.cuda.scaled import ScaledProduct
 from tgi_eagle.backends.cuda.streams import CudaSideStream, StepStream
 from tgi_eagle.backends.reference import Product, activated, affine
+from tgi_eagle.backends.scaled_weights import Fp8Weight, Int4Weight, ScaledInt8Weight, ScaledWeight
 from tgi_eagle.backends.weight_types import DenseWeight, Weight, kernel_for
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.kv_cache import KVCache
@@ -62,7 +64,7 @@ class CudaBackend(Backend):
     name = "cuda"
     is_async = True
     fuses_add_norm = True
-    multiprocessors = 0  # of the GPU; attention is split to fill them
+    multiprocessors = 0  # of the GPU; attention and scaled products are split to fill them
     flash_rows = 65  # a shorter chunk goes to our kernel, as the largest tree does
 
     def __init__(
@@ -76,6 +78,7 @@ class CudaBackend(Backend):
         self.threads = torch.get_num_threads()
         self.varlen = flash.find_flash_attn()
         self.create_recorder = recorder
+        self.warm_variants: set[Hashable] = set()  # of scaled products
         self._memory_fraction = memory_fraction
         if device.type == "cuda":
             self.side_stream = CudaSideStream(device)
@@ -154,7 +157,21 @@ def _dense_product(weight: DenseWeight, projection: Projection, backend: Backend
     return affine(weight.values.to(backend.device, backend.dtype), projection)
 
 
+def _scaled_product(weight: ScaledWeight, projection: Projection, backend: CudaBackend) -> Product:
+    """Warmed up here, since start-up's steps need not have every number of rows that follows."""
+    product = ScaledProduct(
+        weight, projection, backend.device, backend.dtype, backend.multiprocessors
+    )
+    if product.variant not in backend.warm_variants:
+        product.warm_up()
+        backend.warm_variants.add(product.variant)
+    return product
+
+
 # The kernel table: the types of weight that this backend multiplies by.
-_PRODUCTS: dict[type[Weight], Callable[[Any, Projection, Backend], Product]] = {
+_PRODUCTS: dict[type[Weight], Callable[[Any, Projection, CudaBackend], Product]] = {
     DenseWeight: _dense_product,
+    Int4Weight: _scaled_product,
+    ScaledInt8Weight: _scaled_product,
+    Fp8Weight: _scaled_product,
 }

@@ -1,0 +1,40 @@
+from itertools import product
+
+import torch
+
+from tests.support.compile_cases import meta
+from tgi_eagle.backends.base import Projection
+from tgi_eagle.backends.cuda.scaled import MAX_FUSED_ROWS, ScaledProduct
+from tgi_eagle.backends.scaled_weights import Fp8Weight, Int4Weight, ScaledInt8Weight
+
+_CODES = {Int4Weight: torch.uint8, ScaledInt8Weight: torch.int8, Fp8Weight: torch.float8_e4m3fn}
+
+
+def scaled_product(
+    kind, group, scales, has_zeros=False, dtype=torch.bfloat16, outputs=4096, has_bias=False
+):
+    inputs, groups = 4096, 4096 // group
+    codes = meta(outputs, inputs // 2 if kind is Int4Weight else inputs, dtype=_CODES[kind])
+    zeros = meta(outputs, groups, dtype=codes.dtype) if has_zeros else None
+    weight = kind(codes, meta(outputs, groups, dtype=scales), zeros, inputs, group)
+    projection = Projection(weight, meta(outputs) if has_bias else None)
+    return ScaledProduct(weight, projection, codes.device, dtype, 132)
+
+
+def usual():
+    scaled_product(Int4Weight, 32, torch.float16)(meta(1, 4096), None)  # --quantize int4
+    awq = scaled_product(Int4Weight, 128, torch.float16, has_zeros=True, has_bias=True)
+    awq(meta(64, 4096), None)
+    awq(meta(MAX_FUSED_ROWS + 1, 4096), None)
+    fp8 = scaled_product(Fp8Weight, 4096, torch.float32, dtype=torch.float16, outputs=152064)
+    fp8(meta(32, 4096, dtype=torch.float16), None)
+
+
+def wide():
+    halves = (torch.bfloat16, torch.float16)
+    for kind, group, has_zeros in product(_CODES, (32, 64, 128, 4096), (False, True)):
+        if not (has_zeros and kind is Fp8Weight):
+            for dtype in halves:
+                scales = torch.float32 if group == 4096 else halves[has_zeros]
+                outputs = 4096 + (dtype == torch.float16)
+                scaled_product(kind, group, scales, has_zeros, dtype, outputs, has_zeros).warm_up()
