@@ -26,7 +26,7 @@ def _cuda(options: ModelOptions) -> Backend:
 
 BACKENDS: dict[str, Callable[[ModelOptions], Backend]] = {
     "cuda": _cuda,
-    "cpu": lambda options: CpuBackend(),
+    "cpu": lambda options: CpuBackend(rounds_rows=options.dtype is None),
     "reference": lambda options: ReferenceBackend(),
 }
 
@@ -71,7 +71,7 @@ def create_backend(name: str | None = None, options: ModelOptions | None = None)
         if (torch.cuda.is_available() or has_gpu_device()) and (fault := _gpu_fault()):
             logger.warning("Using the CPU, since the cuda backend cannot run: %s", fault)
         try:
-            return CpuBackend()
+            return BACKENDS["cpu"](options or ModelOptions())
         except InstructionSetError:
             raise
         except SetupError as error:

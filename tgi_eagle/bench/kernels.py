@@ -1,7 +1,7 @@
 """Times the CPU kernels on SmolVLM-256M's shapes, in turns with the processor's own limits."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
 
@@ -13,6 +13,8 @@ from tgi_eagle.backends.base import Norm, Projection
 from tgi_eagle.backends.cpu import CpuBackend
 from tgi_eagle.backends.cpu.library import Storage
 from tgi_eagle.backends.precision import WeightType, choose_precision
+from tgi_eagle.backends.scaled_weights import Int4Weight, ScaledInt8Weight
+from tgi_eagle.backends.weight_types import Int8Weight, Int16Weight
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.towers.encoder import row_slices
@@ -23,7 +25,6 @@ _PATCHES, _TOWER_WIDTH, _TOWER_INNER, _TOWER_HEADS = 1024, 768, 3072, 12
 _WIDTH, _INNER, _QKV = 576, 1536, 960
 _LAYERS = 38  # as many weights as its 30 layers and its head have
 _DECODER_WEIGHTS = _LAYERS * _WIDTH * (_QKV + _WIDTH + 3 * _INNER)
-_STORAGES = {"float32": Storage.FLOAT32, "int16": Storage.INT16, "int8": Storage.INT8}
 _STEP_ROWS = (1, 8, 16)
 _PROMPT_ROWS = 256
 _ROUNDS = 21
@@ -38,24 +39,42 @@ def time_kernels(options: ModelOptions) -> str:
     dtype = torch.float32 if options.dtype == "float32" else torch.bfloat16
     tower = _tower_layer(backend, partial(_random_layer, precision.tower, dtype))
     decoder = _decoder_layers(backend, partial(_random_layer, precision.decoder, dtype))
-    storage, prompt = _STORAGES[precision.name], torch.randn(_PROMPT_ROWS, _WIDTH)
+    storage, prompt = _arithmetic(precision.decoder, options), torch.randn(_PROMPT_ROWS, _WIDTH)
     lines = [f"{precision.name} on {backend}"]
     with backend.stepping():
         for name, work, products, kind in (
-            ("Tower, products", *tower, storage),
+            ("Tower, products", *tower, _arithmetic(precision.tower, options)),
             ("Tower, attention", *_tower_attention(backend), Storage.FLOAT32),
             ("Prompt, products", partial(decoder, prompt), len(prompt) * _DECODER_WEIGHTS, storage),
         ):
             seconds, share = _in_turns(work, partial(backend.multiply_at_peak, kind, products))
             speed = products / seconds / 1e9
             lines.append(f"{name:17} {speed:6.0f} G multiply-adds/s, {share:.0%} of the peak")
-        size = _DECODER_WEIGHTS * precision.weight_bytes
-        read = backend.prepare_read_at_peak(size)
-        for rows in _STEP_ROWS:
-            seconds, share = _in_turns(partial(decoder, torch.randn(rows, _WIDTH)), read)
-            name, speed = f"Step, {rows}-row", size / seconds / 1e9
-            lines.append(f"{name:17} {speed:6.1f} GB/s, {share:.0%} of the memory's bandwidth")
+        lines += _steps("Step", backend, decoder, int(_DECODER_WEIGHTS * precision.weight_bytes))
+        if type(precision.head(prompt)) is not type(precision.decoder(prompt)):
+            before = backend.packed_bytes
+            layers = _decoder_layers(backend, partial(_random_layer, precision.head, dtype))
+            lines += _steps("Head type", backend, layers, backend.packed_bytes - before)
     return "\n".join(lines)
+
+
+def _arithmetic(kind: WeightType, options: ModelOptions) -> Storage:
+    """What the kernels multiply this type of weight in."""
+    weight = kind(torch.ones(1, _WIDTH))
+    if isinstance(weight, Int8Weight):
+        return Storage.INT8
+    is_rounded = isinstance(weight, Int4Weight | ScaledInt8Weight) and options.dtype is None
+    return Storage.INT16 if is_rounded or isinstance(weight, Int16Weight) else Storage.FLOAT32
+
+
+def _steps(
+    title: str, backend: CpuBackend, layers: Callable[[Tensor], object], size: int
+) -> Iterator[str]:
+    read = backend.prepare_read_at_peak(size)
+    for rows in _STEP_ROWS:
+        seconds, share = _in_turns(partial(layers, torch.randn(rows, _WIDTH)), read)
+        name, speed = f"{title}, {rows}-row", size / seconds / 1e9
+        yield f"{name:17} {speed:6.1f} GB/s, {share:.0%} of the memory's bandwidth"
 
 
 def _random_layer(kind: WeightType, dtype: torch.dtype, outputs: int, inputs: int) -> Projection:

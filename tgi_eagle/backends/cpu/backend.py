@@ -26,11 +26,12 @@ from tgi_eagle.backends.base import (
 from tgi_eagle.backends.cpu import library
 from tgi_eagle.backends.cpu.encoder_attention import BlockedAttention
 from tgi_eagle.backends.cpu.library import Storage
-from tgi_eagle.backends.cpu.operations import PackedLinear, PagedAttention, plan_step
+from tgi_eagle.backends.cpu.operations import PackedLinear, PagedAttention, ScaledLinear, plan_step
 from tgi_eagle.backends.cpu.packing import WeightArena
 from tgi_eagle.backends.cpu.ranking import CpuLogitsOps
 from tgi_eagle.backends.cpu.recording import Break, Symbol, launch, new_rows, operand, sizes
 from tgi_eagle.backends.cpu.replay import RecordedPass
+from tgi_eagle.backends.scaled_weights import ScaledWeight
 from tgi_eagle.core.group import ProcessGroup
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
@@ -44,22 +45,49 @@ class CpuBackend(Backend):
     batch_invariant = True
     has_integer_kernels = True
 
-    def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        instruction_set: str | None = None,
+        threads: int | None = None,
+        rounds_rows: bool = True,
+    ) -> None:
+        """Without `rounds_rows`, scaled integer weights multiply float32 rows and not int16."""
         self.threads = threads or torch.get_num_threads()
         self.instruction_set = library.choose_instruction_set(instruction_set)
         self.prefers_int16 = self.instruction_set != "baseline"
         self._kernels = library.load_kernels(self.instruction_set, self.threads)
         self.logits_ops = CpuLogitsOps(self._kernels)
         self._arena = WeightArena()
+        self._rounds_rows = rounds_rows
 
     def __str__(self) -> str:
         return f"{super().__str__()} ({self.instruction_set}, {self.threads} threads)"
 
+    @property
+    def packed_bytes(self) -> int:
+        """What the matrices of all the linear layers that it has prepared take."""
+        return self._arena.used_bytes
+
     def linear(self, projection: Projection, activation: Activation | None = None) -> Linear:
-        return PackedLinear(self._kernels, self._arena, projection, activation, is_gated=False)
+        kind = ScaledLinear if isinstance(projection.weight, ScaledWeight) else PackedLinear
+        return kind(
+            self._kernels,
+            self._arena,
+            projection,
+            activation,
+            is_gated=False,
+            rounds_rows=self._rounds_rows,
+        )
 
     def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
-        return PackedLinear(self._kernels, self._arena, gate_up, activation, is_gated=True)
+        return PackedLinear(
+            self._kernels,
+            self._arena,
+            gate_up,
+            activation,
+            is_gated=True,
+            rounds_rows=self._rounds_rows,
+        )
 
     def norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         count, width = sizes(rows)

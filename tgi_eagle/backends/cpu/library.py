@@ -37,6 +37,7 @@ SIGNATURES = {
     "mask_columns": "PPPqqP",
     "multiply_at_peak": "qqq",
     "read_at_peak": "Pqq",
+    "take_scaled": "PPqP",
 }
 
 
@@ -49,6 +50,10 @@ class Storage(IntEnum):
     BFLOAT16 = 1
     INT8 = 2
     INT16 = 3
+    FLOAT16 = 4
+    INT4 = 5
+    SCALED_INT8 = 6
+    FP8 = 7
 
 
 ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "quick_gelu", "relu")  # in the order of types.h
@@ -66,8 +71,11 @@ class _Structure(ctypes.Structure):
 
 
 class PackedLinear(_Structure):
-    _fields_ = _fields(c_void_p, "panels bias scales lora_panels") + _fields(
-        c_int64, "inputs outputs lora_rank group_size storage activation is_gated"
+    _fields_ = (
+        _fields(c_void_p, "panels bias scales lora_panels")
+        + _fields(c_int64, "inputs outputs lora_rank group_size storage activation is_gated")
+        + _fields(c_void_p, "input_ids")
+        + _fields(c_int64, "columns scale_storage has_zeros rounds_rows")
     )
 
 

@@ -1,16 +1,32 @@
 """Linear layers and paged attention, having checked all that their kernels take on trust."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tgi_eagle.backends.base import Activation, AttentionSpec, Norm, Projection, Rotation
 from tgi_eagle.backends.cpu import library
-from tgi_eagle.backends.cpu.library import address
-from tgi_eagle.backends.cpu.packing import PACKERS, Layout, WeightArena, pack_dense
+from tgi_eagle.backends.cpu.library import Storage, address
+from tgi_eagle.backends.cpu.packing import Layout, Packed, WeightArena, pack_dense, pack_integers
 from tgi_eagle.backends.cpu.recording import launch, new_rows, operand, sizes
-from tgi_eagle.backends.weight_types import DenseWeight, kernel_for
+from tgi_eagle.backends.cpu.scaled_packing import pack_scaled
+from tgi_eagle.backends.scaled_weights import Fp8Weight, Int4Weight, ScaledInt8Weight
+from tgi_eagle.backends.weight_types import DenseWeight, Int8Weight, Int16Weight, Weight, kernel_for
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
+
+# The kernel table: the types of weight that this backend multiplies by.
+PACKERS: dict[type[Weight], Callable[[Any, Layout], Packed]] = {
+    DenseWeight: pack_dense,
+    Int16Weight: partial(pack_integers, Storage.INT16),
+    Int8Weight: partial(pack_integers, Storage.INT8),
+    Int4Weight: partial(pack_scaled, Storage.INT4),
+    ScaledInt8Weight: partial(pack_scaled, Storage.SCALED_INT8),
+    Fp8Weight: partial(pack_scaled, Storage.FP8),
+}
 
 
 class PackedLinear:
@@ -21,6 +37,7 @@ class PackedLinear:
         projection: Projection,
         activation: Activation | None,
         is_gated: bool,
+        rounds_rows: bool,
     ) -> None:
         weight, bias, lora_up = projection
         layout = Layout(kernels, arena, is_gated)
@@ -37,10 +54,16 @@ class PackedLinear:
             group_size=packed.group_size,
             activation=library.ACTIVATIONS.index(activation),
             is_gated=is_gated,
+            columns=packed.columns,
+            scale_storage=packed.scale_storage,
+            has_zeros=packed.has_zeros,
+            rounds_rows=rounds_rows,
         )
         self._layer.point("panels", packed.panels)
         if packed.scales is not None:
             self._layer.point("scales", packed.scales)
+        if packed.input_ids is not None:
+            self._layer.point("input_ids", packed.input_ids)
         if bias is not None:
             self._layer.point("bias", layout.panels(bias.float()[:, None]))
         if lora_up is not None:
@@ -70,6 +93,17 @@ class PackedLinear:
             new_rows(count, self._outputs),
             reuses=residual,
         )
+
+
+class ScaledLinear(PackedLinear):
+    """Of a scaled weight, and without a gate."""
+
+    def weights_of(self, outputs: Tensor) -> Tensor:
+        """Those rows of `dequantize()`, so that a tied head also serves as the embeddings."""
+        count = sizes(outputs)[0]
+        operand(outputs, count, dtype=torch.int64)
+        out = new_rows(count, self._inputs)
+        return launch(self._kernels, "take_scaled", self._layer, outputs, count, out)
 
 
 def plan_step(step: Step, cache: KVCache, query_rows: Tensor | None = None) -> library.StepPlan:

@@ -1,10 +1,8 @@
 """Weight packing: lays each type of weight out in the order in which the kernels read them."""
 
 import mmap
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,16 +10,10 @@ from torch.nn import functional
 
 from tgi_eagle.backends.cpu.library import Kernels, Storage
 from tgi_eagle.backends.cpu.recording import launch
-from tgi_eagle.backends.weight_types import (
-    DenseWeight,
-    Int8Weight,
-    Int16Weight,
-    IntegerWeight,
-    Weight,
-)
+from tgi_eagle.backends.weight_types import DenseWeight, IntegerWeight
 
 _ARENA_BYTES = 64 << 20
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class WeightArena:
@@ -29,6 +21,7 @@ class WeightArena:
 
     def __init__(self) -> None:
         self._spare = torch.empty(0, dtype=torch.uint8)
+        self.used_bytes = 0
 
     def empty_like(self, tensor: Tensor) -> Tensor:
         size = tensor.numel() * tensor.element_size()
@@ -38,7 +31,8 @@ class WeightArena:
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._spare = torch.frombuffer(memory, dtype=torch.uint8)
         place = self._spare[:size].view(tensor.dtype).view(tensor.shape)
-        self._spare = self._spare[size + -size % _CACHE_LINE :]
+        self._spare = self._spare[size + -size % CACHE_LINE :]
+        self.used_bytes += size + -size % CACHE_LINE
         return place
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -74,6 +68,11 @@ class Packed(NamedTuple):
     panels: Tensor
     scales: Tensor | None = None
     group_size: int = 0
+    # The rest is for scaled weights.
+    input_ids: Tensor | None = None
+    columns: int = 0
+    scale_storage: Storage = Storage.FLOAT32
+    has_zeros: bool = False
 
 
 def pack_dense(weight: DenseWeight, layout: Layout) -> Packed:
@@ -90,11 +89,3 @@ def pack_integers(storage: Storage, weight: IntegerWeight, layout: Layout) -> Pa
     launch(layout.kernels, "pack_integers", codes, int(storage), *sizes, panels)
     scales = layout.arena.copy(layout.panels(weight.scales).permute(0, 3, 1, 2))
     return Packed(storage, panels, scales, weight.group_size)
-
-
-# The kernel table: the types of weight that this backend multiplies by.
-PACKERS: dict[type[Weight], Callable[[Any, Layout], Packed]] = {
-    DenseWeight: pack_dense,
-    Int16Weight: partial(pack_integers, Storage.INT16),
-    Int8Weight: partial(pack_integers, Storage.INT8),
-}

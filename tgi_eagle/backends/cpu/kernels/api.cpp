@@ -32,6 +32,7 @@ static constexpr Kernel kKernels[] = {
     KERNEL(mask_columns),
     KERNEL(multiply_at_peak),
     KERNEL(read_at_peak),
+    KERNEL(take_scaled),
 };
 
 #define FIELD(name) \
@@ -50,7 +51,8 @@ static std::string describe_interface() {
     describe("PackedLinear", sizeof(Struct),
              {FIELD(panels), FIELD(bias), FIELD(scales), FIELD(lora_panels), FIELD(inputs),
               FIELD(outputs), FIELD(lora_rank), FIELD(group_size), FIELD(storage),
-              FIELD(activation), FIELD(is_gated)});
+              FIELD(activation), FIELD(is_gated), FIELD(input_ids), FIELD(columns),
+              FIELD(scale_storage), FIELD(has_zeros), FIELD(rounds_rows)});
   }
   {
     using Struct = StepPlan;

@@ -48,6 +48,11 @@ ALWAYS_INLINE void add_dot(Int16Format, Ints& sum, Ints weights, Ints x) {
   add_to(sum, (Ints)_mm512_madd_epi16((__m512i)weights, (__m512i)x));
 #elif defined(__AVX2__)
   add_to(sum, (Ints)_mm256_madd_epi16((__m256i)weights, (__m256i)x));
+#elif defined(__SSE2__)
+  add_to(sum, (Ints)_mm_madd_epi16((__m128i)weights, (__m128i)x));
+#elif defined(__aarch64__)
+  const int16x8_t w = (int16x8_t)weights, a = (int16x8_t)x;
+  sum += (Ints)vpaddq_s32(vmull_s16(vget_low_s16(w), vget_low_s16(a)), vmull_high_s16(w, a));
 #else
   add_to(sum, portable_dot<int16_t>(weights, x));
 #endif

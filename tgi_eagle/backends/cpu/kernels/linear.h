@@ -3,6 +3,7 @@
 
 #include "product_float.h"
 #include "product_integer.h"
+#include "product_scaled.h"
 
 namespace eagle {
 
@@ -17,6 +18,7 @@ inline void linear(Pool& pool, const PackedLinear* layer, const float* rows, int
     case kBfloat16: return multiply_floats<Bfloat16Weights>(pool, product);
     case kInt8: return multiply_integers<Int8Format>(pool, product);
     case kInt16: return multiply_integers<Int16Format>(pool, product);
+    default: return multiply_scaled(pool, product);
   }
 }
 

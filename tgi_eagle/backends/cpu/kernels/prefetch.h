@@ -50,9 +50,17 @@ class WeightPrefetcher {
     }
   }
 
+  // Instead of all those, for a reader whose steps are of any size: goes `bytes` further.
+  ALWAYS_INLINE void advance(int64_t bytes) {
+    for (owed_ += bytes; owed_ > 0 && offset_ < 0; owed_ -= kRoundBytes) {
+      next_round();
+      fetch_for<kRoundBytes>(0);
+    }
+  }
+
  private:
   const char *end_, *round_;
-  int64_t offset_, stride_;
+  int64_t offset_, stride_, owed_ = 0;
 };
 
 }  // namespace eagle

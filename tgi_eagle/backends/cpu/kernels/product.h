@@ -17,7 +17,7 @@ namespace eagle {
 // Mirrored in library.py.
 struct PackedLinear {
   // Float32: [panels, inputs, 2, lanes]. Bfloat16: [panels, inputs, lanes, 2].
-  // Integers: as `pack_integers` leaves them.
+  // Integers: as `pack_integers` leaves them. Scaled weights: as scaled_panel.h says.
   const void* panels;
   const float* bias;         // [panels, 2, lanes], or null
   const float* scales;       // [panels, groups, 2, lanes], for integers
@@ -27,6 +27,12 @@ struct PackedLinear {
   Storage storage;
   Activation activation;
   int64_t is_gated;
+  // The rest is for scaled weights.
+  const int64_t* input_ids;  // [columns], the input that each multiplies; or null
+  int64_t columns;
+  Storage scale_storage;
+  int64_t has_zeros;
+  int64_t rounds_rows;  // to int16; otherwise the arithmetic is float32
 };
 
 // `out = residual + layer(norm(rows))`.

@@ -7,7 +7,16 @@
 namespace eagle {
 
 // Both enumerations are mirrored in library.py.
-enum Storage : int64_t { kFloat32 = 0, kBfloat16 = 1, kInt8 = 2, kInt16 = 3 };
+enum Storage : int64_t {
+  kFloat32 = 0,
+  kBfloat16,
+  kInt8,
+  kInt16,
+  kFloat16,
+  kInt4,
+  kScaledInt8,
+  kFp8
+};
 enum Activation : int64_t { kIdentity = 0, kSilu, kGeluTanh, kGelu, kQuickGelu, kRelu };
 
 // Thrown by a kernel before it would leave a tensor, and never from a task of the pool.
