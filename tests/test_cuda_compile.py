@@ -15,7 +15,11 @@ def test_every_kernel_compiles_without_spills_and_within_shared_memory(tmp_path)
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
 
-    kernels = map(json.loads, result.stdout.splitlines())
-    attention = [used for used in kernels if used["kernel"] == "attend"]
-    assert {used["sm"] for used in attention} == {80, 90, 100}
-    assert all(used["tensor_cores"] and used["pipelined"] for used in attention)
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    for name in ("attend", "multiply_tiles"):
+        variants = [used for used in kernels if used["kernel"] == name]
+        assert {used["sm"] for used in variants} == {80, 90, 100}
+        assert all(used["tensor_cores"] and used["pipelined"] for used in variants)
+    # Triton 3.6 stages groups of 32 on Ampere.
+    large = [used for used in variants if used["sm"] > 80 or used["constants"]["STEP"] != "32"]
+    assert not any(used["staged"] for used in large)

@@ -1,10 +1,14 @@
 """The cuda backend's products by quantised weights, against the floats that those stand for."""
 
+import inspect
+from functools import partial
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from tests.support.fake_cuda import fake_cuda
 from tests.support.gpu import PLACES, cuda_backend
 from tests.support.graph_double import kernel_launches
 from tgi_eagle.backends.base import Norm, Projection
@@ -188,3 +192,36 @@ def test_a_head_of_more_than_2_to_the_31_bytes():
         rows = torch.randn(count, 8192, generator=torch.Generator().manual_seed(0)).half()
         actual = product(backend.upload(rows), None)
         assert_near(actual[:, -1001:], rows.float() @ block.dequantize().T)
+
+
+@pytest.mark.interpreted
+def test_on_the_fake_gpu_it_stays_quantised_and_no_call_needs_a_new_kernel():
+    def launched(work):
+        """Each launch, by all that Triton compiles a kernel anew for."""
+        launches = []
+
+        def note(kernel, run, tensors):
+            names = inspect.signature(kernel.fn).parameters
+            kept = {name for name in names if name not in kernel.kwargs["do_not_specialize"]}
+            traits = [trait(name, run.keywords[name]) for name in sorted(kept)]
+            launches.append((kernel.__name__, run.keywords["num_warps"], *traits))
+
+        with kernel_launches(note):
+            return work(), launches
+
+    def trait(name, value):
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.data_ptr() % 16
+        return value if name.isupper() or value is None else (value == 1, value % 16 == 0)
+
+    projection = Projection(random_weight(Int4Weight, 256, 1024, 128, zeros=True))
+    with fake_cuda() as gpu:
+        backend = backend_at("gpu")
+        linear, at_load = launched(lambda: backend.linear(projection))
+        assert gpu.allocated == 256 * 1024 // 2 + 256 * 8 * (2 + 4)
+        assert launched(lambda: backend.linear(projection))[1] == []
+        numbers = torch.zeros(1 + 300 * 1024, dtype=backend.dtype, device=backend.device)
+        for count in (1, 2, 16, 17, 33, 64, 65, 256, 300):
+            rows = numbers[1 : 1 + count * 1024].view(count, -1)
+            _, launches = launched(partial(linear, rows))
+            assert 0 < len(launches) <= 2 and set(launches) <= set(at_load)

@@ -1,5 +1,3 @@
-from itertools import product
-
 import torch
 
 from tests.support.compile_cases import meta
@@ -31,10 +29,13 @@ def usual():
 
 
 def wide():
-    halves = (torch.bfloat16, torch.float16)
-    for kind, group, has_zeros in product(_CODES, (32, 64, 128, 4096), (False, True)):
-        if not (has_zeros and kind is Fp8Weight):
-            for dtype in halves:
-                scales = torch.float32 if group == 4096 else halves[has_zeros]
-                outputs = 4096 + (dtype == torch.float16)
-                scaled_product(kind, group, scales, has_zeros, dtype, outputs, has_zeros).warm_up()
+    """Each size of tile, with and without zeros. The other choices take turns."""
+    tiles = [(Int4Weight, 32), (Int4Weight, 64), (Int4Weight, 128)]
+    tiles += [(kind, group) for kind in (ScaledInt8Weight, Fp8Weight) for group in (32, 4096)]
+    cases = [(*tile, False) for tile in tiles] + [(*tile, True) for tile in tiles[:-2]]
+    types = (torch.bfloat16, torch.float16, torch.float32)
+    for n, (kind, group, has_zeros) in enumerate(cases):
+        outputs, has_bias = 4096 + (n % 4 == 3), n % 5 < 2
+        scaled_product(
+            kind, group, types[n % 3], has_zeros, types[n % 2], outputs, has_bias
+        ).warm_up()

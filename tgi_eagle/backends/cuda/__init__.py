@@ -1,4 +1,4 @@
-"""The backend for NVIDIA GPUs: PyTorch's matrix products, flash attention and Triton kernels."""
+"""The backend for NVIDIA GPUs: PyTorch's dense products, flash attention and Triton kernels."""
 
 from tgi_eagle.backends.cuda.backend import CudaBackend, open_gpu
 

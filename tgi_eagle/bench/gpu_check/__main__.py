@@ -47,6 +47,7 @@ def all_parts(scratch: Path) -> list[Part]:
         Part("versions", (*child, "versions")),
         Part("gpu", (*child, "gpu"), is_needed=True),
         *(Part(shape, (*child, shape)) for shape in _SHAPES[:1]),  # some figures, whatever follows
+        Part("products", (*child, "products")),
         *sorted(tests, key=lambda part: not part.shares_gpu),
         *(Part(shape, (*child, shape)) for shape in _SHAPES[1:]),
     ]

@@ -70,6 +70,15 @@ def time_shape(name: str) -> bool:
     return run_sections(SyntheticBench(SHAPES[name], backend, options, Workload()))
 
 
+def show_products() -> bool:
+    from tgi_eagle.backends.cuda import open_gpu
+    from tgi_eagle.bench.gpu_check.products import time_products
+
+    for line in time_products(open_gpu(ModelOptions())):
+        print(line)
+    return True
+
+
 def run_sections(bench: "SyntheticBench") -> bool:
     """One that fails does not cost the figures of the others."""
     has_passed = True
@@ -91,9 +100,8 @@ def _output(*command: str) -> str:
 
 
 def main(name: str) -> bool:
-    if name == "versions":
-        return show_versions()
-    return show_gpu() if name == "gpu" else time_shape(name)
+    named = {"versions": show_versions, "gpu": show_gpu, "products": show_products}
+    return named[name]() if name in named else time_shape(name)
 
 
 if __name__ == "__main__":
