@@ -8,24 +8,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.support.checkpoints import QWEN_VISION_FAMILIES, VIDEO_FAMILIES, edit_json, encoded
+from tests.support.checkpoints import QWEN_VISION_FAMILIES, VIDEO_FAMILIES, edit_json
 from tests.support.driving import make_request
-from tests.support.videos import clip, moving_frames
+from tests.support.video_chats import frame_list, video_parts
+from tests.support.video_oracle import VideoOracle, sampling_at_most, video_options
+from tests.support.videos import clip
 from tests.test_shims import assert_matches_transformers
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.engine.builder import open_target
 from tgi_eagle.inputs.video import Video, VideoSampling
 
-pytest.importorskip("torchvision")
-
-from tests.support.video_oracle import VideoOracle, sampling_at_most, video_options, video_parts
-
 oracle_of = cache(VideoOracle)
-
-
-def frame_list(count, size, fps=None):
-    files = tuple(encoded(frame) for frame in moving_frames(count, count, size))
-    return Video(files, VideoSampling(fps))
 
 
 def assert_same_inputs(target, oracle, video):

@@ -8,17 +8,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from tests.support.checkpoints import picture
 from tests.support.oracle import Oracle
-from tests.support.videos import clip
 from tgi_eagle.inputs.video import Video
 
 CONTEXT = 512  # of the tiny checkpoints
-
-
-def video_parts(seed=0):
-    """A user's turn with a video beside a picture. At 7 fps, no time is a round number."""
-    return [f"Look {seed}\n", Video(clip(seed, frames=25, fps=7)), " and", picture(seed), " tell."]
 
 
 def decoded(video):

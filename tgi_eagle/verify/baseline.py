@@ -1,6 +1,7 @@
 """The same model as transformers runs it, to compare with. It shares none of our decoder."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,17 +9,17 @@ import transformers
 from jinja2 import TemplateError
 from torch import Tensor
 
+from tgi_eagle.core.errors import RequestError, one_line
 from tgi_eagle.inputs.chat import Message, join_system_text, merge_same_role
+from tgi_eagle.inputs.chat_template import template_part
 from tgi_eagle.inputs.images import decode_image, within_edge
+from tgi_eagle.inputs.video import Video, VideoSampling
 from tgi_eagle.loading.checkpoint import SETTINGS_FILES, Checkpoint
 from tgi_eagle.loading.generation_config import read_eos_token_ids
+from tgi_eagle.verify.baseline_processor import load_processor
+from tgi_eagle.verify.baseline_videos import BaselineVideos
 
-
-class _QwenProcessor(transformers.Qwen2_5_VLProcessor):
-    """Takes no video processor, which would need torchvision."""
-
-    def check_argument_for_proper_class(self, argument_name: str, argument: Any) -> None:
-        pass
+Chat = Sequence[Message[bytes]] | Sequence[Message[bytes | Video]]
 
 
 class Baseline:
@@ -29,42 +30,46 @@ class Baseline:
         max_image_edge: int | None,
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
+        video_flags: VideoSampling | None = None,
     ) -> None:
         config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
         self._sees = hasattr(config, "vision_config")
         self._max_image_edge = max_image_edge
+        self._video_flags = video_flags or VideoSampling()
         kind: Any = transformers.AutoModelForCausalLM
         if self._sees:
             kind = transformers.AutoModelForImageTextToText
         self.model = kind.from_pretrained(model_id, revision=revision, dtype=dtype).to(device)
-        self._processor = _processor(model_id, revision, config.model_type, self._sees)
+        if self._sees:
+            self._processor = load_processor(model_id, revision, config.model_type)
+        else:
+            self._processor = transformers.AutoTokenizer.from_pretrained(
+                model_id, revision=revision
+            )
         if isinstance(self._processor.chat_template, str):
             self._processor.chat_template = self._processor.chat_template.removeprefix("\ufeff")
         tokenizer = self._processor.tokenizer if self._sees else self._processor
-        checkpoint = Checkpoint.locate(model_id, revision, SETTINGS_FILES)
+        self._checkpoint = checkpoint = Checkpoint.locate(model_id, revision, SETTINGS_FILES)
         # None of the checkpoint's own sampling defaults, and the same ends of an answer as ours.
         self.model.generation_config = transformers.GenerationConfig(
             eos_token_id=sorted(read_eos_token_ids(checkpoint, config, tokenizer)) or None
         )
 
-    def inputs(self, messages: Sequence[Message[bytes]]) -> Any:
-        processor, edge = self._processor, self._max_image_edge
-        # Idefics3 takes the limit as its size; the other families get a smaller picture.
-        resizes = self._sees and hasattr(processor.image_processor, "max_image_size")
-        pictures = [
-            within_edge(decode_image(part), None if resizes else edge)
-            for message in messages
-            for part in message.parts
-            if isinstance(part, bytes)
-        ]
+    def inputs(self, messages: Chat) -> Any:
+        chat: Sequence[Message[Any]] = messages
         try:
-            text = self._render(messages)
+            text = self._render(chat)
         except TemplateError:
-            text = self._render(merge_same_role(messages))
-        images: dict[str, Any] = {"images": [pictures]} if pictures else {}
-        if pictures and resizes and edge:
-            images["size"] = {"longest_edge": edge}
-        inputs = processor(text=[text], add_special_tokens=False, return_tensors="pt", **images)
+            text = self._render(merge_same_role(chat))
+        media = [part for message in chat for part in message.parts if not isinstance(part, str)]
+        inputs = self._process(text, media)
+        if "pixel_attention_mask" in inputs and len(set(map(type, media))) > 1:
+            # SmolVLM's returns both kinds of tile under one name, and videos overwrite images.
+            alone = [
+                self._process("<video>" if isinstance(p, Video) else "<image>", [p]) for p in media
+            ]
+            for name in ("pixel_values", "pixel_attention_mask"):
+                inputs[name] = torch.cat([each[name] for each in alone], dim=1)
         return inputs.to(self.model.device)
 
     def greedy(self, inputs: Any, max_new_tokens: int, **options: Any) -> list[int]:
@@ -89,37 +94,40 @@ class Baseline:
         self.greedy(inputs, len(answer), logits_processor=[lead])
         return torch.stack(rows)
 
-    def _render(self, messages: Sequence[Message[bytes]]) -> Any:
+    @cached_property
+    def _videos(self) -> BaselineVideos:
+        return BaselineVideos(
+            self._checkpoint, self.model.config, self._video_flags, self._max_image_edge
+        )
+
+    def _process(self, text: str, media: list[bytes | Video]) -> Any:
+        processor, edge = self._processor, self._max_image_edge
+        # Idefics3 takes the limit as its size; the other families get a smaller picture.
+        resizes = self._sees and hasattr(processor.image_processor, "max_image_size")
+        pictures = [
+            within_edge(decode_image(part), None if resizes else edge)
+            for part in media
+            if isinstance(part, bytes)
+        ]
+        options: dict[str, Any] = {"images": [pictures]} if pictures else {}
+        if pictures and resizes and edge:
+            options["images_kwargs"] = {"size": {"longest_edge": edge}}
+        if videos := [self._videos.sample(part) for part in media if isinstance(part, Video)]:
+            processor.video_processor = self._videos.processor
+            options["videos"] = [frames for frames, _ in videos]
+            metadata = [metadata for _, metadata in videos]
+            options["videos_kwargs"] = {"video_metadata": metadata, "do_sample_frames": False}
+        try:
+            return processor(text=[text], add_special_tokens=False, return_tensors="pt", **options)
+        except ValueError as error:
+            raise RequestError(f"transformers cannot process it: {one_line(error)}") from error
+
+    def _render(self, messages: Sequence[Message[Any]]) -> Any:
         chat = [
             {**message.extra, "role": message.role, "content": self._content(message.parts)}
             for message in join_system_text(messages)
         ]
         return self._processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
 
-    def _content(self, parts: list[str | bytes]) -> Any:
-        if not self._sees:
-            return "".join(map(str, parts))
-        return [
-            {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts
-        ]
-
-
-def _processor(model_id: str, revision: str | None, model_type: str, sees: bool) -> Any:
-    if not sees:
-        return transformers.AutoTokenizer.from_pretrained(model_id, revision=revision)
-    if model_type != "qwen2_5_vl":
-        processor = transformers.AutoProcessor.from_pretrained(
-            model_id, revision=revision, backend="pil"
-        )
-    else:
-        settings, _ = _QwenProcessor.get_processor_dict(model_id, revision=revision)
-        processor = _QwenProcessor(  # type: ignore[no-untyped-call]
-            transformers.Qwen2VLImageProcessorPil.from_pretrained(
-                model_id, revision=revision or "main"
-            ),
-            transformers.AutoTokenizer.from_pretrained(model_id, revision=revision),
-            None,
-            chat_template=settings.get("chat_template"),
-        )
-    processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
-    return processor
+    def _content(self, parts: list[Any]) -> Any:
+        return list(map(template_part, parts)) if self._sees else "".join(map(str, parts))

@@ -1,5 +1,7 @@
 """Qwen2-VL's and Qwen2.5-VL's videos: one run of placeholders, along M-RoPE's time axis."""
 
+from typing import Any
+
 import torch
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
@@ -9,16 +11,20 @@ from tgi_eagle.shims.video.qwen import QwenVideo
 
 # Left to itself, transformers takes every frame, at up to an image's size, and a few seconds fill
 # the context. So we sample as the models' makers do, and frames shrink to fit this budget.
-MAX_VIDEO_TOKENS = 24_576
+_MAX_VIDEO_TOKENS = 24_576
 
 _SIZE = {"shortest_edge": 128 * 28 * 28, "longest_edge": 768 * 28 * 28}
 
 
+def default_budget(config: Any) -> dict[str, Any]:
+    """In the settings of transformers' video processor."""
+    context = config.get_text_config().max_position_embeddings
+    return {"cap_pixels_per_frame": True, "max_video_tokens": min(_MAX_VIDEO_TOKENS, context)}
+
+
 class Qwen2Video(QwenVideo):
     def __init__(self, loader: VideoLoader) -> None:
-        context = loader.config.get_text_config().max_position_embeddings
-        budget = {"cap_pixels_per_frame": True, "max_video_tokens": min(MAX_VIDEO_TOKENS, context)}
-        super().__init__(loader, {"patch_size": 14, "size": _SIZE, **budget})
+        super().__init__(loader, {"patch_size": 14, "size": _SIZE, **default_budget(loader.config)})
         settings, size = self._settings, self._settings["size"]
         self._min_pixels = int(settings.get("min_pixels") or size["shortest_edge"])  # of a frame
         self._max_pixels = int(settings.get("max_pixels") or size["longest_edge"])
