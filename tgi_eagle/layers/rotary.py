@@ -30,6 +30,7 @@ class Rotary:
     ) -> None:
         """`sections` says how many of the frequencies follow time, height and width."""
         self.sections = None if sections is None else tuple(sections)
+        self.interleaved = interleaved
         self._frequencies = frequencies  # [head_dim / 2]
         self._scale = scale
         counts = torch.tensor(sections or [len(frequencies)])

@@ -67,7 +67,7 @@ def common_spec(config: Any, layers: list[LayerSpec], activation: str) -> Decode
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim(config),
         layers=tuple(layers),
-        max_positions=config.max_position_embeddings,
+        max_positions=_context(config),
         norm_eps=config.rms_norm_eps,
         activation=_ACTIVATIONS[activation],
         attention_scale=head_dim(config) ** -0.5,
@@ -76,6 +76,14 @@ def common_spec(config: Any, layers: list[LayerSpec], activation: str) -> Decode
         output_bias=getattr(config, "attention_bias", False),
         mlp_bias=getattr(config, "mlp_bias", False),
     )
+
+
+def _context(config: Any) -> int:
+    """Qwen's model cards have users add YaRN, and leave `max_position_embeddings` as it was."""
+    rope, context = config.rope_parameters, config.max_position_embeddings
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        context = max(context, rope["factor"] * rope["original_max_position_embeddings"])
+    return int(context)
 
 
 def decoder_spec(config: Any) -> DecoderSpec:

@@ -15,9 +15,10 @@ def decoder_spec(config: Any) -> DecoderSpec:
     # transformers interleaves whether or not the config says `mrope_interleaved`.
     sections = text.rope_parameters.get("mrope_section", [24, 20, 20])
     layer = LayerSpec(read_rotary(text, sections=sections, interleaved=True))
+    spec = common_spec(text, [layer] * text.num_hidden_layers, text.hidden_act)
     return replace(
-        common_spec(text, [layer] * text.num_hidden_layers, text.hidden_act),
-        tied_head=config.tie_word_embeddings,
+        spec,
+        tied_head=config.tie_word_embeddings or spec.tied_head,
         query_key_norms=True,
         deepstack_layers=len(config.vision_config.deepstack_visual_indexes),
     )

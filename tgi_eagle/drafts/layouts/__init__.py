@@ -6,6 +6,7 @@ from typing import Any
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.drafts.layouts import (
     angelslim,
+    deepspec,
     eagle,
     medusa,
     mlp,
@@ -25,8 +26,9 @@ LAYOUTS = (
     medusa.LAYOUT,
     mlp.LAYOUT,
     modelopt.LAYOUT,
-    specforge.LAYOUT,
     angelslim.LAYOUT,
+    specforge.LAYOUT,
+    deepspec.LAYOUT,
     eagle.LAYOUT,
 )
 

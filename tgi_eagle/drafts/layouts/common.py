@@ -17,8 +17,8 @@ from tgi_eagle.layers.weights import StoredTensor
 AUX_KEY = "eagle_aux_hidden_state_layer_ids"
 OUR_KEY = "tgi_eagle"  # our exports keep there what their layout has no words for
 OUR_FIELDS = ("target_model_id", "target_fingerprint", "windows", *READINGS)
+DEFAULT_ROPE_THETA = 10_000.0
 
-_DEFAULT_ROPE_THETA = 10_000.0
 _VOCABULARY_PADDING = 0.01  # sizes this close belong to one tokenizer
 _BIASES = {
     "fc": "fc.bias",
@@ -194,7 +194,7 @@ def _rotary(source: Source, layer: Settings) -> Fields:
         "mrope_interleaved": bool(rope.pop("mrope_interleaved", False)),
     }
     if fields["rope_theta"] is None:
-        fields |= source.assume("rope_theta", _DEFAULT_ROPE_THETA, "the config names none")
+        fields |= source.assume("rope_theta", DEFAULT_ROPE_THETA, "the config names none")
     kind = rope.pop("rope_type", None) or rope.get("type")
     rope.pop("type", None)
     if kind == "dynamic":

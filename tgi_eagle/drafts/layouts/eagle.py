@@ -6,6 +6,7 @@ from tgi_eagle.drafts.layouts.source import DraftLayout, Fields, Settings, Sourc
 _ARCHITECTURES = (
     *("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "MistralForCausalLM"),
     *("LlamaForCausalLMEagle", "EagleLlamaForCausalLM"),
+    *("Eagle3Qwen3ForCausalLM", "Eagle3Qwen2_5vlForCausalLM", "Eagle3Qwen3vlForCausalLM"),  # vLLM's
 )
 
 
