@@ -5,8 +5,15 @@ import fcntl
 import json
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 
-from tests.support.checkpoints import ALL_VISION_FAMILIES, chat_parts, edit_json, save_checkpoint
+from tests.support.checkpoints import (
+    ALL_VISION_FAMILIES,
+    MORE_TEXT_FAMILIES,
+    chat_parts,
+    edit_json,
+    save_checkpoint,
+)
 from tests.support.oracle import Oracle
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.engine.builder import open_target
@@ -98,8 +105,11 @@ class Zoo:
             out = self._root / name
             if not (out / "config.json").exists():
                 work.mkdir(exist_ok=True)
-                data = Dataset.survey(write_prompts(work / "rows.jsonl", family, 100), Skips())
+                rows, training = 100, TINY_TRAINING
+                if family in MORE_TEXT_FAMILIES:  # their drafts have only a floor to clear
+                    rows, training = 60, replace(TINY_TRAINING, epochs=8)
+                data = Dataset.survey(write_prompts(work / "rows.jsonl", family, rows), Skips())
                 start = DraftShape(draft_vocab_size=240, **shape)
-                run = Run(self.target(family), start, TINY_TRAINING, out, work)
+                run = Run(self.target(family), start, training, out, work)
                 run.from_data(data, TINY_CAPTURE)
         return out
