@@ -23,6 +23,7 @@ from tests.support.thread_ranks import thread_ranks
 from tests.support.zoo import openai_messages
 from tests.test_shims import CLOSE, assert_matches_transformers
 from tests.test_training import SHORT, captured, dataset
+from tests.test_verify import verify
 from tgi_eagle.backends import create_backend
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.kinds import create_drafter
@@ -140,6 +141,12 @@ def test_captured_states_and_those_of_online_training_match_transformers(zoo, tm
     ((_, online),) = hidden_states(target, [features.as_prompt(target)], layers)
     for ours in (features.aux.float(), online):  # both have been through bfloat16
         assert ((ours - aux).norm(dim=1) < 0.01 * aux.norm(dim=1)).all()
+
+
+def test_verify_passes(zoo, tmp_path):
+    result = verify(zoo, tmp_path, FAMILY, rows=3)
+    assert result.exit_code == 0
+    assert "3 identical, 0 rounding tie, 0 wrong" in result.stdout
 
 
 @pytest.mark.interpreted
