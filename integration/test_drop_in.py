@@ -106,7 +106,7 @@ def check(oracle, router, request):
 @pytest.mark.parametrize(
     ("flags", "variables", "name"),
     [
-        (["--quantize", "awq"], {}, "--quantize"),
+        (["--quantize", "exl2"], {}, "--quantize"),
         (["--otlp-endpoint", "collector"], {}, "--otlp-endpoint"),
         ([], {"ROPE_SCALING": "linear", "ROPE_FACTOR": "2"}, "--rope-scaling or --rope-factor"),
         ([], {"WEIGHTS_CACHE_OVERRIDE": "a"}, "--weights-cache-override"),

@@ -79,7 +79,8 @@ def test_a_missing_shard_of_the_weights(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "pattern"),
     [
-        ({"model_type": "mamba"}, "config.json: model_type 'mamba' is not supported"),
+        ({"model_type": "mamba"}, "model_type 'mamba' has recurrent layers"),
+        ({"model_type": "gpt2"}, "config.json: model_type 'gpt2' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"hidden_act": "relu"}, "config.json: the activation 'relu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),

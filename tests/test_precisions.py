@@ -50,7 +50,8 @@ def test_what_the_options_choose(zoo, monkeypatch, options, instruction_set, nam
     [
         ({"dtype": "int16"}, "leave it out"),
         ({"dtype": "int8"}, "give --quantize int8"),
-        ({"quantize": "awq"}, "--quantize awq is not supported; int8, int4 and fp8 are"),
+        ({"quantize": "marlin"}, "--quantize marlin is not supported; int8, int4 and fp8 are"),
+        ({"quantize": "awq"}, "--quantize awq names a format of checkpoints, and .* holds floats"),
         ({"quantize": "int8", "dtype": "float32"}, "give one of them"),
         ({"quantize": "int8", "backend": "reference"}, "needs the cpu backend"),
     ],

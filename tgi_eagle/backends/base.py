@@ -11,6 +11,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from tgi_eagle.backends.joining import join_weights
 from tgi_eagle.backends.streams import SideStream
 from tgi_eagle.backends.weight_types import Weight
 from tgi_eagle.core.group import ProcessGroup
@@ -42,7 +43,7 @@ class Projection(NamedTuple):
         """One layer whose outputs are those of `parts`, which have no LoRA, one after another."""
         if len(parts) == 1:
             return parts[0]
-        weight = parts[0].weight.concat([part.weight for part in parts])
+        weight = join_weights([part.weight for part in parts])
         biases = [part.bias for part in parts if part.bias is not None]
         if 0 < len(biases) < len(parts):
             raise ValueError("layers are stacked only if all have a bias, or none")

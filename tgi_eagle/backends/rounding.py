@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from tgi_eagle.backends.scaled_weights import COLUMN_BLOCK, Fp8Weight, Int4Weight, ScaledInt8Weight
 
-_INT4_GROUP_SIZE = 32
-_INT8_GROUP_SIZE = 128
+INT4_GROUP_SIZE = 32
+INT8_GROUP_SIZE = 128
 _INT4_EXTREMES = (-7.2, -7.8, -8.4)  # where a group's largest value is tried; -8 is the last code
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 _TINY = 1e-30  # stands in for a divisor of 0
@@ -20,13 +20,13 @@ Rounder = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def round_to_int4(values: Tensor) -> Int4Weight:
-    codes, scales = _in_blocks(values, _INT4_GROUP_SIZE, _int4_groups)
-    return Int4Weight(codes, scales, None, values.shape[1], _INT4_GROUP_SIZE)
+    codes, scales = _in_blocks(values, INT4_GROUP_SIZE, _int4_groups)
+    return Int4Weight(codes, scales, None, values.shape[1], INT4_GROUP_SIZE)
 
 
 def round_to_int8(values: Tensor) -> ScaledInt8Weight:
-    codes, scales = _in_blocks(values, _INT8_GROUP_SIZE, _int8_groups)
-    return ScaledInt8Weight(codes, scales, None, values.shape[1], _INT8_GROUP_SIZE)
+    codes, scales = _in_blocks(values, INT8_GROUP_SIZE, _int8_groups)
+    return ScaledInt8Weight(codes, scales, None, values.shape[1], INT8_GROUP_SIZE)
 
 
 def round_to_fp8(values: Tensor) -> Fp8Weight:

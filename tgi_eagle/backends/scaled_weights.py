@@ -1,17 +1,41 @@
 """The weight types of quantised checkpoints, whose values are `(code - zero) * scale`."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tgi_eagle.backends.weight_types import Weight
 
 COLUMN_BLOCK = 32  # every group starts at a multiple of this, and so does the end of a row
+
+
+class _Columns(NamedTuple):
+    """Inputs sorted by group, each group padded to whole blocks by repeating its last input."""
+
+    input_ids: Tensor  # [columns]
+    group_ids: Tensor  # [columns]
+    is_padding: Tensor  # [columns]
+    group_size: int  # the largest that divides every group but the last
+
+    @classmethod
+    def of(cls, group_ids: Tensor) -> "_Columns":
+        sorted_ids, order = group_ids.long().sort(stable=True)
+        ids, counts = sorted_ids.unique_consecutive(return_counts=True)
+        padded = counts + -counts % COLUMN_BLOCK
+        groups = torch.arange(len(ids)).repeat_interleave(padded)
+        places = torch.arange(len(groups)) - (padded.cumsum(0) - padded)[groups]
+        starts, lasts = (counts.cumsum(0) - counts)[groups], counts[groups] - 1
+        group_size = math.gcd(*(padded[:-1] if len(ids) > 1 else padded).tolist())
+        return cls(order[starts + places.minimum(lasts)], ids[groups], places > lasts, group_size)
+
+    def start_with(self, inputs: int) -> bool:
+        """Whether the first columns are the inputs in order."""
+        return torch.equal(self.input_ids[:inputs], torch.arange(inputs))
 
 
 @dataclass(frozen=True)
@@ -22,6 +46,9 @@ class ScaledWeight(Weight):
     columns have the value 0.
     """
 
+    name: ClassVar[str]
+    dtype: ClassVar[torch.dtype]  # of `codes`
+    bits: ClassVar[int] = 8
     default_zero: ClassVar[int] = 0
     codes: Tensor  # [outputs, columns], as the subclass packs them
     scales: Tensor  # [outputs, groups], in float16, bfloat16 or float32
@@ -35,44 +62,60 @@ class ScaledWeight(Weight):
         cls, codes: Tensor, scales: Tensor, zeros: Tensor | None, group_ids: Tensor
     ) -> Self:
         """`codes` is `[outputs, inputs]`, unpacked. `group_ids` `[inputs]` indexes the scales."""
-        inputs = codes.shape[1]
-        sorted_ids, order = group_ids.long().sort(stable=True)
-        ids, counts = sorted_ids.unique_consecutive(return_counts=True)
-        padded = counts + -counts % COLUMN_BLOCK
-        group_size = math.gcd(*(padded[:-1] if len(ids) > 1 else padded).tolist())
-        # Padding repeats a group's last input.
-        groups = order.split(counts.tolist())
-        places = [torch.arange(size) for size in padded.tolist()]
-        pairs = list(zip(groups, places, strict=True))
-        input_ids = torch.cat([group[place.clamp(max=len(group) - 1)] for group, place in pairs])
-        is_padding = torch.cat([place >= len(group) for group, place in pairs])
-        column_ids = ids.repeat_interleave(padded)
+        inputs, columns = codes.shape[1], _Columns.of(group_ids)
+        codes = codes.view(torch.uint8)  # float8 cannot be indexed
+        if len(columns.input_ids) > inputs or not columns.start_with(inputs):
+            codes = _take_columns(codes, columns.input_ids)
+            if zeros is None:
+                codes[:, columns.is_padding] = cls.default_zero
+            else:
+                padded_groups = columns.group_ids[columns.is_padding]
+                codes[:, columns.is_padding] = zeros[:, padded_groups].view(torch.uint8)
+        return cls._arranged(cls._pack(codes), scales, zeros, inputs, columns)
 
+    @classmethod
+    def from_packed(
+        cls, packed: Tensor, scales: Tensor, zeros: Tensor | None, group_ids: Tensor
+    ) -> Self:
+        """The same from uint8 `[outputs, bytes]`, which is unpacked only if columns must move."""
+        inputs, columns = len(group_ids), _Columns.of(group_ids)
+        if len(columns.input_ids) > inputs or not columns.start_with(inputs):
+            return cls.from_codes(cls.unpack(packed)[:, :inputs], scales, zeros, group_ids)
+        return cls._arranged(packed, scales, zeros, inputs, columns)
+
+    @classmethod
+    def _arranged(
+        cls, packed: Tensor, scales: Tensor, zeros: Tensor | None, inputs: int, columns: _Columns
+    ) -> Self:
         if zeros is not None and bool((zeros == cls.default_zero).all()):
             zeros = None
-        is_in_order = torch.equal(input_ids[:inputs], torch.arange(inputs))
-        if not is_in_order or len(input_ids) > inputs:
-            codes = codes.view(torch.uint8)[:, input_ids]  # float8 cannot be indexed
-            blank = cls.default_zero if zeros is None else zeros[:, column_ids[is_padding]]
-            codes[:, is_padding] = blank if isinstance(blank, int) else blank.view(torch.uint8)
-        kept = column_ids[::group_size]
+        kept = columns.group_ids[:: columns.group_size]
         return cls(
-            cls._pack(codes.view(torch.uint8)),
-            scales[:, kept],
-            None if zeros is None else zeros[:, kept],
+            packed.contiguous().view(cls.dtype),
+            _take_columns(scales, kept),
+            None if zeros is None else _take_columns(zeros, kept),
             inputs,
-            group_size,
-            None if is_in_order else input_ids,
+            columns.group_size,
+            None if columns.start_with(inputs) else columns.input_ids,
         )
 
     @staticmethod
-    @abstractmethod
+    def columns_for(group_ids: Tensor) -> int:
+        """How many a weight with these groups would have."""
+        return len(_Columns.of(group_ids).input_ids)
+
+    @staticmethod
     def _pack(codes: Tensor) -> Tensor:
         """From the bytes of `[outputs, columns]`."""
+        return codes
+
+    @staticmethod
+    def unpack(packed: Tensor) -> Tensor:
+        return packed
 
     def unpacked(self) -> Tensor:
         """`[outputs, columns]`, a code each."""
-        return self.codes
+        return self.unpack(self.codes)
 
     @property
     def columns(self) -> int:
@@ -107,10 +150,34 @@ class ScaledWeight(Weight):
 
     def shard(self, outputs: slice, inputs: slice) -> Self:
         """Any cut keeps the values: groups are split or padded to suit it."""
-        columns = self._column_of_each_input()[inputs]
-        codes = self.unpacked()[outputs].view(torch.uint8)[:, columns]
         zeros = None if self.zeros is None else self.zeros[outputs]
-        return self.from_codes(codes, self.scales[outputs], zeros, columns // self.group_size)
+        rows = replace(self, codes=self.codes[outputs], scales=self.scales[outputs], zeros=zeros)
+        if inputs.indices(self.inputs) == (0, self.inputs, 1):
+            return rows
+        group_ids = self.group_of_each_input()[inputs]
+        return self.from_codes(rows._input_codes()[:, inputs], rows.scales, zeros, group_ids)
+
+    def regrouped(self, group_ids: Tensor) -> Self:
+        """The same values in smaller groups. `group_ids` `[inputs]` numbers them from 0."""
+        old = group_ids.new_empty(int(group_ids.max()) + 1)
+        old[group_ids] = self.group_of_each_input()
+        zeros = None if self.zeros is None else self.zeros[:, old]
+        return self.from_codes(self._input_codes(), self.scales[:, old], zeros, group_ids)
+
+    def padded(self, outputs: int, inputs: int) -> Self:
+        """With outputs and inputs of the value 0 at the end."""
+        if self.shape == (outputs, inputs):
+            return self
+        group_ids, more = self.group_of_each_input(), inputs - self.inputs
+        blank = self.all_zeros()[:, group_ids[-1:]].view(torch.uint8).expand(-1, more)
+        codes = torch.cat([self._input_codes(), blank], dim=1)
+        rows = (0, 0, 0, outputs - len(codes))
+        return self.from_codes(
+            functional.pad(codes, rows, value=self.default_zero),
+            functional.pad(self.scales, rows),
+            None if self.zeros is None else functional.pad(self.zeros, rows),
+            torch.cat([group_ids, group_ids[-1:].expand(more)]),
+        )
 
     def dequantize(self) -> Tensor:
         group_ids = torch.arange(self.columns, device=self.codes.device) // self.group_size
@@ -119,6 +186,16 @@ class ScaledWeight(Weight):
         if self.input_ids is None:
             return values[:, : self.inputs]
         return values[:, self._column_of_each_input()]
+
+    def group_of_each_input(self) -> Tensor:
+        return self._column_of_each_input() // self.group_size
+
+    def _input_codes(self) -> Tensor:
+        """The bytes of `[outputs, inputs]`."""
+        codes = self.unpacked().view(torch.uint8)
+        if self.input_ids is None:
+            return codes[:, : self.inputs]
+        return _take_columns(codes, self._column_of_each_input())
 
     def _column_of_each_input(self) -> Tensor:
         if self.input_ids is None:
@@ -131,14 +208,15 @@ class ScaledWeight(Weight):
 class Int4Weight(ScaledWeight):
     """Codes from 0 to 15, two in a uint8, the even column's in the low bits."""
 
-    default_zero = 8
+    name, dtype, bits, default_zero = "int4", torch.uint8, 4, 8
 
     @staticmethod
     def _pack(codes: Tensor) -> Tensor:
         return codes[:, 0::2] | codes[:, 1::2] << 4
 
-    def unpacked(self) -> Tensor:
-        return torch.stack([self.codes & 15, self.codes >> 4], dim=2).flatten(1)
+    @staticmethod
+    def unpack(packed: Tensor) -> Tensor:
+        return torch.stack([packed & 15, packed >> 4], dim=2).flatten(1)
 
     @property
     def columns(self) -> int:
@@ -148,14 +226,15 @@ class Int4Weight(ScaledWeight):
 class ScaledInt8Weight(ScaledWeight):
     """Codes from -128 to 127. Unlike `Int8Weight`'s, they multiply the inputs as they are."""
 
-    @staticmethod
-    def _pack(codes: Tensor) -> Tensor:
-        return codes.contiguous().view(torch.int8)
+    name, dtype = "int8", torch.int8
 
 
 class Fp8Weight(ScaledWeight):
     """Codes in float8 e4m3, without zeros."""
 
-    @staticmethod
-    def _pack(codes: Tensor) -> Tensor:
-        return codes.contiguous().view(torch.float8_e4m3fn)
+    name, dtype = "fp8", torch.float8_e4m3fn
+
+
+def _take_columns(matrix: Tensor, columns: Tensor) -> Tensor:
+    """`matrix[:, columns]`, in a fraction of the time."""
+    return matrix.gather(1, columns.expand(len(matrix), -1))

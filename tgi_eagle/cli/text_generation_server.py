@@ -22,6 +22,8 @@ _REFUSED_VARIABLES = {
     "ROPE_FACTOR": "--rope-factor",
     "WEIGHTS_CACHE_OVERRIDE": "--weights-cache-override",
 }
+# Its other values are checked against the checkpoint, from whose config it fills them in.
+_REFUSED_QUANTIZE = ("exl2", "marlin", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
 
 ModelId = Annotated[str, Argument(help="A Hub id or a folder.")]
 LoggerLevel = Annotated[
@@ -78,11 +80,8 @@ def serve(
     """Serve generate.v3 on a Unix socket."""
     _prepare(logger_level, json_output)
     _refuse({"--otlp-endpoint": otlp_endpoint})
-    if options.quantize == "eetq":
-        logger.info("--quantize eetq, the launcher's name for 8 bits, is served as int8")
-        options = replace(options, quantize="int8")
-    elif options.quantize != "int8":
-        _refuse({f"--quantize {options.quantize}": options.quantize})
+    if options.quantize in _REFUSED_QUANTIZE:
+        _refuse({f"--quantize {options.quantize}": True})
     from tgi_eagle.core.ranks import world_size
 
     if world_size() > 1 and not sharded:

@@ -1,7 +1,7 @@
 """A target as its files describe it, before anything is loaded."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +14,13 @@ from tgi_eagle.layers.spec import DecoderSpec
 from tgi_eagle.layers.vocabulary import EMBEDDINGS, head_name
 from tgi_eagle.layers.weights import Weights
 from tgi_eagle.loading.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoint
+from tgi_eagle.loading.quantized import Format, check_quantize, read_format, with_quantized_modules
 from tgi_eagle.shims import SHIMS
 from tgi_eagle.shims.base import Shim
+from tgi_eagle.shims.unsupported import refuse_unsupported_architecture
 
 _HEAD_ROWS_AT_ONCE = 4096
+_HASHED_EMBEDDINGS = 1024  # rows
 _OVERFLOW_FLOAT16 = ("gemma3", "gemma3_text")  # by `model_type`
 
 
@@ -29,6 +32,7 @@ class StoredModel:
     config: Any  # transformers'
     spec: DecoderSpec
     weights: Weights
+    quantization: Format | None = field(default=None, kw_only=True)  # None: all floats
 
     def read_embeddings(self) -> Tensor:
         """`[vocab_size, hidden_size]`, unscaled."""
@@ -51,6 +55,13 @@ class StoredModel:
         """A hash of the first row of each tensor, which tells a model from its fine-tunes."""
         return self.hash_rows(None)
 
+    @cached_property
+    def embeddings_fingerprint(self) -> str:
+        """What a quantised copy shares with its model, even if it went through float16."""
+        rows = self.weights.stored[EMBEDDINGS].read((slice(_HASHED_EMBEDDINGS),))
+        rounded = rows.half().bfloat16().view(torch.int16)
+        return hashlib.sha256(rounded.numpy().tobytes()).hexdigest()[:32]
+
     def has_fingerprint(self, fingerprint: str | None) -> bool:
         """Under `--dtype float16`, release 0.1.0 stored a hash of the rounded weights."""
         return fingerprint == self.fingerprint or fingerprint == self.hash_rows(torch.float16)
@@ -68,14 +79,26 @@ class StoredModel:
 
 
 def open_model(
-    model_id: str, revision: str | None = None, dtype: torch.dtype | None = None
+    model_id: str,
+    revision: str | None = None,
+    dtype: torch.dtype | None = None,
+    quantize: str | None = None,
 ) -> StoredModel:
-    """`dtype` is the precision that weights are rounded to; by default, the checkpoint's."""
+    """`dtype` is the precision that floats are rounded to; by default, the checkpoint's.
+
+    `quantize` is only checked against the checkpoint's format.
+    """
     # The settings come first, so that a model we cannot serve is refused before its download.
-    shim, config, spec = read_config(Checkpoint.locate(model_id, revision, SETTINGS_FILES), dtype)
+    settings = Checkpoint.locate(model_id, revision, SETTINGS_FILES)
+    shim, config, spec = read_config(settings, dtype)
+    stated = read_format(settings)
+    check_quantize(quantize, stated, model_id)
     checkpoint = Checkpoint.locate(model_id, revision, SETTINGS_FILES + WEIGHT_FILES)
-    weights = checkpoint.weights(shim.renames, dtype)
-    return StoredModel(model_id, checkpoint, shim, config, spec, weights)
+    weights = with_quantized_modules(checkpoint.weights(shim.renames, dtype), stated)
+    if not weights.quantized:  # a config may outlive its quantisation
+        stated = None
+        check_quantize(quantize, stated, model_id)
+    return StoredModel(model_id, checkpoint, shim, config, spec, weights, quantization=stated)
 
 
 def read_config(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[Shim, Any, DecoderSpec]:
@@ -83,6 +106,7 @@ def read_config(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[Shim
     if checkpoint.has("adapter_config.json") and not checkpoint.has("config.json"):
         raise SetupError(f"{checkpoint.folder} holds a LoRA adapter; give it as --lora-adapters")
     path, settings = checkpoint.require("config.json"), checkpoint.read_json("config.json")
+    refuse_unsupported_architecture(settings)
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in SHIMS:
         raise SetupError(
@@ -92,17 +116,9 @@ def read_config(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[Shim
         raise SetupError(
             "--dtype float16 is not for Gemma3, whose hidden states overflow it; use bfloat16"
         )
-    if _has_quantised_weights(settings.get("quantization_config")):
-        raise SetupError(f"{path}: quantization_config: quantised weights are not supported")
     try:
         config = AutoConfig.from_pretrained(checkpoint.folder)
         return SHIMS[model_type], config, SHIMS[model_type].decoder_spec(config)
     except Exception as error:  # transformers' validators have no common base class
         checkpoint.check_for_transformers("config.json")
         raise SetupError(f"{path}: {one_line(error)}") from error
-
-
-def _has_quantised_weights(scheme: Any) -> bool:
-    """A checkpoint may also have been calibrated for an 8-bit cache alone."""
-    is_for_cache = isinstance(scheme, dict) and scheme.get("kv_cache_scheme")
-    return bool(scheme.get("config_groups") if is_for_cache else scheme)

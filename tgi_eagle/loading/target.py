@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tgi_eagle.backends.base import Backend
-from tgi_eagle.backends.precision import DTYPES, Precision, choose_precision
+from tgi_eagle.backends.precision import DTYPES, Precision
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.core.kv_cache import FP8_DTYPES
@@ -21,6 +21,7 @@ from tgi_eagle.layers.stack import DecoderStack
 from tgi_eagle.loading.adapters import load_adapter, locate_adapters
 from tgi_eagle.loading.checkpoint import Checkpoint
 from tgi_eagle.loading.generation_config import read_eos_token_ids, read_generation_config
+from tgi_eagle.loading.precision import check_precision_options, log_precision, target_precision
 from tgi_eagle.loading.stored import StoredModel, open_model
 from tgi_eagle.loading.vision import check_vision_options, load_input_processor, load_vision
 from tgi_eagle.shims.base import Vision
@@ -53,15 +54,23 @@ def load_stack(
     model: StoredModel | None = None,
 ) -> tuple[StoredModel, DecoderStack, tuple[str, ...]]:
     """What every rank loads: its slice of the decoder, and the adapters, whose names come last."""
-    precision = choose_precision(options, backend)
+    check_precision_options(options, backend)
     if options.kv_cache_dtype not in (None, *FP8_DTYPES):
         raise SetupError(f"--kv-cache-dtype must be {' or '.join(FP8_DTYPES)}")
     if options.kv_cache_dtype and backend.batch_invariant:
         raise SetupError(f"--kv-cache-dtype is not for the {backend.name} backend")
     located = locate_adapters(options.lora_adapters)
-    model = model or open_model(options.model_id, options.revision, DTYPES[options.dtype])
+    model = model or open_model(
+        options.model_id, options.revision, DTYPES[options.dtype], options.quantize
+    )
+    precision = target_precision(model, options, backend)
     adapters = [load_adapter(name, checkpoint, model) for name, checkpoint in located.items()]
-    weights = replace(model.weights, weight_type=precision.decoder, head_type=precision.head)
+    weights = replace(
+        model.weights,
+        weight_type=precision.decoder,
+        head_type=precision.head,
+        rounded_together=precision.rounded_together,
+    )
     loader = LayerLoader(model.spec, weights, backend, group, adapters)
     try:
         return (
@@ -88,13 +97,8 @@ def load_target(
     model, stack, adapters = load_stack(options, backend, group, model)
     checkpoint, config = model.checkpoint, model.config
     check_vision_options(model, options)
-    tokenizer, precision = _load_tokenizer(checkpoint), choose_precision(options, backend)
-    logger.info("Products are in %s, on %s", precision.name, backend)
-    if options.quantize:
-        logger.warning(
-            "--quantize %s changes answers; `tgi-eagle verify` measures by how much",
-            options.quantize,
-        )
+    tokenizer, precision = _load_tokenizer(checkpoint), target_precision(model, options, backend)
+    log_precision(model, precision, backend)
 
     vision = load_vision(model, options, tokenizer, backend, precision)
     input_processor = load_input_processor(model, options, tokenizer, vision)

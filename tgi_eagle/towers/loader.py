@@ -8,8 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_eagle.backends.base import Activation, Backend, Norm, Projection
-from tgi_eagle.backends.precision import Precision
+from tgi_eagle.backends.precision import Precision, WeightType
+from tgi_eagle.backends.scaled_weights import ScaledWeight
+from tgi_eagle.backends.weight_types import Weight
 from tgi_eagle.layers.weights import Weights
+
+Shape = tuple[int, int]  # outputs and inputs
 
 _ACTIVATIONS: dict[str, Activation] = {  # by transformers' names
     "gelu": "gelu",
@@ -60,7 +64,8 @@ class TowerLoader:
 
     def outer(self, name: str, outputs: int, inputs: int, has_bias: bool = True) -> Projection:
         """A projector's layer."""
-        return self._outer(name, self.weights.get(f"{name}.weight", outputs, inputs), has_bias)
+        weight = self._weight(name, (outputs, inputs), (outputs, inputs), self.precision.projector)
+        return self._outer(name, weight, has_bias)
 
     def patch_embedding(
         self, name: str, width: int, *kernel: int, has_bias: bool
@@ -68,7 +73,8 @@ class TowerLoader:
         """Its convolution is a linear layer on `[patches, pixels]`."""
         matrix = self.weights.get(f"{name}.weight", width, *kernel).flatten(1)
         inputs = self.aligned(matrix.shape[1])
-        linear = self.backend.linear(self._outer(name, _padded(matrix, width, inputs), has_bias))
+        weight = self.precision.projector(_padded(matrix, width, inputs))
+        linear = self.backend.linear(self._outer(name, weight, has_bias))
         return lambda rows: linear(_padded(rows, len(rows), self.aligned(rows.shape[1])))
 
     def rms_norm(self, name: str, width: int, eps: float, offset: float = 0.0) -> Norm:
@@ -77,14 +83,21 @@ class TowerLoader:
     def layer_norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self._vector(f"{name}.weight", width), eps, self._vector(f"{name}.bias", width))
 
-    def _inner(self, name: str, stored: tuple[int, int], shape: tuple[int, int]) -> Projection:
-        matrix = _padded(self.weights.get(f"{name}.weight", *stored), *shape)
-        bias = _padded(self.weights.get(f"{name}.bias", stored[0]), shape[0])
-        return Projection(self.precision.tower(matrix), bias)
+    def _inner(self, name: str, stored: Shape, shape: Shape) -> Projection:
+        weight = self._weight(name, stored, shape, self.precision.tower)
+        return Projection(weight, _padded(self.weights.get(f"{name}.bias", stored[0]), shape[0]))
 
-    def _outer(self, name: str, matrix: Tensor, has_bias: bool) -> Projection:
-        bias = self.weights.get(f"{name}.bias", len(matrix)) if has_bias else None
-        return Projection(self.precision.projector(matrix), bias)
+    def _outer(self, name: str, weight: Weight, has_bias: bool) -> Projection:
+        bias = self.weights.get(f"{name}.bias", weight.shape[0]) if has_bias else None
+        return Projection(weight, bias)
+
+    def _weight(self, name: str, stored: Shape, shape: Shape, weight_type: WeightType) -> Weight:
+        """Padded to `shape`. One that is stored quantised stays so."""
+        if name not in self.weights.quantized:
+            return weight_type(_padded(self.weights.get(f"{name}.weight", *stored), *shape))
+        weight = self.weights.linear(name, *stored)
+        assert isinstance(weight, ScaledWeight)
+        return weight.padded(*shape)
 
     def _vector(self, name: str, width: int) -> Tensor:
         return self.weights.get(name, width).to(self.backend.device, torch.float32)
