@@ -35,8 +35,8 @@ CASES = {
     "gptq-8-bits": ("auto_gptq", {"bits": 8, "group_size": -1, "sym": True}),
     # auto-round has no act order, but its layer reads a g_idx that we scatter.
     "gptq-scattered": ("auto_gptq", {"bits": 4, "group_size": 32, "sym": False}),
-    # Its own format has the tensors of gptq_v2, so we only relabel it.
-    "gptq-v2": ("auto_round", {"bits": 4, "group_size": 32, "sym": False}),
+    # This format of its own has the tensors of gptq_v2, so we only relabel it.
+    "gptq-v2": ("auto_round:gptqmodel", {"bits": 4, "group_size": 32, "sym": False}),
 }
 
 
@@ -55,7 +55,7 @@ def write_case(name, folder):
         stated["desc_act"] = True
         _scatter_groups(folder / "model.safetensors")
     if name == "gptq-v2":
-        assert stated["packing_format"] == "auto_round"
+        assert stated["packing_format"] == layout
         stated |= {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}
     edit_json(folder / "config.json", quantization_config=stated)
     _record(folder, stated)

@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from tgi_eagle.backends.joining import join_weights
 from tgi_eagle.backends.scaled_weights import Fp8Weight, Int4Weight, ScaledInt8Weight
+from tgi_eagle.backends.weight_types import DenseWeight
 
 GROUPS = {
     "of 128, the last shorter": torch.arange(320) // 128,
@@ -44,3 +46,34 @@ def test_groups_in_order_need_no_reordering_of_the_inputs():
     assert (weight.input_ids, weight.group_size, weight.codes.shape) == (None, 128, (6, 160))
     part = weight.shard(slice(None), slice(64, None))
     assert (part.input_ids, part.group_size) == (None, 64)
+
+
+@pytest.mark.parametrize("groups", GROUPS)
+@pytest.mark.parametrize("kind", [Int4Weight, ScaledInt8Weight, Fp8Weight])
+def test_padding_adds_zeros(kind, groups):
+    weight, values = drawn(kind, GROUPS[groups], has_zeros=True)
+    padded = weight.padded(8, weight.inputs + 4).dequantize()
+    assert torch.equal(padded, torch.nn.functional.pad(values, (0, 4, 0, 2)))
+
+
+_INPUTS = torch.arange(256)
+
+
+@pytest.mark.parametrize(
+    ("kind", "group_ids", "joined_kind"),
+    [
+        (Int4Weight, _INPUTS // 96, Int4Weight),
+        (Int4Weight, torch.zeros(256), Int4Weight),
+        (ScaledInt8Weight, _INPUTS // 128, ScaledInt8Weight),
+        (Int4Weight, _INPUTS % 8, DenseWeight),
+        (Fp8Weight, _INPUTS // 64, DenseWeight),
+    ],
+)
+def test_a_fused_layer_stays_quantised_if_it_can(kind, group_ids, joined_kind):
+    (first, values), (second, more) = (
+        drawn(Int4Weight, _INPUTS // 64, True),
+        drawn(kind, group_ids, False),
+    )
+    joined = join_weights([first, second])
+    assert type(joined) is joined_kind
+    assert torch.equal(joined.dequantize(), torch.cat([values, more]))

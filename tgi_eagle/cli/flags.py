@@ -55,7 +55,11 @@ TARGET: Flags = {
         show_default="bfloat16 on a GPU, int16 on a CPU where that is faster",
     ),
     "quantize": flag(
-        "Model", str | None, "QUANTIZE", "int8, on a CPU: faster, and it changes answers."
+        "Model",
+        str | None,
+        "QUANTIZE",
+        "int8 (on a CPU), int4 or fp8: smaller, and it changes answers. "
+        "A quantised checkpoint needs no flag.",
     ),
     "backend": flag(
         "Model",

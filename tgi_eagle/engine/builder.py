@@ -18,6 +18,7 @@ from tgi_eagle.drafts.checkpoint import load_draft, locate_draft
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.drafts.layouts import medusa, mlp
+from tgi_eagle.drafts.matching import is_draft_for
 from tgi_eagle.drafts.overrides import parse_overrides
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.kv_cache_manager import token_bytes
@@ -90,7 +91,14 @@ def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
         logger.info("Assumed: %s", assumption)
     if draft.assumptions:
         logger.info("`tgi-eagle verify` tests such readings, and --draft-override changes them")
-    if config.target_fingerprint and not target.has_fingerprint(config.target_fingerprint):
+    fingerprint = config.target_fingerprint
+    is_its_own = not fingerprint or is_draft_for(target, fingerprint, folder)
+    if is_its_own is None:
+        logger.info(
+            "The draft was trained for %s; it suits quantised copies of that model too",
+            config.target_model_id,
+        )
+    elif not is_its_own:
         logger.warning(
             "The draft was trained for other weights (%s), so it may save less time",
             config.target_model_id,
@@ -189,7 +197,7 @@ def _draft_folder(name: str) -> Path:
 
 
 def _with_default_draft(options: ModelOptions, settings: dict[str, Any]) -> ModelOptions:
-    """The shipped draft for this Hub id, or for these weights under any name; else lookup."""
+    """The shipped draft for this Hub id, or for these weights, even quantised; else lookup."""
     text = settings.get("text_config")
     text = text if isinstance(text, dict) else settings
     shape = text.get("num_hidden_layers"), text.get("hidden_size"), text.get("vocab_size")
@@ -197,7 +205,7 @@ def _with_default_draft(options: ModelOptions, settings: dict[str, Any]) -> Mode
         is_its_target = draft.target_model_id.lower() == options.model_id.lower()
         if not is_its_target and draft.target_shape == shape:  # a fingerprint needs the weights
             model = open_model(options.model_id, options.revision)
-            is_its_target = model.has_fingerprint(draft.target_fingerprint)
+            is_its_target = bool(is_draft_for(model, draft.target_fingerprint, draft.folder))
         if is_its_target:
             return replace(options, draft=str(draft.folder), draft_name=draft.name)
     return replace(options, draft=LOOKUP, draft_name=_FALLBACK)

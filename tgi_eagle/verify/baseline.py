@@ -18,6 +18,7 @@ from tgi_eagle.loading.checkpoint import SETTINGS_FILES, Checkpoint
 from tgi_eagle.loading.generation_config import read_eos_token_ids
 from tgi_eagle.verify.baseline_processor import load_processor
 from tgi_eagle.verify.baseline_videos import BaselineVideos
+from tgi_eagle.verify.float_model import load_float_model
 
 Chat = Sequence[Message[bytes]] | Sequence[Message[bytes | Video]]
 
@@ -39,7 +40,7 @@ class Baseline:
         kind: Any = transformers.AutoModelForCausalLM
         if self._sees:
             kind = transformers.AutoModelForImageTextToText
-        self.model = kind.from_pretrained(model_id, revision=revision, dtype=dtype).to(device)
+        self.model = load_float_model(kind, config, model_id, revision, dtype).to(device)
         if self._sees:
             self._processor = load_processor(model_id, revision, config.model_type)
         else:

@@ -24,6 +24,7 @@ from tgi_eagle.verify.divergence import TOP_TOKENS, Divergence
 
 # How far apart two logits may be for a precision's rounding to swap them.
 _TIES = {"float32": 2e-3, "int16": 0.03, "float16": 0.06, "bfloat16": 0.5, "int8": 1.5}
+_TIES |= {"fp8": 2.5, "int4": 8.0}  # as `--quantize` rounds; the baseline has a checkpoint's codes
 _SHOWN_VARIANTS = 8
 
 Mark = Literal["identical", "rounding tie", "wrong"]
@@ -159,7 +160,8 @@ class Verifier:
         worst = max(shortfalls)
         if worst:
             detail = f"token {shortfalls.index(worst) + 1} is {worst:.2g} below the best logit"
-            is_tie = worst <= _TIES[self.target.precision.name]
+            precision = self.target.precision
+            is_tie = worst <= _TIES[precision.quantize or precision.arithmetic]
             return Verdict("rounding tie" if is_tie else "wrong", detail)
         return Verdict("identical")
 

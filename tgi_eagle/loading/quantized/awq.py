@@ -68,4 +68,5 @@ class AwqMatrix(StoredMatrix):
 
     def zeros(self, outputs: slice, groups: slice) -> Tensor:
         words = self.module.read("qzeros", WORDS, (groups, word_slice(outputs, 4)))
-        return unpacked_codes(words, 4).unflatten(1, (-1, 8))[:, :, _NIBBLES].flatten(1).T
+        nibbles = unpacked_codes(words, 4).view(len(words), -1, 8)
+        return nibbles[:, :, _NIBBLES].flatten(1).T

@@ -59,7 +59,7 @@ class Gptq(Format):
         all_bits = [self.bits, *(each.bits for each in overrides if each.bits)]
         bits_by_shape = {(groups, word_count(outputs, bits)): bits for bits in all_bits}
         module.require_shape("qzeros", *bits_by_shape)
-        bits = bits_by_shape[module.shape("qzeros")]
+        bits = bits_by_shape[module.matrix_shape("qzeros")]
 
         inputs = words * 32 // bits
         stated = [self.group_size, *(each.group_size for each in overrides if each.group_size)]

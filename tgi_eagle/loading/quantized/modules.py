@@ -32,8 +32,8 @@ def with_quantized_modules(weights: Weights, stated: Format | None) -> Weights:
     for name, tensors in by_module.items():
         module = Module(weights.source, name, tensors)
         if stated is None or not stated.tensor_keys & tensors.keys():
-            if key := next(filter(_TELLTALE.fullmatch, tensors), None):
-                raise module.error(key, "is of a quantised format that the config does not name")
+            if odd := next(filter(_TELLTALE.fullmatch, tensors), None):
+                raise module.error(odd, "is of a quantised format that the config does not name")
             if "weight" in module:
                 floats = partial(_read_floats, module)
                 stored[f"{name}.weight"] = StoredTensor(module.shape("weight"), floats)
