@@ -20,12 +20,12 @@ from PIL import Image
 from integration.support.asking import chat_body, image_parts
 from integration.support.guards import MIB, is_resting
 from integration.support.processes import start_server, wait_until
-from router_adapter.settings import Settings
+from router_adapter.settings import USUAL_BYTES
 from tests.support.checkpoints import picture
 from tests.support.zoo import data_uri
 
 CHAT = "/v1/chat/completions"
-LARGEST = Settings.payload_limit - 4096
+LARGEST = USUAL_BYTES.payload - 4096
 MANY = Settings.max_concurrent_requests
 SMALL = {"role": "user", "content": "a"}
 

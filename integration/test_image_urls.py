@@ -15,7 +15,7 @@ import pytest
 from integration.support.asking import chat, chat_body, error_message, expected_text, image_parts
 from integration.support.held_router import held_engine, router, until
 from integration.support.processes import start_attached_tiny_server, wait_until
-from router_adapter.images import is_public
+from router_adapter.media import is_public
 from tests.support.checkpoints import picture
 
 

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 
 from router_adapter.errors import OverloadedError
-from router_adapter.settings import Settings
 
 MAX_SPOOLED_BYTES = 1 << 30
 _SMALL_BYTES = 256 << 10  # the last eighth of a budget is kept for amounts up to this
@@ -52,13 +51,10 @@ class Budget:
 
 
 class Admission:
-    def __init__(self, settings: Settings) -> None:
-        requests = settings.max_concurrent_requests
+    def __init__(self, requests: int, memory: int) -> None:
         self.requests = Budget(
             requests, f"the limit of {requests} requests is reached (--max-concurrent-requests)"
         )
-        # A body and the images that it links to must fit, if they are alone.
-        memory = max(settings.max_bytes_in_flight, 2 * settings.payload_limit)
         self.memory = Budget(
             memory, f"the limit of {memory:,} bytes in flight is reached (--max-bytes-in-flight)"
         )

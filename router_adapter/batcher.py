@@ -64,6 +64,8 @@ class Batcher:
         self._workers = asyncio.Semaphore(validation_workers)
         # For short texts, which would otherwise wait behind large pictures and slow grammars.
         self._light_workers = asyncio.Semaphore(validation_workers)
+        # For videos, which would otherwise keep pictures waiting for many seconds.
+        self._video_workers = asyncio.Semaphore(validation_workers)
         self._abandoned_turns: set[asyncio.Task[None]] = set()
         self._arrival = asyncio.Event()
 
@@ -127,7 +129,7 @@ class Batcher:
         self, method: Callable[[ShardClient, Job], Coroutine[None, None, Result]], job: Job
     ) -> Result:
         """If the client leaves, the call is cancelled, and its turn ends once the shard stops."""
-        workers = self._light_workers if _is_light(job) else self._workers
+        workers = self._workers_for(job)
         await workers.acquire()
         try:
             result = await method(self.shard, job)
@@ -141,6 +143,11 @@ class Batcher:
             raise
         workers.release()
         return result
+
+    def _workers_for(self, job: Job) -> asyncio.Semaphore:
+        if job.videos:
+            return self._video_workers
+        return self._light_workers if _is_light(job) else self._workers
 
     async def _end_abandoned_turn(self, workers: asyncio.Semaphore) -> None:
         with suppress(RouterError):
@@ -234,12 +241,17 @@ class Batcher:
         self.metrics.admitted(entries, joining=running is not None)
         call, options = v3.PrefillRequest(cached_batch=running), eagle.BatchOptions()
         call.batch.id, call.batch.size = next(self._ids), len(entries)
+        # Sending a video again would hold up every running answer, so it is the last resort.
+        with_videos = {e.checked.options.prepared_id for e in entries if e.checked.videos}
+        dropped = with_videos - await self.shard.reserve(with_videos) if with_videos else set()
         for index, entry in enumerate(entries):
             request = call.batch.requests.add()
             if index and entry.shares_prompt_with(entries[index - 1]):
                 _WITHOUT_INPUT.MergeMessage(entry.checked.request, request)
             else:
                 request.CopyFrom(entry.checked.request)
+                if entry.checked.options.prepared_id in dropped:
+                    await in_worker(messages.add_videos, request, entry.checked.videos)
             request.id, request.parameters.seed = entry.id, entry.seed
             options.by_request[entry.id].CopyFrom(entry.checked.options)
         return await self.shard.prefill(call, options)

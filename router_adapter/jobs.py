@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, Self
 ChatEnding = Literal["new_turn", "open", "closed"]  # what follows the last message
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
+_FRAME_LIST = "data:video/jpeg;"
+
 
 @dataclass(frozen=True, eq=False)
 class ImageUrl:
@@ -16,7 +18,32 @@ class ImageUrl:
     url: str
 
 
-ContentPart = str | bytes | ImageUrl  # text, or an image
+@dataclass(frozen=True, eq=False)
+class VideoUrl:
+    """A video that has yet to be decoded from base64 or fetched. None leaves it to the shard."""
+
+    url: str
+    fps: float | None = None
+    max_frames: int | None = None
+
+    @property
+    def lists_frames(self) -> bool:
+        """vLLM's form: a data URI of pictures with commas between them."""
+        return self.url[: len(_FRAME_LIST)].lower() == _FRAME_LIST
+
+
+@dataclass(frozen=True)
+class VideoFile:
+    content: bytes | tuple[bytes, ...] = field(repr=False)  # or the files of its frames
+    fps: float | None = None
+    max_frames: int | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.content) if isinstance(self.content, bytes) else sum(map(len, self.content))
+
+
+ContentPart = str | bytes | ImageUrl | VideoUrl | VideoFile  # bytes are an image
 
 
 @dataclass(frozen=True)
@@ -87,6 +114,10 @@ class Job:
     @property
     def parts(self) -> list[ContentPart]:
         return [*self.prompt, *(part for message in self.messages for part in message.parts)]
+
+    @property
+    def videos(self) -> list[VideoFile]:
+        return [part for part in self.parts if isinstance(part, VideoFile)]
 
     @property
     def characters(self) -> int:

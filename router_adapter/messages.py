@@ -11,9 +11,10 @@ from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 from router_adapter.errors import InvalidRequestError
-from router_adapter.jobs import ContentPart, FinishReason, Job, Sampling, Token
+from router_adapter.jobs import ContentPart, FinishReason, Job, Sampling, Token, VideoFile
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
+from tgi_eagle.wire.transport import VIDEO_MIMETYPE
 
 FINISH_REASONS: dict[int, FinishReason] = {
     v3.FINISH_REASON_LENGTH: "length",
@@ -60,7 +61,8 @@ def to_json(value: Any) -> str:
 class Checked(NamedTuple):
     """A job that the shard has measured and accepted."""
 
-    request: v3.Request
+    request: v3.Request  # its videos have their places, and no data
+    videos: Sequence[VideoFile]
     options: eagle.Options
     prompt_tokens: int
     prompt_text: str
@@ -98,16 +100,26 @@ def read_checked(job: Job, check: eagle.CheckRequest, response: eagle.CheckRespo
     options.CopyFrom(check.options)  # a part of the check would keep its images in memory
     options.prepared_id = response.prepared_id
     images = sum(len(part) for part in job.parts if isinstance(part, bytes))
+    videos = sum(video.size_bytes for video in job.videos)
     text = job.characters + len(check.tools_json) + len(job.grammar.source if job.grammar else "")
     return Checked(
         response.request,
+        job.videos,
         options,
         response.prompt_tokens,
         response.prompt_text,
         wants_no_answer=job.max_new_tokens == 0,
         has_grammar=job.grammar is not None,
-        size_bytes=images + text + options.ByteSize(),
+        size_bytes=images + videos + text + options.ByteSize(),
     )
+
+
+def add_videos(request: v3.Request, videos: Sequence[VideoFile]) -> None:
+    """Fills the places that Check left empty, for a shard that must prepare the prompt again."""
+    chunks = request.input_chunks.chunks
+    places = [chunk.image for chunk in chunks if chunk.image.mimetype == VIDEO_MIMETYPE]
+    for place, video in zip(places, videos, strict=True):
+        _write_video(place, video)
 
 
 def choice_seed(seed: int, choice: int) -> int:
@@ -176,9 +188,20 @@ def _add_parts(content: v3.Input, parts: Sequence[ContentPart]) -> None:
     for part in parts:
         if isinstance(part, str):
             content.chunks.add(text=part)
+        elif isinstance(part, VideoFile):
+            _write_video(content.chunks.add().image, part)
         else:
             assert isinstance(part, bytes)
             content.chunks.add().image.data = part
+
+
+def _write_video(chunk: v3.Image, video: VideoFile) -> None:
+    message = eagle.Video(fps=video.fps or 0, max_frames=video.max_frames or 0)
+    if isinstance(video.content, bytes):
+        message.file = video.content
+    else:
+        message.frames.extend(video.content)
+    chunk.mimetype, chunk.data = VIDEO_MIMETYPE, message.SerializeToString()
 
 
 def read_generated(generation: v3.Generation) -> list[Token]:

@@ -1,18 +1,20 @@
-"""What the routes call: the operator's limits, then images, then the batcher."""
+"""What the routes call: the operator's limits, then images and videos, then the batcher."""
 
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from router_adapter.admission import Admission
 from router_adapter.batcher import Batcher
 from router_adapter.errors import InvalidRequestError
-from router_adapter.images import image_urls, with_images
 from router_adapter.jobs import Answer, Job, Update
+from router_adapter.media import image_urls, video_urls, with_media
 from router_adapter.settings import Settings
 from router_adapter.ticket import Ticket
 from tgi_eagle.wire import eagle_pb2 as eagle
+from tgi_eagle.wire.transport import VIDEO_REVISION
 
 MAX_CHARACTERS = 2_000_000  # the shard's limit, which is cheaper to hold before the text is sent
 
@@ -25,10 +27,11 @@ class Service:
         self.settings = settings
         self.sampling_defaults = dict(sampling_defaults)  # for OpenAI's routes
         self.metrics = batcher.metrics
-        self.admission = Admission(settings)
         # Kept, so that they can be told while the shard restarts.
         self.model = batcher.shard.model
         self.limits = batcher.shard.limits
+        self.payload_limit, bytes_in_flight = settings.byte_limits(self.model.takes_videos)
+        self.admission = Admission(settings.max_concurrent_requests, bytes_in_flight)
         self.names = list(dict.fromkeys(settings.served_model_name)) or [self.model.model_id]
         if shared := set(settings.served_model_name) & set(self.model.adapters):
             raise InvalidRequestError(f"--served-model-name {min(shared)} is an adapter's name")
@@ -96,15 +99,24 @@ class Service:
             )
         if job.grammar and self.settings.disable_grammar_support:
             raise InvalidRequestError("grammars and tools are off (--disable-grammar-support)")
-        images = len(image_urls(job))
-        if images and not self.model.takes_images:
-            raise InvalidRequestError("this model takes text only, and the request has an image")
-        if images > self.model.max_images:
-            raise InvalidRequestError(
-                f"{images} images exceed the limit of {self.model.max_images}"
-            )
+        images, videos = len(image_urls(job)), len(video_urls(job))
+        self._check_media(images, videos)
         job = replace(job, received=ticket.received)
-        if not images:
+        if not images and not videos:
             return job
-        memory = self.admission.memory
-        return await with_images(job, self.settings, lambda size: memory.take(size, ticket.claims))
+        claim_bytes = partial(self.admission.memory.take, claims=ticket.claims)
+        return await with_media(job, self.settings, self.payload_limit, claim_bytes)
+
+    def _check_media(self, images: int, videos: int) -> None:
+        model = self.model
+        if images and not model.takes_images:
+            raise InvalidRequestError("this model takes text only, and the request has an image")
+        if videos and model.takes_images and model.revision < VIDEO_REVISION:
+            raise InvalidRequestError("a video needs a newer shard")
+        if videos and not model.takes_videos:
+            raise InvalidRequestError("video is not supported by this model")
+        if images + videos > model.max_images:
+            things = "images and videos" if videos else "images"
+            raise InvalidRequestError(
+                f"{images + videos} {things} exceed the limit of {model.max_images}"
+            )

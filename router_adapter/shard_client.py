@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -118,6 +118,12 @@ class ShardClient:
         with _as_router_errors(InvalidRequestError):
             response: eagle.TokenizeResponse = await self._eagle.Tokenize(request)
         return response
+
+    async def reserve(self, prepared_ids: Collection[int]) -> set[int]:
+        """Returns those of the prepared prompts that the next Prefill is sure to find."""
+        request = eagle.PreparedIds(ids=prepared_ids)
+        with _as_router_errors():
+            return set((await self._eagle.Reserve(request, timeout=self._step_seconds)).ids)
 
     async def prefill(self, request: v3.PrefillRequest, options: eagle.BatchOptions) -> Stepped:
         return await self._step(self._v3.Prefill, request, options.SerializeToString())

@@ -64,7 +64,9 @@ def _job(service: Service, body: ChatBody) -> Job:
         template_variables=body.template_variables(body.reasoning_effort),
     )
     offered = tools.offered(body.tools, body.tool_choice)
-    return with_chat(job, service, body.messages, offered, body.tool_choice)
+    return body.with_video_sampling(
+        with_chat(job, service, body.messages, offered, body.tool_choice)
+    )
 
 
 class _ChatReply(Reply):

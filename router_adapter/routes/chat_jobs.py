@@ -11,14 +11,14 @@ from router_adapter.jobs import ChatEnding, Job
 from router_adapter.routes import tools
 from router_adapter.routes.bodies import Json, count_characters
 from router_adapter.routes.chat_messages import Message, with_tools_as_text
-from router_adapter.routes.sampling import SamplingBody
 from router_adapter.routes.tools import Tool, ToolChoice
+from router_adapter.routes.video_options import VideoOptions
 from router_adapter.service import Service
 
 MAX_MESSAGES = 10_000
 
 
-class ChatOptions(SamplingBody):
+class ChatOptions(VideoOptions):
     parallel_tool_calls: bool = True  # a permission: a reply has one call at most
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None

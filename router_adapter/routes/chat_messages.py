@@ -8,19 +8,32 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from router_adapter.jobs import ChatMessage, ContentPart, ImageUrl
+from router_adapter.jobs import ChatMessage, ContentPart, ImageUrl, VideoUrl
 from router_adapter.messages import to_json
 from router_adapter.routes.bodies import Body, Items, Json, count_characters
 
-_VIDEO_TYPES = ("video", "video_url", "input_video")
+_OTHER_VIDEO_TYPES = ("video", "input_video")
+# Other servers read these beside a video's URL. Here, as in vLLM, the request has fields for them.
+_VIDEO_SETTINGS: dict[str, tuple[object, ...]] = dict.fromkeys(
+    ("fps", "num_frames", "nframes", "max_frames", "min_pixels", "max_pixels", "total_pixels"), ()
+)
 
 
 class TextPart(Body):
     type: Literal["text"]
     text: str
 
+    def for_template(self) -> ContentPart:
+        return self.text
+
 
 class ImageSource(Body):
+    url: str
+
+
+class VideoSource(Body):
+    unsupported: ClassVar = _VIDEO_SETTINGS
+
     url: str
 
 
@@ -31,6 +44,19 @@ def _as_source(value: Any) -> Any:
 class ImagePart(Body):
     type: Literal["image_url"]
     image_url: Annotated[ImageSource, BeforeValidator(_as_source)]
+
+    def for_template(self) -> ContentPart:
+        return ImageUrl(self.image_url.url)
+
+
+class VideoPart(Body):
+    unsupported: ClassVar = _VIDEO_SETTINGS
+
+    type: Literal["video_url"]
+    video_url: Annotated[VideoSource, BeforeValidator(_as_source)]
+
+    def for_template(self) -> ContentPart:
+        return VideoUrl(self.video_url.url)
 
 
 class CalledFunction(Body):
@@ -54,17 +80,17 @@ class ToolCall(Body):
 
 def _as_parts(content: Any) -> Any:
     parts = content if isinstance(content, list) else []
-    if any(isinstance(part, dict) and part.get("type") in _VIDEO_TYPES for part in parts):
-        raise ValueError("video is not supported")
+    if any(isinstance(part, dict) and part.get("type") in _OTHER_VIDEO_TYPES for part in parts):
+        raise ValueError('a video must be {"type": "video_url", "video_url": {"url": ...}}')
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class Message(Body):
-    unsupported: ClassVar = {"audio": (), "function_call": (), "images": ()}
+    unsupported: ClassVar = {"audio": (), "function_call": (), "images": (), "videos": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
+        Items[Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]],
         BeforeValidator(_as_parts),
     ] = Field(default_factory=list)
     name: str | None = None
@@ -95,10 +121,7 @@ class Message(Body):
         return self.role == "assistant" and not self.tool_calls and any(self.text)
 
     def for_template(self) -> ChatMessage:
-        parts: list[ContentPart] = [
-            part.text if isinstance(part, TextPart) else ImageUrl(part.image_url.url)
-            for part in self.content
-        ]
+        parts = [part.for_template() for part in self.content]
         calls = [
             {"id": call.id, "type": call.type, "function": call.function.for_template()}
             for call in self.tool_calls

@@ -48,7 +48,7 @@ async def received(request: Request, service: Service) -> AsyncIterator[IO[bytes
 
 
 async def _receive(request: Request, service: Service, file: IO[bytes], claims: ExitStack) -> None:
-    most = service.settings.payload_limit
+    most = service.payload_limit
     _check_length(int(request.headers.get("Content-Length", 0)), most)
     size = claimed = 0
     async for chunk in request.stream():

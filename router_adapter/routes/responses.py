@@ -63,7 +63,7 @@ def _job(service: Service, body: ResponsesBody) -> Job:
         template_variables=body.template_variables(body.reasoning.effort),
     )
     offered = tools.offered(body.tools, body.tool_choice)
-    return with_chat(job, service, messages, offered, body.tool_choice)
+    return body.with_video_sampling(with_chat(job, service, messages, offered, body.tool_choice))
 
 
 class _Reply:

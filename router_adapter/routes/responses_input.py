@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from router_adapter.routes import bodies
 from router_adapter.routes.bodies import Body, Items, Json
 from router_adapter.routes.chat_jobs import MAX_MESSAGES, ChatOptions
-from router_adapter.routes.chat_messages import Message
+from router_adapter.routes.chat_messages import Message, VideoPart
 from router_adapter.routes.formats import OutputFormat
 from router_adapter.routes.tools import Tool, ToolChoice
 
@@ -30,12 +30,21 @@ class InputImage(Body):
         return {"type": "image_url", "image_url": self.image_url}
 
 
+class InputVideo(VideoPart):
+    unsupported: ClassVar = {**VideoPart.unsupported, "file_id": ()}
+
+    type: Literal["input_video", "video_url"]  # type: ignore[assignment]
+
+    def as_chat_part(self) -> Json:
+        return {"type": "video_url", "video_url": self.video_url.url}
+
+
 def _as_parts(content: Any) -> Any:
     return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
 
 
 Content = Annotated[
-    Items[Annotated[InputText | InputImage, Field(discriminator="type")]],
+    Items[Annotated[InputText | InputImage | InputVideo, Field(discriminator="type")]],
     BeforeValidator(_as_parts),
 ]
 
@@ -143,5 +152,5 @@ class ResponsesBody(ChatOptions):
         return isinstance(last, InputMessage) and last.status == "completed"
 
 
-def _chat_parts(content: list[InputText | InputImage]) -> list[Json]:
+def _chat_parts(content: list[InputText | InputImage | InputVideo]) -> list[Json]:
     return [part.as_chat_part() for part in content]

@@ -46,7 +46,8 @@ def routes(service: Service) -> APIRouter:
             "speculate": model.speculate,
             "draft": model.draft or None,
             "precision": model.precision or None,
-            "payload_limit": settings.payload_limit,
+            "payload_limit": service.payload_limit,
+            "takes_videos": model.takes_videos,
         }
 
     entry = {"object": "model", "created": started, "owned_by": "tgi-eagle"}

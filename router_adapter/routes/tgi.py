@@ -11,7 +11,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field, PositiveFloat, model_validator
 
 from router_adapter.errors import InvalidRequestError, RouterError
-from router_adapter.jobs import Answer, Ending, ImageUrl, Job, Sampling, Token, Update
+from router_adapter.jobs import Answer, Ending, ImageUrl, Job, Sampling, Token, Update, VideoUrl
 from router_adapter.routes import bodies
 from router_adapter.routes.bodies import Json
 from router_adapter.routes.endpoints import json_response, post
@@ -25,6 +25,7 @@ from router_adapter.workers import in_worker
 from tgi_eagle.wire.eagle_pb2 import TokenizeResponse
 
 _IMAGE = re.compile(r"!\[\]\(([^()]*)\)")
+_VIDEO_URI = "data:video/"
 _TOKENS_A_PIECE = 4096
 _UNSUPPORTED = ANSWER_CHANGING_FIELDS | {"add_special_tokens": (True,)}  # they always are here
 
@@ -183,7 +184,7 @@ def _job(service: Service, body: GenerateBody) -> Job:
     if model.takes_images:
         pieces = _IMAGE.split(body.inputs, maxsplit=model.max_images + 1)  # enough for a refusal
     return Job(
-        prompt=[ImageUrl(piece) if index % 2 else piece for index, piece in enumerate(pieces)],
+        prompt=[_linked(piece) if index % 2 else piece for index, piece in enumerate(pieces)],
         choices=given.best_of,
         max_new_tokens=given.max_new_tokens,
         stop=given.stop,
@@ -196,6 +197,11 @@ def _job(service: Service, body: GenerateBody) -> Job:
         adapter=given.adapter_id,
         speculate=given.speculate,
     )
+
+
+def _linked(url: str) -> ImageUrl | VideoUrl:
+    """Markdown has one form for both, and only a data URI says which it holds."""
+    return VideoUrl(url) if url[: len(_VIDEO_URI)].lower() == _VIDEO_URI else ImageUrl(url)
 
 
 def _text(body: GenerateBody, ending: Ending) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from router_adapter.settings import Settings, TokenLimits
+from router_adapter.settings import USUAL_BYTES, VIDEO_BYTES, Settings, TokenLimits
 from tgi_eagle.cli import flags
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.logs import LogLevel, configure_logging, set_log_level
@@ -20,8 +20,14 @@ from tgi_eagle.shard.main import shard_program
 logger = logging.getLogger(__name__)
 
 
-def _limit(kind: Any, variable: str, meaning: str, least: int = 1, most: int = 2**31 - 1) -> Any:
-    return flags.flag("Limits", kind, variable, meaning, min=least, max=most)
+def _limit(
+    kind: Any, variable: str, meaning: str, least: int = 1, most: int = 2**31 - 1, **options: Any
+) -> Any:
+    return flags.flag("Limits", kind, variable, meaning, min=least, max=most, **options)
+
+
+def _by_model(usual: int, with_videos: int) -> str:
+    return f"{usual >> 20} MiB, or {with_videos >> 20} if the model takes videos"
 
 
 _TOKEN_LIMITS: flags.Flags = {
@@ -58,13 +64,17 @@ _SETTINGS: flags.Flags = {
     "max_stop_sequences": _limit(int, "MAX_STOP_SEQUENCES", "Of one request.", least=0),
     "max_top_n_tokens": _limit(int, "MAX_TOP_N_TOKENS", "Alternatives shown for a token.", least=0),
     "payload_limit": _limit(
-        int, "PAYLOAD_LIMIT", "Bytes of a body, and of the images that it links to."
+        int | None,
+        "PAYLOAD_LIMIT",
+        "Bytes of a body, and of the images and videos that it links to.",
+        show_default=_by_model(USUAL_BYTES.payload, VIDEO_BYTES.payload),
     ),
     "max_bytes_in_flight": _limit(
-        int,
+        int | None,
         "TGI_EAGLE_MAX_BYTES_IN_FLIGHT",
-        "Of all bodies and linked images in memory; never below two payloads.",
+        "Of all bodies and linked files in memory; never below two payloads.",
         most=2**63 - 1,
+        show_default=_by_model(USUAL_BYTES.in_flight, VIDEO_BYTES.in_flight),
     ),
     "validation_workers": _limit(
         int, "VALIDATION_WORKERS", "Requests that are preprocessed at once.", most=16
@@ -87,7 +97,11 @@ _SETTINGS: flags.Flags = {
         show_default=False,
     ),
     "image_fetch_seconds": flags.flag(
-        "Access", int, "TGI_EAGLE_IMAGE_FETCH_SECONDS", "To fetch images; 0 refuses URLs.", min=0
+        "Access",
+        int,
+        "TGI_EAGLE_IMAGE_FETCH_SECONDS",
+        "To fetch images and videos; 0 refuses URLs.",
+        min=0,
     ),
     "disable_grammar_support": Annotated[
         bool,

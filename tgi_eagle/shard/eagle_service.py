@@ -15,6 +15,7 @@ from tgi_eagle.engine.engine import Engine
 from tgi_eagle.inputs.processor import MAX_IMAGES
 from tgi_eagle.inputs.text_encoder import token_spans
 from tgi_eagle.shard.batches import Batches
+from tgi_eagle.shard.chunks import read_parts, write_without_videos
 from tgi_eagle.shard.metrics import engine_registry
 from tgi_eagle.shard.preparation import Preparer
 from tgi_eagle.shard.reader import RequestReader
@@ -45,14 +46,18 @@ class EagleService:
             stopping.max_new_tokens = max(request.options.min_tokens, 1)
         with self._checking(context):
             if request.messages:
-                message.input_chunks.CopyFrom(reader.render_chat(request))
+                parts = reader.render_chat(request)
                 message.add_special_tokens = False
-            prompt = reader.read_prompt(message, request.options)
+            else:
+                parts = read_parts(message.input_chunks)
+            prompt = reader.read_prompt(message, request.options, parts)
             checked = reader.read(message, request.options, prompt)
             reader.check_lengths(checked)
             self._engine.limits.check(checked)
         if fill:
             stopping.max_new_tokens = reader.max_total_tokens - len(prompt.tokens)
+        if parts:
+            message.input_chunks.CopyFrom(write_without_videos(parts))
         response = eagle.CheckResponse(
             request=message,
             prompt_tokens=len(prompt.tokens),
@@ -67,7 +72,7 @@ class EagleService:
     ) -> eagle.TokenizeResponse:
         text = "".join(chunk.text for chunk in request.input_chunks.chunks) or request.inputs
         with self._checking(context):
-            ids = self._reader.encode_input(request).tokens
+            ids = self._reader.encode_input(request, read_parts(request.input_chunks)).tokens
             spans = token_spans(
                 self._engine.target.tokenizer, text, request.add_special_tokens, ids
             )
@@ -75,6 +80,11 @@ class EagleService:
         response.starts.extend(spans[:, 0].tolist())
         response.stops.extend(spans[:, 1].tolist())
         return response
+
+    def Reserve(
+        self, request: eagle.PreparedIds, context: grpc.ServicerContext
+    ) -> eagle.PreparedIds:
+        return eagle.PreparedIds(ids=self._preparer.reserve(request.ids))
 
     def Metrics(
         self, request: eagle.MetricsRequest, context: grpc.ServicerContext
@@ -89,6 +99,7 @@ class EagleService:
             model_id=target.model_id,
             model_sha=target.checkpoint.commit or "",
             takes_images=target.input_processor.takes_images,
+            takes_videos=target.input_processor.takes_videos,
             max_images=MAX_IMAGES,
             template_takes_tools=target.input_processor.template.takes_tools,
             backend=target.backend.name,

@@ -13,6 +13,7 @@ from tgi_eagle.core.errors import RequestError, one_line
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.request import Request
 from tgi_eagle.inputs.prompt import Prompt
+from tgi_eagle.shard.chunks import has_videos, read_parts
 from tgi_eagle.shard.engine_loop import EngineLoop, OutputStream
 from tgi_eagle.shard.reader import RequestReader
 from tgi_eagle.wire import eagle_pb2 as eagle
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 # As many as a router has requests: a long text or a slow grammar waits in its thread.
 _THREADS = 128
 IMAGE_THREADS = 4  # more would take the cores and the memory of the running answers
+_VIDEO_THREADS = 2  # of their own, since decoding may take many seconds
 _HELD_BYTES = 128 << 20
 _HELD_PROMPTS = 256
 
@@ -44,6 +46,8 @@ class Preparer:
         self._loop = loop
         self._threads = ThreadPoolExecutor(_THREADS, "prepare")
         self._image_threads = ThreadPoolExecutor(IMAGE_THREADS, "prepare-images")
+        self._video_threads = ThreadPoolExecutor(_VIDEO_THREADS, "prepare-videos")
+        self._reserved: dict[int, Prompt] = {}
         self._held: OrderedDict[int, tuple[Prompt, int]] = OrderedDict()  # with their bytes
         self._lock = threading.Lock()
 
@@ -58,21 +62,37 @@ class Preparer:
                 excess -= size
         return prepared_id
 
+    def reserve(self, prepared_ids: Sequence[int]) -> list[int]:
+        """Returns those that are still held, which the next Prefill is then sure to find."""
+        with self._lock:
+            held = self._held.keys() & prepared_ids
+            self._reserved = {each: self._held.pop(each)[0] for each in held}
+        return sorted(held)
+
     def start(self, arrivals: list[Arrival]) -> list[Future[None]]:
         """Each joins the engine when it is ready, and its future then has a result."""
         for group in _grouped(arrivals, _prompt_key):
             message, options = group[0].message, group[0].options
             with self._lock:
                 prompt, _ = self._held.pop(options.prepared_id, (None, 0))
-            has_images = any(chunk.HasField("image") for chunk in message.input_chunks.chunks)
-            threads = self._image_threads if has_images and not prompt else self._threads
+                prompt = self._reserved.pop(options.prepared_id, prompt)
+            threads = self._threads if prompt else self._threads_for(message.input_chunks)
             threads.submit(self._prepare_prompt, group, prompt)
         return [arrival.prepared for arrival in arrivals]
 
+    def _threads_for(self, content: v3.Input) -> ThreadPoolExecutor:
+        if has_videos(content):
+            return self._video_threads
+        has_images = any(chunk.HasField("image") for chunk in content.chunks)
+        return self._image_threads if has_images else self._threads
+
     def _prepare_prompt(self, group: list[Arrival], prompt: Prompt | None) -> None:
+        message, options = group[0].message, group[0].options
         try:
             with cancellable(lambda: not all(arrival.stream.is_closed for arrival in group)):
-                prompt = prompt or self._reader.read_prompt(group[0].message, group[0].options)
+                if prompt is None:
+                    parts = read_parts(message.input_chunks)
+                    prompt = self._reader.read_prompt(message, options, parts)
         except Exception as error:
             self._add(group, [_refusal(error)] * len(group))
             return

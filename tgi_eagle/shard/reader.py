@@ -1,7 +1,7 @@
 """Reads protobuf requests as the engine's."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.engine.engine import Engine
@@ -9,6 +9,8 @@ from tgi_eagle.engine.grammar import Constraint, GrammarCompiler, Notation
 from tgi_eagle.engine.request import Request, SamplingParams, Watermark
 from tgi_eagle.inputs.chat import Message
 from tgi_eagle.inputs.prompt import Prompt
+from tgi_eagle.inputs.video_files import has_video_header
+from tgi_eagle.shard.chunks import Part, read_parts
 from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 
@@ -16,7 +18,7 @@ _NOTATIONS: dict[int, Notation] = {v3.GRAMMAR_TYPE_JSON: "json", v3.GRAMMAR_TYPE
 
 
 class RequestReader:
-    """Does the slow parts, images and grammars, so call it on any thread but the engine's."""
+    """Does the slow parts (images, videos, grammars), so call it on any thread but the engine's."""
 
     def __init__(self, engine: Engine, watermark: Watermark) -> None:
         # What was agreed with the router at warm-up, which may be less than the engine can do.
@@ -65,36 +67,37 @@ class RequestReader:
             skip_special_tokens=not options.keep_special_tokens,
         )
 
-    def read_prompt(self, message: v3.Request, options: eagle.Options) -> Prompt:
+    def read_prompt(
+        self, message: v3.Request, options: eagle.Options, parts: Sequence[Part]
+    ) -> Prompt:
         if options.prompt_token_ids:
             return self._input_processor.from_token_ids(options.prompt_token_ids)
-        return self.encode_input(message, self.max_input_tokens)
+        return self.encode_input(message, parts, self.max_input_tokens)
 
-    def encode_input(self, message: v3.Request, max_tokens: int | None = None) -> Prompt:
-        parts = _parts(message.input_chunks) or [message.inputs]
+    def encode_input(
+        self, message: v3.Request, parts: Sequence[Part], max_tokens: int | None = None
+    ) -> Prompt:
+        """`parts` are the message's input chunks, or what a chat has become."""
+        self._refuse_videos_sent_as_images(parts)
         return self._input_processor.encode(
-            parts, message.add_special_tokens, message.truncate or None, max_tokens
+            parts or [message.inputs],
+            message.add_special_tokens,
+            message.truncate or None,
+            max_tokens,
         )
 
-    def render_chat(self, check: eagle.CheckRequest) -> v3.Input:
+    def render_chat(self, check: eagle.CheckRequest) -> list[Part]:
         chat = [
-            Message(m.role, _parts(m.content), json.loads(m.extra_json or "{}"))
+            Message(m.role, read_parts(m.content), json.loads(m.extra_json or "{}"))
             for m in check.messages
         ]
-        parts = self._input_processor.template.render(
+        return self._input_processor.template.render(
             chat,
             json.loads(check.tools_json or "null"),
             open_answer=check.chat_ending == eagle.CHAT_ENDING_NEW_TURN,
             continue_final_message=check.chat_ending == eagle.CHAT_ENDING_OPEN,
             variables=json.loads(check.template_variables_json or "null"),
         )
-        content = v3.Input()
-        for part in parts:
-            if isinstance(part, str):
-                content.chunks.add(text=part)
-            else:
-                content.chunks.add(image=v3.Image(data=part))
-        return content
 
     def check_lengths(self, request: Request) -> None:
         prompt, answer = len(request.prompt.tokens), request.max_new_tokens
@@ -109,6 +112,15 @@ class RequestReader:
                 f"{self.max_total_tokens} total tokens (--max-total-tokens)"
             )
 
+    def _refuse_videos_sent_as_images(self, parts: Sequence[Part]) -> None:
+        images = (part for part in parts if isinstance(part, bytes))
+        for number, image in enumerate(images, 1):
+            if not has_video_header(image):
+                continue
+            if self._input_processor.takes_videos:
+                raise RequestError(f"image {number} is a video; give it as `video_url` or --video")
+            raise RequestError(f"image {number} is a video, and this model takes none")
+
     def _check_token_ids(self, field: str, token_ids: Collection[int]) -> None:
         if (token := max(token_ids, default=0)) >= self._vocab_size:
             raise RequestError(
@@ -122,7 +134,3 @@ class RequestReader:
         if notation is None and chooser.grammar:
             raise RequestError(f"`grammar_type` {chooser.grammar_type} is not supported")
         return notation and self._grammars.compile(notation, chooser.grammar)
-
-
-def _parts(content: v3.Input) -> list[str | bytes]:
-    return [chunk.image.data if chunk.HasField("image") else chunk.text for chunk in content.chunks]

@@ -21,7 +21,7 @@ from tgi_eagle.wire.transport import CHANNEL_OPTIONS, socket_path
 
 logger = logging.getLogger(__name__)
 
-_CALL_THREADS = 32  # well above the most checks that our router runs at once
+_CALL_THREADS = 64  # well above the most checks that our router runs at once
 _GRACE_SECONDS = 5
 
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tgi_eagle.wire import generate_pb2 as tgi__eagle_dot_wire_dot_generate__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atgi_eagle/wire/eagle.proto\x12\x08\x65\x61gle.v1\x1a\x1dtgi_eagle/wire/generate.proto\"\x8e\x03\n\x07Options\x12\x16\n\tspeculate\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x14\x61nswer_count_penalty\x18\x02 \x01(\x02\x12\x1f\n\x17\x61nswer_presence_penalty\x18\x03 \x01(\x02\x12\x14\n\x0clark_grammar\x18\x04 \x01(\x08\x12\r\n\x05min_p\x18\x05 \x01(\x02\x12\x34\n\nlogit_bias\x18\x06 \x03(\x0b\x32 .eagle.v1.Options.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x07 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x1b\n\x13keep_special_tokens\x18\t \x01(\x08\x12\x18\n\x10prompt_token_ids\x18\n \x03(\r\x12\x19\n\x11prompt_top_tokens\x18\x0b \x01(\x08\x12\x13\n\x0bprepared_id\x18\x0c \x01(\x06\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0c\n\n_speculate\"\xa5\x01\n\x0c\x42\x61tchOptions\x12\x39\n\nby_request\x18\x01 \x03(\x0b\x32%.eagle.v1.BatchOptions.ByRequestEntry\x12\x15\n\rburst_seconds\x18\x02 \x01(\x02\x1a\x43\n\x0e\x42yRequestEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.eagle.v1.Options:\x02\x38\x01\"T\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12#\n\x07\x63ontent\x18\x02 \x01(\x0b\x32\x12.generate.v3.Input\x12\x12\n\nextra_json\x18\x03 \x01(\t\"\xe2\x01\n\x0c\x43heckRequest\x12%\n\x07request\x18\x01 \x01(\x0b\x32\x14.generate.v3.Request\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.eagle.v1.ChatMessage\x12\"\n\x07options\x18\x03 \x01(\x0b\x32\x11.eagle.v1.Options\x12\x12\n\ntools_json\x18\x04 \x01(\t\x12)\n\x0b\x63hat_ending\x18\x05 \x01(\x0e\x32\x14.eagle.v1.ChatEnding\x12\x1f\n\x17template_variables_json\x18\x06 \x01(\t\"w\n\rCheckResponse\x12%\n\x07request\x18\x01 \x01(\x0b\x32\x14.generate.v3.Request\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x13\n\x0bprompt_text\x18\x03 \x01(\t\x12\x13\n\x0bprepared_id\x18\x04 \x01(\x06\">\n\x10TokenizeResponse\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x0e\n\x06starts\x18\x02 \x03(\r\x12\r\n\x05stops\x18\x03 \x03(\r\"\x10\n\x0eMetricsRequest\"%\n\x0fMetricsResponse\x12\x12\n\nexposition\x18\x01 \x01(\x0c\"`\n\x06Report\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0f\n\x07\x64rafted\x18\x03 \x01(\r\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x04 \x01(\r\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\"\x8b\x01\n\x0bStepReports\x12\x38\n\nby_request\x18\x01 \x03(\x0b\x32$.eagle.v1.StepReports.ByRequestEntry\x1a\x42\n\x0e\x42yRequestEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.eagle.v1.Report:\x02\x38\x01\"\x0f\n\rStatusRequest\"\xc0\x03\n\x0eStatusResponse\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\x14\n\x0ctakes_images\x18\x02 \x01(\x08\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0f\n\x07threads\x18\x04 \x01(\r\x12\x11\n\tspeculate\x18\x05 \x01(\r\x12\x16\n\x0e\x64raft_failures\x18\x06 \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x07 \x01(\r\x12\x19\n\x11\x66ree_cache_tokens\x18\x08 \x01(\r\x12\x19\n\x11peak_memory_bytes\x18\t \x01(\x04\x12\x11\n\tmodel_sha\x18\n \x01(\t\x12\x1c\n\x14template_takes_tools\x18\x0b \x01(\x08\x12\x12\n\nmax_images\x18\x0c \x01(\r\x12\x10\n\x08requests\x18\r \x01(\r\x12\x16\n\x0emax_batch_size\x18\x0e \x01(\r\x12\x10\n\x08\x61\x64\x61pters\x18\x0f \x03(\t\x12\x10\n\x08revision\x18\x10 \x01(\r\x12\r\n\x05\x64raft\x18\x11 \x01(\t\x12\x1e\n\x16generation_config_json\x18\x12 \x01(\t\x12\x18\n\x10\x61\x62\x61ndoned_checks\x18\x13 \x01(\r\x12\x11\n\tprecision\x18\x14 \x01(\t*T\n\nChatEnding\x12\x18\n\x14\x43HAT_ENDING_NEW_TURN\x10\x00\x12\x14\n\x10\x43HAT_ENDING_OPEN\x10\x01\x12\x16\n\x12\x43HAT_ENDING_CLOSED\x10\x02\x32\x83\x02\n\x0c\x45\x61gleService\x12\x38\n\x05\x43heck\x12\x16.eagle.v1.CheckRequest\x1a\x17.eagle.v1.CheckResponse\x12<\n\x08Tokenize\x12\x14.generate.v3.Request\x1a\x1a.eagle.v1.TokenizeResponse\x12>\n\x07Metrics\x12\x18.eagle.v1.MetricsRequest\x1a\x19.eagle.v1.MetricsResponse\x12;\n\x06Status\x12\x17.eagle.v1.StatusRequest\x1a\x18.eagle.v1.StatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atgi_eagle/wire/eagle.proto\x12\x08\x65\x61gle.v1\x1a\x1dtgi_eagle/wire/generate.proto\"\x8e\x03\n\x07Options\x12\x16\n\tspeculate\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x14\x61nswer_count_penalty\x18\x02 \x01(\x02\x12\x1f\n\x17\x61nswer_presence_penalty\x18\x03 \x01(\x02\x12\x14\n\x0clark_grammar\x18\x04 \x01(\x08\x12\r\n\x05min_p\x18\x05 \x01(\x02\x12\x34\n\nlogit_bias\x18\x06 \x03(\x0b\x32 .eagle.v1.Options.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x07 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x1b\n\x13keep_special_tokens\x18\t \x01(\x08\x12\x18\n\x10prompt_token_ids\x18\n \x03(\r\x12\x19\n\x11prompt_top_tokens\x18\x0b \x01(\x08\x12\x13\n\x0bprepared_id\x18\x0c \x01(\x06\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0c\n\n_speculate\"\xa5\x01\n\x0c\x42\x61tchOptions\x12\x39\n\nby_request\x18\x01 \x03(\x0b\x32%.eagle.v1.BatchOptions.ByRequestEntry\x12\x15\n\rburst_seconds\x18\x02 \x01(\x02\x1a\x43\n\x0e\x42yRequestEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.eagle.v1.Options:\x02\x38\x01\"F\n\x05Video\x12\x0c\n\x04\x66ile\x18\x01 \x01(\x0c\x12\x0e\n\x06\x66rames\x18\x02 \x03(\x0c\x12\x0b\n\x03\x66ps\x18\x03 \x01(\x01\x12\x12\n\nmax_frames\x18\x04 \x01(\r\"T\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12#\n\x07\x63ontent\x18\x02 \x01(\x0b\x32\x12.generate.v3.Input\x12\x12\n\nextra_json\x18\x03 \x01(\t\"\xe2\x01\n\x0c\x43heckRequest\x12%\n\x07request\x18\x01 \x01(\x0b\x32\x14.generate.v3.Request\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.eagle.v1.ChatMessage\x12\"\n\x07options\x18\x03 \x01(\x0b\x32\x11.eagle.v1.Options\x12\x12\n\ntools_json\x18\x04 \x01(\t\x12)\n\x0b\x63hat_ending\x18\x05 \x01(\x0e\x32\x14.eagle.v1.ChatEnding\x12\x1f\n\x17template_variables_json\x18\x06 \x01(\t\"w\n\rCheckResponse\x12%\n\x07request\x18\x01 \x01(\x0b\x32\x14.generate.v3.Request\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x13\n\x0bprompt_text\x18\x03 \x01(\t\x12\x13\n\x0bprepared_id\x18\x04 \x01(\x06\"\x1a\n\x0bPreparedIds\x12\x0b\n\x03ids\x18\x01 \x03(\x06\">\n\x10TokenizeResponse\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x0e\n\x06starts\x18\x02 \x03(\r\x12\r\n\x05stops\x18\x03 \x03(\r\"\x10\n\x0eMetricsRequest\"%\n\x0fMetricsResponse\x12\x12\n\nexposition\x18\x01 \x01(\x0c\"`\n\x06Report\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0f\n\x07\x64rafted\x18\x03 \x01(\r\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x04 \x01(\r\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\"\x8b\x01\n\x0bStepReports\x12\x38\n\nby_request\x18\x01 \x03(\x0b\x32$.eagle.v1.StepReports.ByRequestEntry\x1a\x42\n\x0e\x42yRequestEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.eagle.v1.Report:\x02\x38\x01\"\x0f\n\rStatusRequest\"\xd6\x03\n\x0eStatusResponse\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\x14\n\x0ctakes_images\x18\x02 \x01(\x08\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0f\n\x07threads\x18\x04 \x01(\r\x12\x11\n\tspeculate\x18\x05 \x01(\r\x12\x16\n\x0e\x64raft_failures\x18\x06 \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x07 \x01(\r\x12\x19\n\x11\x66ree_cache_tokens\x18\x08 \x01(\r\x12\x19\n\x11peak_memory_bytes\x18\t \x01(\x04\x12\x11\n\tmodel_sha\x18\n \x01(\t\x12\x1c\n\x14template_takes_tools\x18\x0b \x01(\x08\x12\x12\n\nmax_images\x18\x0c \x01(\r\x12\x10\n\x08requests\x18\r \x01(\r\x12\x16\n\x0emax_batch_size\x18\x0e \x01(\r\x12\x10\n\x08\x61\x64\x61pters\x18\x0f \x03(\t\x12\x10\n\x08revision\x18\x10 \x01(\r\x12\r\n\x05\x64raft\x18\x11 \x01(\t\x12\x1e\n\x16generation_config_json\x18\x12 \x01(\t\x12\x18\n\x10\x61\x62\x61ndoned_checks\x18\x13 \x01(\r\x12\x11\n\tprecision\x18\x14 \x01(\t\x12\x14\n\x0ctakes_videos\x18\x15 \x01(\x08*T\n\nChatEnding\x12\x18\n\x14\x43HAT_ENDING_NEW_TURN\x10\x00\x12\x14\n\x10\x43HAT_ENDING_OPEN\x10\x01\x12\x16\n\x12\x43HAT_ENDING_CLOSED\x10\x02\x32\xbc\x02\n\x0c\x45\x61gleService\x12\x38\n\x05\x43heck\x12\x16.eagle.v1.CheckRequest\x1a\x17.eagle.v1.CheckResponse\x12<\n\x08Tokenize\x12\x14.generate.v3.Request\x1a\x1a.eagle.v1.TokenizeResponse\x12\x37\n\x07Reserve\x12\x15.eagle.v1.PreparedIds\x1a\x15.eagle.v1.PreparedIds\x12>\n\x07Metrics\x12\x18.eagle.v1.MetricsRequest\x1a\x19.eagle.v1.MetricsResponse\x12;\n\x06Status\x12\x17.eagle.v1.StatusRequest\x1a\x18.eagle.v1.StatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,8 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BATCHOPTIONS_BYREQUESTENTRY']._serialized_options = b'8\001'
   _globals['_STEPREPORTS_BYREQUESTENTRY']._loaded_options = None
   _globals['_STEPREPORTS_BYREQUESTENTRY']._serialized_options = b'8\001'
-  _globals['_CHATENDING']._serialized_start=1905
-  _globals['_CHATENDING']._serialized_end=1989
+  _globals['_CHATENDING']._serialized_start=2027
+  _globals['_CHATENDING']._serialized_end=2111
   _globals['_OPTIONS']._serialized_start=72
   _globals['_OPTIONS']._serialized_end=470
   _globals['_OPTIONS_LOGITBIASENTRY']._serialized_start=408
@@ -48,28 +48,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BATCHOPTIONS']._serialized_end=638
   _globals['_BATCHOPTIONS_BYREQUESTENTRY']._serialized_start=571
   _globals['_BATCHOPTIONS_BYREQUESTENTRY']._serialized_end=638
-  _globals['_CHATMESSAGE']._serialized_start=640
-  _globals['_CHATMESSAGE']._serialized_end=724
-  _globals['_CHECKREQUEST']._serialized_start=727
-  _globals['_CHECKREQUEST']._serialized_end=953
-  _globals['_CHECKRESPONSE']._serialized_start=955
-  _globals['_CHECKRESPONSE']._serialized_end=1074
-  _globals['_TOKENIZERESPONSE']._serialized_start=1076
-  _globals['_TOKENIZERESPONSE']._serialized_end=1138
-  _globals['_METRICSREQUEST']._serialized_start=1140
-  _globals['_METRICSREQUEST']._serialized_end=1156
-  _globals['_METRICSRESPONSE']._serialized_start=1158
-  _globals['_METRICSRESPONSE']._serialized_end=1195
-  _globals['_REPORT']._serialized_start=1197
-  _globals['_REPORT']._serialized_end=1293
-  _globals['_STEPREPORTS']._serialized_start=1296
-  _globals['_STEPREPORTS']._serialized_end=1435
-  _globals['_STEPREPORTS_BYREQUESTENTRY']._serialized_start=1369
-  _globals['_STEPREPORTS_BYREQUESTENTRY']._serialized_end=1435
-  _globals['_STATUSREQUEST']._serialized_start=1437
-  _globals['_STATUSREQUEST']._serialized_end=1452
-  _globals['_STATUSRESPONSE']._serialized_start=1455
-  _globals['_STATUSRESPONSE']._serialized_end=1903
-  _globals['_EAGLESERVICE']._serialized_start=1992
-  _globals['_EAGLESERVICE']._serialized_end=2251
+  _globals['_VIDEO']._serialized_start=640
+  _globals['_VIDEO']._serialized_end=710
+  _globals['_CHATMESSAGE']._serialized_start=712
+  _globals['_CHATMESSAGE']._serialized_end=796
+  _globals['_CHECKREQUEST']._serialized_start=799
+  _globals['_CHECKREQUEST']._serialized_end=1025
+  _globals['_CHECKRESPONSE']._serialized_start=1027
+  _globals['_CHECKRESPONSE']._serialized_end=1146
+  _globals['_PREPAREDIDS']._serialized_start=1148
+  _globals['_PREPAREDIDS']._serialized_end=1174
+  _globals['_TOKENIZERESPONSE']._serialized_start=1176
+  _globals['_TOKENIZERESPONSE']._serialized_end=1238
+  _globals['_METRICSREQUEST']._serialized_start=1240
+  _globals['_METRICSREQUEST']._serialized_end=1256
+  _globals['_METRICSRESPONSE']._serialized_start=1258
+  _globals['_METRICSRESPONSE']._serialized_end=1295
+  _globals['_REPORT']._serialized_start=1297
+  _globals['_REPORT']._serialized_end=1393
+  _globals['_STEPREPORTS']._serialized_start=1396
+  _globals['_STEPREPORTS']._serialized_end=1535
+  _globals['_STEPREPORTS_BYREQUESTENTRY']._serialized_start=1469
+  _globals['_STEPREPORTS_BYREQUESTENTRY']._serialized_end=1535
+  _globals['_STATUSREQUEST']._serialized_start=1537
+  _globals['_STATUSREQUEST']._serialized_end=1552
+  _globals['_STATUSRESPONSE']._serialized_start=1555
+  _globals['_STATUSRESPONSE']._serialized_end=2025
+  _globals['_EAGLESERVICE']._serialized_start=2114
+  _globals['_EAGLESERVICE']._serialized_end=2430
 # @@protoc_insertion_point(module_scope)

@@ -175,6 +175,35 @@ class BatchOptions(google.protobuf.message.Message):
 global___BatchOptions = BatchOptions
 
 @typing.final
+class Video(google.protobuf.message.Message):
+    """From revision 2. It travels as the `data` of an Image whose `mimetype` is `video/x-eagle`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    FPS_FIELD_NUMBER: builtins.int
+    MAX_FRAMES_FIELD_NUMBER: builtins.int
+    file: builtins.bytes
+    """A file, or else the picture files of frames that are already sampled."""
+    fps: builtins.float
+    """Zero leaves each to the shard."""
+    max_frames: builtins.int
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        file: builtins.bytes = ...,
+        frames: collections.abc.Iterable[builtins.bytes] | None = ...,
+        fps: builtins.float = ...,
+        max_frames: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "fps", b"fps", "frames", b"frames", "max_frames", b"max_frames"]) -> None: ...
+
+global___Video = Video
+
+@typing.final
 class ChatMessage(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -254,7 +283,7 @@ class CheckResponse(google.protobuf.message.Message):
     """Names the prepared prompt, which the shard keeps for the next Prefill while it has the room."""
     @property
     def request(self) -> tgi_eagle.wire.generate_pb2.Request:
-        """Ready for Prefill."""
+        """Ready for Prefill, but that its videos have no `data`. They are in the order that they came in."""
 
     def __init__(
         self,
@@ -268,6 +297,24 @@ class CheckResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["prepared_id", b"prepared_id", "prompt_text", b"prompt_text", "prompt_tokens", b"prompt_tokens", "request", b"request"]) -> None: ...
 
 global___CheckResponse = CheckResponse
+
+@typing.final
+class PreparedIds(google.protobuf.message.Message):
+    """In Reserve's response, those of the request that the shard still holds."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids"]) -> None: ...
+
+global___PreparedIds = PreparedIds
 
 @typing.final
 class TokenizeResponse(google.protobuf.message.Message):
@@ -424,6 +471,7 @@ class StatusResponse(google.protobuf.message.Message):
     GENERATION_CONFIG_JSON_FIELD_NUMBER: builtins.int
     ABANDONED_CHECKS_FIELD_NUMBER: builtins.int
     PRECISION_FIELD_NUMBER: builtins.int
+    TAKES_VIDEOS_FIELD_NUMBER: builtins.int
     model_id: builtins.str
     takes_images: builtins.bool
     backend: builtins.str
@@ -452,6 +500,7 @@ class StatusResponse(google.protobuf.message.Message):
     """Calls of Check and Tokenize that were cancelled, and whose work has yet to notice."""
     precision: builtins.str
     """Of the target's matrix products, such as "int16"."""
+    takes_videos: builtins.bool
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The names that `adapter_id` may have."""
@@ -479,7 +528,8 @@ class StatusResponse(google.protobuf.message.Message):
         generation_config_json: builtins.str = ...,
         abandoned_checks: builtins.int = ...,
         precision: builtins.str = ...,
+        takes_videos: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abandoned_checks", b"abandoned_checks", "adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "draft", b"draft", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "generation_config_json", b"generation_config_json", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "precision", b"precision", "requests", b"requests", "revision", b"revision", "speculate", b"speculate", "takes_images", b"takes_images", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandoned_checks", b"abandoned_checks", "adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "draft", b"draft", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "generation_config_json", b"generation_config_json", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "precision", b"precision", "requests", b"requests", "revision", b"revision", "speculate", b"speculate", "takes_images", b"takes_images", "takes_videos", b"takes_videos", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
 
 global___StatusResponse = StatusResponse

@@ -45,6 +45,11 @@ class EagleServiceStub(object):
                 request_serializer=tgi__eagle_dot_wire_dot_generate__pb2.Request.SerializeToString,
                 response_deserializer=tgi__eagle_dot_wire_dot_eagle__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Reserve = channel.unary_unary(
+                '/eagle.v1.EagleService/Reserve',
+                request_serializer=tgi__eagle_dot_wire_dot_eagle__pb2.PreparedIds.SerializeToString,
+                response_deserializer=tgi__eagle_dot_wire_dot_eagle__pb2.PreparedIds.FromString,
+                _registered_method=True)
         self.Metrics = channel.unary_unary(
                 '/eagle.v1.EagleService/Metrics',
                 request_serializer=tgi__eagle_dot_wire_dot_eagle__pb2.MetricsRequest.SerializeToString,
@@ -75,6 +80,14 @@ class EagleServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reserve(self, request, context):
+        """From revision 2. Keeps prepared prompts from being dropped until their Prefill, or the next
+        Reserve. That Prefill can then go without their videos.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Metrics(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -99,6 +112,11 @@ def add_EagleServiceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=tgi__eagle_dot_wire_dot_generate__pb2.Request.FromString,
                     response_serializer=tgi__eagle_dot_wire_dot_eagle__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Reserve': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reserve,
+                    request_deserializer=tgi__eagle_dot_wire_dot_eagle__pb2.PreparedIds.FromString,
+                    response_serializer=tgi__eagle_dot_wire_dot_eagle__pb2.PreparedIds.SerializeToString,
             ),
             'Metrics': grpc.unary_unary_rpc_method_handler(
                     servicer.Metrics,
@@ -165,6 +183,33 @@ class EagleService(object):
             '/eagle.v1.EagleService/Tokenize',
             tgi__eagle_dot_wire_dot_generate__pb2.Request.SerializeToString,
             tgi__eagle_dot_wire_dot_eagle__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reserve(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/eagle.v1.EagleService/Reserve',
+            tgi__eagle_dot_wire_dot_eagle__pb2.PreparedIds.SerializeToString,
+            tgi__eagle_dot_wire_dot_eagle__pb2.PreparedIds.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,7 +7,11 @@ from dataclasses import dataclass
 OPTIONS_KEY = "eagle-options-bin"
 REPORTS_KEY = "eagle-reports-bin"
 
-REVISION = 1  # of proto/eagle.proto
+REVISION = 2  # of proto/eagle.proto
+VIDEO_REVISION = 2
+
+VIDEO_MIMETYPE = "video/x-eagle"  # of an image chunk that holds eagle.proto's Video
+MAX_VIDEO_FPS = 1000.0
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", 2**31 - 1),

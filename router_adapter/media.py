@@ -1,51 +1,57 @@
-"""Turns a request's image URLs into bytes: data URIs are decoded, and the rest fetched."""
+"""Turns a request's images and videos into bytes: data URIs are decoded, and other URLs fetched."""
 
 import asyncio
-import base64
-import io
 import socket
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 
 import httpx
 
+from router_adapter.data_uris import DataUriError, decode_data_uri, decode_frame_list
 from router_adapter.errors import InvalidRequestError, RouterError
-from router_adapter.jobs import ContentPart, ImageUrl, Job
+from router_adapter.jobs import ContentPart, ImageUrl, Job, VideoFile, VideoUrl
 from router_adapter.settings import Settings
 from router_adapter.workers import in_worker
 
 MAX_REDIRECTS = 5
 
-_SLICE_CHARACTERS = 1 << 18
 _NAT64 = IPv6Network("64:ff9b::/96")
-_HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "tgi-eagle"}
+_HEADERS = {"Accept-Encoding": "identity", "User-Agent": "tgi-eagle"}
 
 
 class _UnusableError(Exception):
-    """Says what is wrong with an image, as the end of a sentence about it."""
+    """Says what is wrong with an image or a video, as the end of a sentence about it."""
 
 
 def image_urls(job: Job) -> list[ImageUrl]:
     return [part for part in job.parts if isinstance(part, ImageUrl)]
 
 
-async def with_images(job: Job, settings: Settings, claim_bytes: Callable[[int], None]) -> Job:
+def video_urls(job: Job) -> list[VideoUrl]:
+    return [part for part in job.parts if isinstance(part, VideoUrl)]
+
+
+async def with_media(
+    job: Job, settings: Settings, payload_limit: int, claim_bytes: Callable[[int], None]
+) -> Job:
     """`claim_bytes` raises if the router has no room for more of what is fetched."""
-    fetcher = _Fetcher(settings, claim_bytes)
+    fetcher = _Fetcher(settings, payload_limit, claim_bytes)
+    tasks: dict[ImageUrl | VideoUrl, asyncio.Task[bytes | VideoFile]] = {}
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = {
-                image: group.create_task(fetcher.read(image.url, number))
-                for number, image in enumerate(image_urls(job), 1)
-            }
+            for number, image in enumerate(image_urls(job), 1):
+                tasks[image] = group.create_task(fetcher.read_image(image, number))
+            for number, video in enumerate(video_urls(job), 1):
+                tasks[video] = group.create_task(fetcher.read_video(video, number))
     except* RouterError as errors:
         raise errors.exceptions[0] from None
 
     def filled(parts: Sequence[ContentPart]) -> list[ContentPart]:
-        return [tasks[part].result() if isinstance(part, ImageUrl) else part for part in parts]
+        return [tasks[p].result() if isinstance(p, ImageUrl | VideoUrl) else p for p in parts]
 
     messages = [replace(message, parts=filled(message.parts)) for message in job.messages]
     return replace(job, prompt=filled(job.prompt), messages=messages)
@@ -63,38 +69,59 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
 
 
 class _Fetcher:
-    """Reads the images of one request, which share one allowance of bytes."""
+    """Reads the images and videos of one request, which share one allowance of bytes."""
 
-    def __init__(self, settings: Settings, claim_bytes: Callable[[int], None]) -> None:
+    def __init__(
+        self, settings: Settings, payload_limit: int, claim_bytes: Callable[[int], None]
+    ) -> None:
         self._claim_bytes = claim_bytes
         self._settings = settings
-        self._bytes_left = settings.payload_limit
+        self._payload_limit = self._bytes_left = payload_limit
 
-    async def read(self, url: str, number: int) -> bytes:
-        seconds = self._settings.image_fetch_seconds
+    async def read_image(self, image: ImageUrl, number: int) -> bytes:
+        with self._naming(f"image {number}"):
+            return await self._read(image.url, "image/*")
+
+    async def read_video(self, video: VideoUrl, number: int) -> VideoFile:
+        content: bytes | tuple[bytes, ...]
+        with self._naming(f"video {number}"):
+            if video.lists_frames:
+                content = await in_worker(decode_frame_list, video.url)
+            else:
+                content = await self._read(video.url, "video/*, image/gif")
+        return VideoFile(content, video.fps, video.max_frames)
+
+    @contextmanager
+    def _naming(self, label: str) -> Iterator[None]:
         try:
-            if url[:5].lower() == "data:":
-                return await in_worker(_decode_data_uri, url)
-            if not seconds:
-                raise _UnusableError("must be a data URI: this server fetches no URLs")
-            async with asyncio.timeout(seconds):
-                return await self._fetch(httpx.URL(url))
-        except _UnusableError as error:
+            yield
+        except (_UnusableError, DataUriError) as error:
             problem = str(error)
         except TimeoutError:
+            seconds = self._settings.image_fetch_seconds
             problem = f"took longer than the limit of {seconds:g} seconds (--image-fetch-seconds)"
         except (httpx.InvalidURL, ValueError, OverflowError):
             problem = "has an invalid URL"
         except (httpx.HTTPError, OSError) as error:
             problem = f"could not be fetched: {str(error)[:200] or type(error).__name__}"
-        raise InvalidRequestError(f"image {number} {problem}")
+        else:
+            return
+        raise InvalidRequestError(f"{label} {problem}")
 
-    async def _fetch(self, url: httpx.URL) -> bytes:
+    async def _read(self, url: str, accept: str) -> bytes:
+        if url[:5].lower() == "data:":
+            return await in_worker(decode_data_uri, url)
+        if not self._settings.image_fetch_seconds:
+            raise _UnusableError("must be a data URI: this server fetches no URLs")
+        async with asyncio.timeout(self._settings.image_fetch_seconds):
+            return await self._fetch(httpx.URL(url), accept)
+
+    async def _fetch(self, url: httpx.URL, accept: str) -> bytes:
         for _ in range(1 + MAX_REDIRECTS):
             addresses = await self._allowed_addresses(url)
             # A bare transport reads no proxy settings, follows no redirect and keeps no cookie.
             async with httpx.AsyncHTTPTransport(verify=_tls()) as transport:
-                response = await _get(transport, url, addresses)
+                response = await _get(transport, url, addresses, accept)
                 try:
                     if not response.has_redirect_location:
                         return await self._body(response)
@@ -122,25 +149,29 @@ class _Fetcher:
     async def _body(self, response: httpx.Response) -> bytes:
         if response.status_code != httpx.codes.OK:
             raise _UnusableError(f"could not be fetched: status {response.status_code}")
+        self._check_room(int(response.headers.get("Content-Length", 0)))
         content = bytearray()
         async for chunk in response.aiter_raw():
+            self._check_room(len(chunk))
             self._bytes_left -= len(chunk)
-            if self._bytes_left < 0:
-                limit = self._settings.payload_limit
-                raise _UnusableError(f"exceeds the limit of {limit:,} bytes (--payload-limit)")
             self._claim_bytes(len(chunk))
             content += chunk
         return bytes(content)
 
+    def _check_room(self, size: int) -> None:
+        if size > self._bytes_left:
+            limit = self._payload_limit
+            raise _UnusableError(f"exceeds the limit of {limit:,} bytes (--payload-limit)")
+
 
 async def _get(
-    transport: httpx.AsyncHTTPTransport, url: httpx.URL, addresses: list[str]
+    transport: httpx.AsyncHTTPTransport, url: httpx.URL, addresses: list[str], accept: str
 ) -> httpx.Response:
     """Connects to an address that was checked: a second look-up of the name could differ."""
     request = httpx.Request(
         "GET",
         url.copy_with(host=addresses[0]),
-        headers={**_HEADERS, "Host": url.netloc.decode()},
+        headers={**_HEADERS, "Accept": accept, "Host": url.netloc.decode()},
         extensions={"sni_hostname": url.raw_host.decode()},
     )
     try:
@@ -148,29 +179,9 @@ async def _get(
     except httpx.ConnectError:
         if len(addresses) == 1:
             raise
-    return await _get(transport, url, addresses[1:])
+    return await _get(transport, url, addresses[1:], accept)
 
 
 @cache
 def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()
-
-
-def _decode_data_uri(url: str) -> bytes:
-    """Its media type is not trusted, so not read. In slices, which each hold the GIL briefly."""
-    comma = url.find(",")
-    if url[max(comma - 7, 0) : comma].lower() != ";base64":
-        raise _UnusableError("is a data URI, but not in base64")
-    content, digits = io.BytesIO(), ""
-    try:
-        for start in range(comma + 1, len(url), _SLICE_CHARACTERS):
-            digits += "".join(url[start : start + _SLICE_CHARACTERS].split())
-            whole = len(digits.partition("=")[0]) // 4 * 4  # padding waits for the end
-            content.write(base64.b64decode(digits[:whole], validate=True))
-            digits = digits[whole:]
-            if len(digits) > 4:
-                raise ValueError("there is more after the padding")
-        content.write(base64.b64decode(digits, validate=True))
-    except ValueError as error:
-        raise _UnusableError("is not valid base64") from error
-    return content.getvalue()
