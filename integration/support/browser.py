@@ -32,7 +32,9 @@ def watched_page(browser):
     yield page
     page.close()
     assert not errors
-    assert all(url.startswith(("http://127.0.0.1:", "data:")) for url in urls)
+    assert all(
+        url.startswith(("http://127.0.0.1:", "blob:http://127.0.0.1:", "data:")) for url in urls
+    )
 
 
 @contextmanager

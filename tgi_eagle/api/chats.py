@@ -17,9 +17,12 @@ from tgi_eagle.core.errors import RequestError, one_line
 from tgi_eagle.core.files import read_file
 from tgi_eagle.inputs.chat import Message
 from tgi_eagle.inputs.dataset.image_source import find_image
+from tgi_eagle.inputs.dataset.video_source import VideoSource, find_video, read_sampling, video_of
 from tgi_eagle.inputs.image_files import has_image_suffix
+from tgi_eagle.inputs.video import Video
+from tgi_eagle.inputs.video_files import has_video_header, has_video_suffix, read_video_file
 
-Part = str | bytes | Path | Image.Image  # text; an image file's content or path; an image
+Part = str | bytes | Path | Image.Image  # text; an image's or video's file; an image
 Content = Part | Mapping[str, Any] | Sequence[Part | Mapping[str, Any]]
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
@@ -39,7 +42,7 @@ class Turn:
 Chat = Content | Turn | Sequence[Turn | Mapping[str, Any]]  # content is one turn of the user
 
 
-def read_chat(chat: Chat) -> list[Message[bytes]]:
+def read_chat(chat: Chat) -> list[Message[bytes | Video]]:
     items = _listed(chat)
     if not any(map(role_of, items)):
         return [Message("user", _read_content(items))]
@@ -55,7 +58,7 @@ def role_of(item: object) -> object:
     return item.get("role") if isinstance(item, Mapping) else None
 
 
-def _read_message(message: Turn | Mapping[str, Any]) -> Message[bytes]:
+def _read_message(message: Turn | Mapping[str, Any]) -> Message[bytes | Video]:
     if isinstance(message, Turn):
         return Message(message.role, _read_content(message.content))
     # OpenAI's client fills the fields that a message does not use with None or [].
@@ -70,16 +73,21 @@ def _read_message(message: Turn | Mapping[str, Any]) -> Message[bytes]:
     return Message(turn.role, _read_content(turn.content), extra)
 
 
-def _read_content(content: Content) -> list[str | bytes]:
+def _read_content(content: Content) -> list[str | bytes | Video]:
     return [_read_part(part) for part in _listed(content)]
 
 
-def _read_part(part: object) -> str | bytes:
+def _read_part(part: object) -> str | bytes | Video:
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
             return _checked_text(text)
+        case Path() if has_video_suffix(part.name):
+            return Video(read_video_file(part))
         case bytes() | Path() | Image.Image():
-            return _read_image(part)
+            content = _read_image(part)
+            return Video(content) if has_video_header(content) else content
+        case {"type": "video" | "video_url"}:
+            return _read_video(part)
         case (
             {"type": "image_url", "image_url": image}  # OpenAI's
             | {"type": "image_pil", "image_pil": image}  # vLLM's
@@ -90,8 +98,9 @@ def _read_part(part: object) -> str | bytes:
             return _read_image(image)
         case Mapping():
             raise RequestError(
-                'a dict must be a message with a "role", {"type": "text", "text": ...} or '
-                f'{{"type": "image_url", "image_url": ...}}; this one has the keys {list(part)}'
+                'a dict must be a message with a "role", {"type": "text", "text": ...}, '
+                '{"type": "image_url", "image_url": ...} or {"type": "video", "video": ...}; '
+                f"this one has the keys {list(part)}"
             )
     raise RequestError(
         f"a part must be text, bytes, a Path, a PIL image or a dict, not {type(part).__name__}"
@@ -103,10 +112,11 @@ def _checked_text(text: str) -> str:
         text.encode()
     except UnicodeError as error:
         raise RequestError("the text is not valid Unicode: it has a lone surrogate") from error
+    medium = "video" if has_video_suffix(text) else "picture" if has_image_suffix(text) else None
     # Unlike `Path.is_file`, this does not raise for a text that is too long to be a name.
-    if has_image_suffix(text) and os.path.isfile(text):  # noqa: PTH113
+    if medium and os.path.isfile(text):  # noqa: PTH113
         warnings.warn(
-            f"{text!r} is sent as text; to send that picture, give Path({text!r})",
+            f"{text!r} is sent as text; to send that {medium}, give Path({text!r})",
             stacklevel=_caller_stacklevel(),
         )
     return text
@@ -129,6 +139,21 @@ def _read_image(image: object) -> bytes:
         if isinstance(image, Image.Image):
             return _as_png(image)
         return find_image(image, Path()).read()
+    except (OSError, ValueError) as error:
+        raise RequestError(one_line(error)) from error
+
+
+def _read_video(part: Mapping[str, Any]) -> Video:
+    given = video_of(part)
+    content: bytes | tuple[bytes, ...]
+    try:
+        if isinstance(given, Path):
+            content = read_video_file(given)
+        elif isinstance(given, list | tuple):
+            content = tuple(map(_read_image, given))
+        else:
+            content = VideoSource(find_video(given, Path())).read().content
+        return Video(content, read_sampling(part, lists_frames=isinstance(content, tuple)))
     except (OSError, ValueError) as error:
         raise RequestError(one_line(error)) from error
 

@@ -21,6 +21,7 @@ from tgi_eagle.engine.builder import load_engine
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.states import hidden_states
 from tgi_eagle.inputs.prompt import Prompt
+from tgi_eagle.inputs.video_files import MAX_FPS, is_rate
 
 Location = str | PathLike[str]  # a folder or a Hub id
 
@@ -116,6 +117,8 @@ def load(
     quantize: str | None = None,
     backend: str | None = None,
     max_image_edge: int | None = None,
+    video_fps: float | None = None,
+    video_max_frames: int | None = None,
     lora_adapters: Location | Sequence[Location] | Mapping[str, Location] = (),
     max_batch_total_tokens: int | None = None,
     max_batch_size: int | None = None,
@@ -131,6 +134,8 @@ def load(
         quantize=quantize,
         backend=backend,
         max_image_edge=max_image_edge,
+        video_fps=_checked_rate(video_fps),
+        video_max_frames=_checked_size("video_max_frames", video_max_frames),
         draft=None if draft is None else str(draft),
         speculate=None if speculate == "auto" else speculate,
         draft_override=[draft_override] if isinstance(draft_override, str) else draft_override,
@@ -155,6 +160,12 @@ def _checked_size(name: str, size: int | None) -> int | None:
     if size is not None and not (isinstance(size, int) and size > 0):
         raise SetupError(f"`{name}` must be a whole number above 0, not {size!r}")
     return size
+
+
+def _checked_rate(fps: float | None) -> float | None:
+    if fps is not None and not is_rate(fps):
+        raise SetupError(f"`video_fps` must be above 0 and at most {MAX_FPS:g}, not {fps!r}")
+    return fps and float(fps)
 
 
 def _checked_graph_sizes(sizes: Sequence[int] | None) -> Sequence[int] | None:

@@ -12,6 +12,7 @@ from tgi_eagle.engine.grammar import Constraint, GrammarCompiler
 from tgi_eagle.engine.request import Request, SamplingParams, Watermark
 from tgi_eagle.inputs.chat import Message
 from tgi_eagle.inputs.prompt import Prompt
+from tgi_eagle.inputs.video import Video
 from tgi_eagle.loading.target import Target
 
 _WATERMARK = Watermark(ModelOptions.watermark_gamma, ModelOptions.watermark_delta)
@@ -27,7 +28,7 @@ class RequestBuilder:
     def build(self, chat: Chat, options: Options) -> Request:
         return self.from_messages(read_chat(chat), options)
 
-    def from_messages(self, messages: list[Message[bytes]], options: Options) -> Request:
+    def from_messages(self, messages: list[Message[bytes | Video]], options: Options) -> Request:
         request = self.without_prompt(options)  # first, since pictures take far longer
         return replace(request, prompt=self._prompt(messages, options))
 
@@ -52,7 +53,7 @@ class RequestBuilder:
             skip_special_tokens=options.get("skip_special_tokens", True),
         )
 
-    def _prompt(self, messages: list[Message[bytes]], options: Options) -> Prompt:
+    def _prompt(self, messages: list[Message[bytes | Video]], options: Options) -> Prompt:
         ends_with_answer = messages[-1].role == "assistant"
         processor = self._target.input_processor
         parts = processor.template.render(

@@ -22,7 +22,8 @@ def _data_flag(meaning: str, *names: str, **options: Any) -> Any:
 
 
 ImageDir = Annotated[
-    Path | None, _data_flag("What image paths start from.", show_default="the data's folder")
+    Path | None,
+    _data_flag("What image and video paths start from.", show_default="the data's folder"),
 ]
 Strict = Annotated[
     bool, _data_flag("Stop at the first bad row, instead of skipping it.", "--strict")

@@ -11,6 +11,7 @@ from typer import BadParameter, Option
 
 from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
 from tgi_eagle.core.shipped import DEFAULT_MAX_IMAGE_EDGE, DEFAULT_MODEL_ID, with_default_model
+from tgi_eagle.inputs.video_files import MAX_FPS, is_rate
 
 Command = Callable[..., None]
 Flags = Mapping[str, Any]  # annotations, by the field of a dataclass that each fills
@@ -19,6 +20,12 @@ Flags = Mapping[str, Any]  # annotations, by the field of a dataclass that each 
 def finite(value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
         raise BadParameter(f"{value} is not a finite number.")
+    return value
+
+
+def frame_rate(value: float | None) -> float | None:
+    if value is not None and not is_rate(value):
+        raise BadParameter(f"{value} is not a number above 0 and at most {MAX_FPS:g}.")
     return value
 
 
@@ -76,6 +83,23 @@ TARGET: Flags = {
         min=1,
         max=8192,
         show_default=f"{DEFAULT_MAX_IMAGE_EDGE} without --model-id, else the checkpoint's",
+    ),
+    "video_fps": flag(
+        "Model",
+        float | None,
+        "TGI_EAGLE_VIDEO_FPS",
+        "Frames to take from each second of a video.",
+        callback=frame_rate,
+        show_default="the checkpoint's",
+    ),
+    "video_max_frames": flag(
+        "Model",
+        int | None,
+        "TGI_EAGLE_VIDEO_MAX_FRAMES",
+        "The most frames to take from a video.",
+        min=1,
+        max=2**31 - 1,
+        show_default="the checkpoint's",
     ),
 }
 DRAFT: Flags = {
@@ -152,7 +176,7 @@ SERVING: Flags = {
         "Shard", bool, "TGI_EAGLE_PREFIX_CACHING", "Reuse the start of an earlier prompt."
     ),
     "image_cache_mib": flag(
-        "Shard", int, "TGI_EAGLE_IMAGE_CACHE_MIB", "For pictures that come again.", min=0
+        "Shard", int, "TGI_EAGLE_IMAGE_CACHE_MIB", "For pictures and videos that come again.", min=0
     ),
     "watermark_gamma": flag(
         "Shard",

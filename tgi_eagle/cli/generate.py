@@ -20,6 +20,7 @@ from tgi_eagle.generate.settings import GenerateSettings
 from tgi_eagle.generate.single import stream_answer
 from tgi_eagle.generate.sources import ChatFile, Item, picture_items
 from tgi_eagle.inputs.schema import schema_text
+from tgi_eagle.inputs.video_files import read_video_file
 
 
 def _batch_flag(meaning: str, **options: Any) -> Any:
@@ -33,6 +34,7 @@ def generate(
         str | None, Argument(help="What to ask; with a folder as --data, about each picture.")
     ] = None,
     image: Annotated[list[Path] | None, Option(help="A picture to ask about; may repeat.")] = None,
+    video: Annotated[list[Path] | None, Option(help="A video to ask about; may repeat.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     schema: Annotated[
         str | None, Option(metavar="FILE|JSON", help="A JSON schema that answers must follow.")
@@ -48,7 +50,8 @@ def generate(
         Path | None, _batch_flag("A JSONL file for the answers. Repeat a command to resume.")
     ] = None,
     image_dir: Annotated[
-        Path | None, _batch_flag("What image paths start from.", show_default="the data's folder")
+        Path | None,
+        _batch_flag("What image and video paths start from.", show_default="the data's folder"),
     ] = None,
 ) -> None:
     """Stream one answer, with the accepted draft tokens in green, or answer all of --data."""
@@ -68,10 +71,13 @@ def generate(
         if prompt is None:
             raise BadParameter("give a PROMPT, or --data and --out.")
         options = replace(options, max_concurrent_requests=1)
-        stream_answer(options, settings, [*map(read_file, image or []), prompt], compare)
+        images, videos = [*map(read_file, image or [])], [*map(read_video_file, video or [])]
+        stream_answer(options, settings, prompt, images, videos, compare)
         return
     if image or compare:
         raise SetupError("--image and --compare are for one answer, and do not go with --data")
+    if video:
+        raise SetupError("--video is for one answer; with --data, name each video in its row")
     if options.num_shard > 1:
         raise SetupError("a batch job runs in one process, so --num-shard must be 1")
     if out is None:

@@ -17,6 +17,7 @@ from tgi_eagle.generate.settings import GenerateSettings
 from tgi_eagle.generate.sources import Item
 from tgi_eagle.inputs.chat import Message
 from tgi_eagle.inputs.dataset.rows import digest
+from tgi_eagle.inputs.video import Video
 
 
 class Answerer:
@@ -36,9 +37,11 @@ class Answerer:
         engine.limits.check(self._requests.without_prompt(self._options))
         # All that shapes an answer. The draft does not, nor where the model is stored.
         model = [target.fingerprint, target.input_processor.template.source]
-        precision = [options.dtype, options.kv_cache_dtype, options.max_image_edge]
-        if target.precision.name in ("int16", "int8"):  # `dtype` does not tell these
+        precision: list[object] = [options.dtype, options.kv_cache_dtype, options.max_image_edge]
+        if target.precision.name in ("int16", "int8", "int4", "fp8"):  # `dtype` does not tell these
             precision.append(target.precision.name)
+        if options.video_fps or options.video_max_frames:  # so that other files keep their hashes
+            precision.append([options.video_fps, options.video_max_frames])
         self.settings_hash = digest([model, precision, self._system, self._options])
 
     def answer(self, items: Iterable[Item]) -> Iterator[AnswerRow]:
@@ -66,7 +69,7 @@ class Answerer:
                 "settings_hash": self.settings_hash,
             }
 
-    def _with_system(self, messages: list[Message[bytes]]) -> list[Message[bytes]]:
+    def _with_system(self, messages: list[Message[bytes | Video]]) -> list[Message[bytes | Video]]:
         if not self._system:
             return messages
         if messages[0].role == "system":

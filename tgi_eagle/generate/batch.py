@@ -62,7 +62,8 @@ def run_batch_job(
             raise SetupError(
                 f"{out} holds answers from another model, or with another --system, --schema, "
                 "--max-new-tokens, --temperature, --seed, --dtype, --quantize, "
-                f"--kv-cache-dtype or --max-image-edge; {_START_OVER}"
+                "--kv-cache-dtype, --max-image-edge, --video-fps or --video-max-frames; "
+                f"{_START_OVER}"
             )
         answer_file.replace(rows)
 

@@ -8,7 +8,7 @@ import sys
 from rich.console import Console
 from rich.style import Style
 
-from router_adapter.jobs import ChatMessage, Grammar, Job, Sampling, Update
+from router_adapter.jobs import ChatMessage, Grammar, Job, Sampling, Update, VideoFile
 from router_adapter.launcher import launch
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import LOOKUP, ModelOptions
@@ -21,10 +21,15 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def stream_answer(
-    options: ModelOptions, settings: GenerateSettings, parts: list[str | bytes], compare: bool
+    options: ModelOptions,
+    settings: GenerateSettings,
+    prompt: str,
+    images: list[bytes],
+    videos: list[bytes],
+    compare: bool,
 ) -> None:
     """`compare` answers again from a shard with no draft."""
-    messages = [ChatMessage("user", parts)]
+    messages = [ChatMessage("user", [*images, *map(VideoFile, videos), prompt])]
     if settings.system:
         messages.insert(0, ChatMessage("system", [settings.system]))
     job = Job(

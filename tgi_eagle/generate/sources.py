@@ -1,10 +1,9 @@
 """A batch job's input: the rows of a chat file, or the pictures in a folder."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,7 +13,9 @@ from tgi_eagle.core.files import read_file
 from tgi_eagle.inputs.chat import Message
 from tgi_eagle.inputs.dataset.records import read_records
 from tgi_eagle.inputs.dataset.rows import Row, Skips, digest, stream_rows
+from tgi_eagle.inputs.dataset.video_source import content_hash
 from tgi_eagle.inputs.image_files import has_image_header, has_image_suffix
+from tgi_eagle.inputs.video import Video
 
 logger = logging.getLogger(__name__)
 
@@ -27,11 +28,12 @@ class Item:
     """One row or picture."""
 
     label: dict[str, Any]  # the fields that join its answer with it
-    read: Callable[[], list[Message[bytes]]]  # raises RequestError or SetupError for a bad one
+    # Raises RequestError or SetupError for a bad one.
+    read: Callable[[], list[Message[bytes | Video]]]
     lacks_its_image: bool = False
 
-    def digest(self, messages: list[Message[bytes]]) -> str:
-        """A hash of its ids, text and pictures."""
+    def digest(self, messages: list[Message[bytes | Video]]) -> str:
+        """A hash of its ids, text, pictures and videos."""
         ids = [self.label.get(key) for key in _ID_KEYS]
         chat = [[message.role, list(map(_hashable, message.parts))] for message in messages]
         return digest([ids, chat])
@@ -115,7 +117,7 @@ def _is_picture(path: Path) -> bool:
     return has_image_suffix(path.name) or has_image_header(path)
 
 
-def _ask_about(path: Path, prompt: str) -> list[Message[bytes]]:
+def _ask_about(path: Path, prompt: str) -> list[Message[bytes | Video]]:
     return [Message("user", [read_file(path), prompt])]
 
 
@@ -144,5 +146,7 @@ def _refuse(detail: str) -> NoReturn:
     raise RequestError(detail)
 
 
-def _hashable(part: str | bytes) -> object:
-    return part if isinstance(part, str) else {"image": hashlib.sha256(part).hexdigest()}
+def _hashable(part: str | bytes | Video) -> object:
+    if isinstance(part, Video):
+        return {"video": content_hash(part), "sampling": astuple(part.sampling)}
+    return part if isinstance(part, str) else {"image": content_hash(part)}

@@ -1,4 +1,4 @@
-"""Tells video files from pictures, and reads them. An animated GIF counts as a picture here."""
+"""Tells video files from pictures, and checks what users give. A GIF counts as a picture here."""
 
 from pathlib import Path
 
@@ -22,8 +22,19 @@ def has_video_suffix(name: str) -> bool:
 def has_video_header(content: bytes) -> bool:
     if content[4:8] == b"ftyp":
         return content.startswith(_VIDEO_BRANDS, 8)
-    is_avi = content.startswith(b"RIFF") and content[8:12] == b"AVI "
+    is_avi = content.startswith(b"RIFF") and content[8:12] == b"AVI "  # refused by the decoder
     return is_avi or content.startswith(_MATROSKA) or content[4:8] in _QUICKTIME_ATOMS
+
+
+def is_rate(fps: object) -> bool:
+    return isinstance(fps, int | float) and not isinstance(fps, bool) and 0 < fps <= MAX_FPS
+
+
+def is_count(frames: object) -> bool:
+    """pandas writes 8 as 8.0 in a column that has blanks."""
+    if isinstance(frames, bool) or not isinstance(frames, int | float):
+        return False
+    return 0 < frames < 2**31 and frames % 1 == 0
 
 
 def check_video_size(path: Path) -> None:

@@ -1,6 +1,6 @@
 """Turns chats into features. Where a chat has no answer, the serving engine writes one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
@@ -16,14 +16,16 @@ from tgi_eagle.engine.limits import GPU_PREFILL_TOKENS, Limits, default_cache_to
 from tgi_eagle.engine.request import Request, SamplingParams
 from tgi_eagle.engine.states import hidden_states
 from tgi_eagle.inputs.chat import Message
-from tgi_eagle.inputs.dataset.image_source import ImageSource
+from tgi_eagle.inputs.dataset.row_reader import Source
 from tgi_eagle.inputs.dataset.rows import Row, Skips
+from tgi_eagle.inputs.dataset.video_source import VideoSource
 from tgi_eagle.inputs.prompt import ImageItem, Prompt
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.features import Features
 from tgi_eagle.train.settings import CaptureSettings
 
 _BATCH = 40
+_MOST_WAITING_VIDEO_BYTES = 256 << 20  # of frames that the tower has yet to encode
 _MOST_CACHE_TOKENS = 65_536
 # Answers take these in turn, so the draft meets both greedy and sampled text. 0 is greedy.
 _TEMPERATURES = (0.0, 0.7, 0.5, 0.9)
@@ -57,6 +59,12 @@ class _Running(NamedTuple):
     answer: list[int]  # so far
 
 
+def _has_room(running: Collection[_Running]) -> bool:
+    videos = {p.image for each in running for p in each.prompt.images if p.image.is_video}
+    waiting_bytes = sum(tile.nbytes for video in videos for tile in video.tiles)
+    return len(running) < _BATCH and waiting_bytes < _MOST_WAITING_VIDEO_BYTES
+
+
 def private_engine(target: Target, observer: CommitObserver | None = None) -> Engine:
     """Without a prefix cache, since a reused prefix would have no hidden states."""
     context, (free_bytes, _) = target.spec.max_positions, target.decoder.memory()
@@ -87,7 +95,7 @@ class Capturer:
         running: dict[int, _Running] = {}
         is_closed = False
         while True:
-            while len(running) < _BATCH and not is_closed and (task := next(waiting, None)):
+            while _has_room(running.values()) and not is_closed and (task := next(waiting, None)):
                 try:
                     if self._target.input_processor.takes_images and task.row.lacks_its_image:
                         detail = "it has an <image> mark, but no `image` or `images`"
@@ -126,8 +134,10 @@ class Capturer:
         else:
             yield task, self._written(task, prompt, answer[:-_UNRUN_TOKENS], states)
 
-    def _prepared(self, messages: list[Message[ImageSource]]) -> list[Message[ImageItem]]:
-        def prepare(source: ImageSource) -> ImageItem:
+    def _prepared(self, messages: list[Message[Source]]) -> list[Message[ImageItem]]:
+        def prepare(source: Source) -> ImageItem:
+            if isinstance(source, VideoSource):
+                return self._target.input_processor.prepare_video(source.read(), source.label)
             label = "an image" if isinstance(source.content, bytes) else str(source.content)
             return self._target.input_processor.prepare_image(source.read(), label)
 

@@ -56,7 +56,7 @@ def run_training(
         start = warm_start(draft) if draft else shape
         run = Run(target, start, settings, out, work_dir, deadline, show, replicas)
         if dataset:
-            return run.from_data(dataset, capture)
+            return run.from_data(dataset.for_target(target), capture)
         assert features is not None
         return run.from_features(features)
 
@@ -73,7 +73,7 @@ def run_capture(
 ) -> list[Path]:
     """Returns the feature files that `out` then holds."""
     with load_leader_target(options) as (target, replicas):
-        dataset = Dataset.survey(data, skips, image_dir)
+        dataset = Dataset.survey(data, skips, image_dir).for_target(target)
         with progress as show:
             capture_into(out, target, dataset, settings, replicas, show)
     files = list(out.glob("*.safetensors"))

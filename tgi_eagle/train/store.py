@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -32,25 +32,45 @@ class Dataset:
     image_dir: Path | None
     rows: int
     answered_rows: int
-    content: str  # a hash of its rows and their pictures
+    content: str  # a hash of its rows, pictures and videos
     skips: Skips
+    has_videos: bool
 
     @classmethod
     def survey(cls, path: Path, skips: Skips, image_dir: Path | None = None) -> "Dataset":
+        return cls._of_rows(stream_rows(path, skips, image_dir), path, skips, image_dir)
+
+    def for_target(self, target: Target) -> "Dataset":
+        """Skips the rows with a video, if the target takes none."""
+        if target.input_processor.takes_videos or not self.has_videos:
+            return self
+        for row in self:
+            if row.has_video:
+                self.skips.note(row.location, "with video", "video is not supported by this model")
+        others = (row for row in self if not row.has_video)
+        return self._of_rows(others, self.path, self.skips, self.image_dir)
+
+    @classmethod
+    def _of_rows(
+        cls, stream: Iterable[Row], path: Path, skips: Skips, image_dir: Path | None
+    ) -> "Dataset":
         content = hashlib.sha256()
         rows = answered = 0
-        for row in stream_rows(path, skips, image_dir):
+        has_videos = False
+        for row in stream:
             content.update(row.digests()[0].encode())
             rows += 1
+            has_videos |= row.has_video
             if row.has_answer:
                 answered += 1
         if not rows:
             reasons = f": {skips}" if skips.counts else ""
             raise SetupError(f"{path}: the file has no usable rows{reasons}")
-        return cls(path, image_dir, rows, answered, content.hexdigest(), skips)
+        return cls(path, image_dir, rows, answered, content.hexdigest(), skips, has_videos)
 
     def __iter__(self) -> Iterator[Row]:
-        return stream_rows(self.path, Skips(quiet=True), self.image_dir)
+        rows = stream_rows(self.path, Skips(quiet=True), self.image_dir)
+        return (row for row in rows if self.has_videos or not row.has_video)
 
 
 def capture_manifest(target: Target, data: Dataset, settings: CaptureSettings) -> dict[str, Any]:

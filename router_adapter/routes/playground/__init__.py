@@ -13,7 +13,8 @@ _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".jpg": "image/jpe
 _HEADERS = {
     # Only the page's own scripts may run, and they can reach this server alone.
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; connect-src 'self'"
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; "
+        "media-src blob:; connect-src 'self'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",  # or an upgrade could leave old scripts under a new page

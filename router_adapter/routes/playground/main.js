@@ -1,15 +1,18 @@
-// The form: its picture, its question, and the two answers to it.
+// The form: its picture or video, its question, and the two answers to it.
 
 import { clearAnswer, showAnswer } from "./answer.js";
-import { formatBytes, readPicture } from "./picture.js";
+import { formatBytes, readMedium } from "./picture.js";
 import { checkPicture, getInfo, getSample, streamChat } from "./server.js";
 
 const $ = (selector) => document.querySelector(selector);
 const apiKey = () => $("#key").value.trim();
 const takesPictures = () => info.model_pipeline_tag !== "text-generation";
+const takesVideos = () => Boolean(info?.takes_videos);
+const mediumName = () => takesVideos() ? "picture or video" : "picture";
+const PICTURE_TYPES = $("#file").accept;
 
 let info = null;  // the server's /info
-let picture = null;  // { uri, name, isSample }
+let picture = null;  // { uri, isVideo, blob, name, isSample }
 let picking = null;  // the promise of the latest file to be read
 let running = null;  // the AbortController of the question under way
 
@@ -35,6 +38,9 @@ async function loadInfo(signal) {
   $("#lookup").hidden = info.draft !== "lookup";
   $("#picture-box").hidden = !takesPictures();
   if (!takesPictures()) $("#question").defaultValue = "Explain how tides work.";
+  $("#file").accept = PICTURE_TYPES + (takesVideos() ? ",video/*,.mkv" : "");
+  $("#file").ariaLabel = `Choose a ${mediumName()}`;
+  if (!picture) showInvitation();
 }
 
 function draftLabel() {
@@ -44,7 +50,20 @@ function draftLabel() {
   return `Draft: ${info.draft ?? "unnamed"}, ${size}`;  // an older shard gives no name
 }
 
-// The picture
+// The picture or video
+
+function showInvitation() {
+  $("#hint").textContent = `Drop, paste or choose a ${mediumName()}`;
+}
+
+function showClip(blob) {
+  const clip = $("#clip");
+  URL.revokeObjectURL(clip.src);
+  clip.removeAttribute("src");
+  if (blob) clip.src = URL.createObjectURL(blob);
+  clip.load();  // also stops the old one
+  clip.hidden = !blob;
+}
 
 function setPicture(chosen) {
   running?.abort();
@@ -53,10 +72,15 @@ function setPicture(chosen) {
   say("");
   picture = chosen;
   const hadFocus = document.activeElement.matches("#sample, #remove");
-  if (picture) $("#preview").src = picture.uri;
-  $("#hint").textContent = "Drop, paste or choose a picture";
+  if (picture && !picture.isVideo) $("#preview").src = picture.uri;
+  $("#preview").hidden = !picture || picture.isVideo;
+  showClip(picture?.isVideo ? picture.blob : null);
+  showInvitation();
   $("#hint").hidden = $("#sample").hidden = Boolean(picture);
-  $("#preview").hidden = $("#remove").hidden = !picture;
+  $("#remove").hidden = !picture;
+  const kind = picture?.isVideo ? "video" : "picture";
+  $("#remove").textContent = `Remove the ${kind}`;
+  if (takesVideos()) $("#question").defaultValue = `Describe this ${kind} in detail.`;
   $("#credit").hidden = !picture?.isSample;
   if (hadFocus) $(picture ? "#ask" : "#sample").focus();  // its button has just been hidden
 }
@@ -65,7 +89,7 @@ async function read(source) {
   const file = await source;
   if (!info) await loadInfo();
   if (!takesPictures()) throw new Error("This model reads text only, so it takes no picture.");
-  return { uri: await readPicture(file, info.payload_limit), name: file.name };
+  return { ...(await readMedium(file, info)), name: file.name };
 }
 
 // `source` is a file, or the promise of one. Until it is read, the old picture stays.
@@ -86,7 +110,7 @@ async function confirmPicture(chosen) {
     await checkPicture(chosen.uri, apiKey());
   } catch (error) {
     if (picture !== chosen) return;
-    const fault = error.message.match(/: image 1 (.*)/s)?.[1];
+    const fault = error.message.match(/: (?:image|video) 1 (.*)/s)?.[1];
     if (fault) {
       setPicture(null);
       say(`“${chosen.name}” ${fault}`, true);
@@ -96,11 +120,16 @@ async function confirmPicture(chosen) {
   }
 }
 
-$("#preview").onerror = () => {
-  if (!picture) return;
-  $("#preview").hidden = true;
+function showNoPreview({ target }) {
+  if (!picture || target.hidden) return;
+  target.hidden = true;
   $("#hint").hidden = false;
   $("#hint").textContent = `“${picture.name}” is chosen. This browser cannot show it.`;
+}
+
+$("#preview").onerror = $("#clip").onerror = showNoPreview;
+$("#clip").onloadedmetadata = (event) => {
+  if (!event.target.videoWidth) showNoPreview(event);  // it knows the sound's codec alone
 };
 $("#file").onchange = (event) => {
   const [file] = event.target.files;
@@ -131,7 +160,7 @@ document.ondrop = (event) => {
   const { files } = event.dataTransfer;
   if (!files.length) return;
   event.preventDefault();
-  if (files.length > 1) say("Drop one picture at a time.", true);
+  if (files.length > 1) say(`Drop one ${mediumName()} at a time.`, true);
   else pick(files[0]);
 };
 
@@ -152,9 +181,10 @@ function chatRequest() {
   const question = $("#question");
   const content = [{ type: "text", text: question.value }];
   if (takesPictures() && picture) {
-    content.unshift({ type: "image_url", image_url: { url: picture.uri } });
+    const type = picture.isVideo ? "video_url" : "image_url";
+    content.unshift({ type, [type]: { url: picture.uri } });
   } else if (takesPictures() && question.value === question.defaultValue) {
-    throw new Error("Choose a picture first, or ask something that needs none.");
+    throw new Error(`Choose a ${mediumName()} first, or ask something that needs none.`);
   }
   return {
     messages: [{ role: "user", content }],

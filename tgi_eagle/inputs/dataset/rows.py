@@ -5,37 +5,30 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.inputs.chat import Message
-from tgi_eagle.inputs.dataset.image_source import ImageSource, find_image
 from tgi_eagle.inputs.dataset.records import read_records
-from tgi_eagle.inputs.dataset.turns import UnreadMediumError, find_turns, refuse_unread_part
+from tgi_eagle.inputs.dataset.row_reader import IMAGE_MARK, RowReader, Source
+from tgi_eagle.inputs.dataset.turns import AudioError
+from tgi_eagle.inputs.dataset.video_source import MissingVideoError, VideoSource, content_hash
+from tgi_eagle.inputs.video import Video
 
 logger = logging.getLogger(__name__)
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model"), "assistant"),
-}
-_IMAGE_MARK = "<image>"
 _LOGGED_SKIPS = 20  # for each reason
-
-RowPart = str | ImageSource
 
 
 @dataclass(frozen=True)
 class Row:
     location: str  # file and line, or row of a Parquet file
-    messages: list[Message[ImageSource]]
+    messages: list[Message[Source]]
 
     @property
-    def question(self) -> list[Message[ImageSource]]:
+    def question(self) -> list[Message[Source]]:
         """The messages up to the last user turn."""
         last = max(i for i, message in enumerate(self.messages) if message.role == "user")
         return self.messages[: last + 1]
@@ -45,27 +38,35 @@ class Row:
         return self.messages[-1].role == "assistant"
 
     @property
+    def has_video(self) -> bool:
+        return any(isinstance(part, VideoSource) for m in self.messages for part in m.parts)
+
+    @property
     def lacks_its_image(self) -> bool:
         parts = [
             part for message in self.messages if message.role == "user" for part in message.parts
         ]
         texts = [part for part in parts if isinstance(part, str)]
-        return len(texts) == len(parts) and any(_IMAGE_MARK in text for text in texts)
+        return len(texts) == len(parts) and any(IMAGE_MARK in text for text in texts)
 
-    def read_question(self) -> list[Message[bytes]]:
+    def read_question(self) -> list[Message[bytes | Video]]:
         return [
             Message(m.role, [part if isinstance(part, str) else part.read() for part in m.parts])
             for m in self.question
         ]
 
     def digests(self) -> tuple[str, str]:
-        """Hashes of the whole row, and of its subject: its pictures, or else its question."""
+        """Hashes of the whole row, and of its subject: its pictures and videos, or else its text."""
         parts = [part for message in self.messages for part in message.parts]
-        pictures = [hashlib.sha256(p.read()).hexdigest() for p in parts if not isinstance(p, str)]
-        text = [
-            [m.role, [p if isinstance(p, str) else None for p in m.parts]] for m in self.messages
-        ]
+        pictures = [content_hash(part.read()) for part in parts if not isinstance(part, str)]
+        text = [[m.role, list(map(_without_content, m.parts))] for m in self.messages]
         return digest([text, pictures]), digest(pictures or text[: len(self.question)])
+
+
+def _without_content(part: str | Source) -> object:
+    if isinstance(part, VideoSource):
+        return astuple(part.sampling)
+    return part if isinstance(part, str) else None
 
 
 def digest(value: object) -> str:
@@ -92,15 +93,17 @@ class Skips:
 
 
 def stream_rows(path: Path, skips: Skips, image_dir: Path | None = None) -> Iterator[Row]:
-    """Image paths are relative to `image_dir`, or else to the file."""
+    """The paths of pictures and videos are relative to `image_dir`, or else to the file."""
     for line, record in read_records(path):
         location = f"{path}:{line}"
         try:
-            row = Row(location, _RowReader(record, image_dir or path.parent).messages())
+            row = Row(location, RowReader(record, image_dir or path.parent).messages())
+        except MissingVideoError as error:
+            skips.note(location, "with a missing video", error)
         except OSError as error:
             skips.note(location, "with a missing image", error)
-        except UnreadMediumError as error:
-            skips.note(location, f"with {error.medium}", error)
+        except AudioError as error:
+            skips.note(location, "with audio", error)
         except ValueError as error:
             skips.note(location, "malformed", error)
         else:
@@ -112,70 +115,3 @@ def read_rows(path: Path, limit: int | None = None) -> list[Row]:
     if not (rows := list(islice(stream_rows(path, Skips(strict=True)), limit))):
         raise SetupError(f"{path}: the file has no rows")
     return rows
-
-
-class _RowReader:
-    def __init__(self, record: Any, folder: Path) -> None:
-        if isinstance(record, ValueError):
-            raise record
-        self._turns = find_turns(record)
-        self._folder = folder
-        listed = record.get("images") or record.get("image") or []
-        # Listed beside the turns, to be placed at the marks in them.
-        images = listed if isinstance(listed, list) else [listed]
-        self._unplaced = [find_image(image, folder) for image in images if image is not None]
-        self._has_listed = bool(self._unplaced)
-
-    def messages(self) -> list[Message[ImageSource]]:
-        messages = [self._message(turn) for turn in self._turns]
-        if messages[-1].role == "assistant" and not any(messages[-1].parts):
-            messages.pop()  # an answer that was left blank
-        if not (first := next((m for m in messages if m.role == "user"), None)):
-            raise ValueError("no message has the role user")
-        first.parts[:0] = self._unplaced
-        return messages
-
-    def _message(self, turn: Any) -> Message[ImageSource]:
-        match turn:
-            case {"tool_calls": [_, *_]}:
-                raise ValueError("tool calls are not supported")
-            case {"role": str(name), "content": content} | {"from": str(name), "value": content}:
-                if not (role := _ROLES.get(name.strip().lower())):
-                    raise ValueError(f"the role {name[:50]!r} is not one of {', '.join(_ROLES)}")
-                if content is not None or role == "assistant":
-                    given = content if isinstance(content, list) else [content or ""]
-                    return Message(role, [p for part in given for p in self._parts(part)])
-        raise ValueError('a message needs "role" and "content", or "from" and "value"')
-
-    def _parts(self, part: Any) -> list[RowPart]:
-        match part:
-            case str(text) | {"type": "text", "text": str(text)}:
-                return self._text(text)
-            case {"type": "image_url", "image_url": image}:
-                return [find_image(image, self._folder)]
-            case {"type": "image"}:
-                image = part.get("image") or part.get("path") or part.get("url")
-                return [find_image(image, self._folder) if image else self._next_listed()]
-            case {"type": "text" | "image_url" as kind}:
-                raise ValueError(f'a content part of the type {kind} needs a "{kind}"')
-            case {"type": str(kind)}:
-                refuse_unread_part(kind)
-        raise ValueError('a content part must be a "text", an "image_url" or an "image"')
-
-    def _text(self, text: str) -> list[RowPart]:
-        try:
-            text.encode()
-        except UnicodeError as error:
-            raise ValueError("the text is not UTF-8, or has a lone surrogate") from error
-        if not self._has_listed or _IMAGE_MARK not in text:
-            return [text]
-        first, *rest = text.split(_IMAGE_MARK)
-        parts: list[RowPart] = [first]
-        for piece in rest:
-            parts += [self._next_listed(), piece.removeprefix("\n")]
-        return [part for part in parts if part]
-
-    def _next_listed(self) -> ImageSource:
-        if not self._unplaced:
-            raise ValueError("it has more places for images than images")
-        return self._unplaced.pop(0)

@@ -10,20 +10,19 @@ _QUESTION_KEYS = ("instruction", "prompt")
 _INPUT_KEYS = ("input", "context")  # what an instruction is about
 _ANSWER_KEYS = ("output", "response", "completion")
 _OTHER_KEYS = ("system", "history", "image", "images")
-_UNREAD_MEDIA = ("video", "audio")
+_MEDIA = ("video", "audio")  # how their keys begin
 
 
-class UnreadMediumError(ValueError):
-    """Without its video or sound, a row would teach an answer to half a question."""
+class AudioError(ValueError):
+    """Without its sound, a row would teach an answer to half a question."""
 
-    def __init__(self, medium: str) -> None:
-        super().__init__(f"{medium} is not supported")
-        self.medium = medium
+    def __init__(self) -> None:
+        super().__init__("audio is not supported")
 
 
 def is_read(key: str) -> bool:
     known = (*_CHAT_KEYS, *_QUESTION_KEYS, *_INPUT_KEYS, *_ANSWER_KEYS, *_OTHER_KEYS)
-    return key in known or key.startswith(_UNREAD_MEDIA)
+    return key in known or key.startswith(_MEDIA)
 
 
 def find_turns(record: Any) -> list[Any]:
@@ -39,15 +38,15 @@ def find_turns(record: Any) -> list[Any]:
     else:
         keys = json.dumps(list(record))[:200]
         raise ValueError(f"expected {EXPECTED_KEYS} that is not empty; its keys are {keys}")
-    _refuse_unread_media(record, turns)
+    if record.get("audio") or record.get("audios") or names_unread(record, turns, "audio"):
+        raise AudioError
     return [_turn("system", record["system"]), *turns] if record.get("system") else turns
 
 
-def refuse_unread_part(kind: str) -> None:
-    """`kind` is the type of a content part, such as `video_url` or `input_audio`."""
-    for medium in _UNREAD_MEDIA:
-        if medium in kind:
-            raise UnreadMediumError(medium)
+def names_unread(record: dict[str, Any], turns: list[Any], medium: str) -> bool:
+    """A mark alone may be a question about HTML, and a `video_id` alone a picture's source."""
+    has_key = any(value and key.startswith(medium) for key, value in record.items())
+    return has_key and f"<{medium}>" in str(turns)
 
 
 def _first(record: dict[str, Any], keys: tuple[str, ...]) -> str | None:
@@ -101,11 +100,3 @@ def _answer(record: dict[str, Any]) -> list[Any]:
     if not isinstance(answer, str):
         raise ValueError(f'"{key}" must be text')
     return [_turn("assistant", answer)]
-
-
-def _refuse_unread_media(record: dict[str, Any], turns: list[Any]) -> None:
-    """A mark alone may be a question about HTML, and a `video_id` alone a picture's source."""
-    for medium in _UNREAD_MEDIA:
-        keys = {key for key, value in record.items() if value and key.startswith(medium)}
-        if keys & {medium, f"{medium}s"} or (keys and f"<{medium}>" in str(turns)):
-            raise UnreadMediumError(medium)
