@@ -20,7 +20,7 @@ from PIL import Image
 from integration.support.asking import chat_body, image_parts
 from integration.support.guards import MIB, is_resting
 from integration.support.processes import start_server, wait_until
-from router_adapter.settings import USUAL_BYTES
+from router_adapter.settings import USUAL_BYTES, Settings
 from tests.support.checkpoints import picture
 from tests.support.zoo import data_uri
 

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from integration.support.asking import expected_text
+from integration.support.asking import answer_about_video, expected_text
 from integration.support.browser import (
     needs_chromium,
     router_in_thread,
@@ -25,6 +25,7 @@ from integration.support.relay import Relay
 from router_adapter.routes import playground
 from tests.support.checkpoints import picture
 from tests.support.driving import trained_drafter
+from tests.support.videos import clip
 from tgi_eagle.inputs.images import FORMATS
 from tgi_eagle.speculate.lookup import LookupDrafter
 
@@ -165,6 +166,49 @@ def test_a_picture_gets_the_same_answer_twice_and_the_next_clears_them(zoo, serv
     expect_answers(page, zoo, [picture(6), "What?"])
     button(page, "Remove the picture").click()
     expect_no_answers(page)
+
+
+def test_a_video_is_chosen_dropped_or_pasted_and_shown(zoo, page, stepwise):
+    engine = held_engine(zoo.target("qwen2_5_vl"))
+    engine.free = True
+    clips = [clip(seed, container=kind) for seed, kind in enumerate(["mp4", "webm", "mov"])]
+    chosen, dropped, pasted = clips
+    expected = [answer_about_video(engine.target, content, "What?") for content in clips]
+    assert len(set(expected)) == 3
+
+    def transfer(content):
+        return page.evaluate_handle(TRANSFER, base64.b64encode(content).decode())
+
+    def expect_answers_about(number):
+        ask(page)
+        expect_status(page, "The same answer")
+        assert page.locator("#plain .text").text_content().strip() == expected[number].strip()
+
+    with router_in_thread(engine, payload_limit=PAYLOAD_LIMIT) as url:
+        visit(page, url)
+        expect(page.locator("#hint")).to_have_text("Drop, paste or choose a picture or video")
+        choose(page, "a.mp4", chosen)
+        expect(page.get_by_label("Question")).to_have_value("Describe this video in detail.")
+        expect_answers_about(0)
+        page.dispatch_event("#drop", "drop", {"dataTransfer": transfer(dropped)})
+        expect_no_answers(page)
+        expect(page.get_by_label("Your video")).to_have_js_property("videoWidth", 96)
+        expect(page.get_by_label("Your video")).to_be_visible()
+        expect_answers_about(1)
+        page.evaluate(PASTE, transfer(pasted))
+        expect_no_answers(page)
+        expect_answers_about(2)
+        button(page, "Remove the video").click()
+        expect(page.get_by_label("Your video")).to_be_hidden()
+
+        choose(page, "cut.mp4", chosen[:500])
+        expect_status(page, "“cut.mp4” cannot be used")
+        choose(page, "long.mp4", chosen + bytes(LARGEST_PICTURE))
+        expect_status(page, "takes videos of up to 75.0 kB")
+
+    visit(page, stepwise[1])
+    choose(page, "a.mp4", chosen)
+    expect_status(page, "“a.mp4” is a video, and this model takes none")
 
 
 def test_the_sample_is_asked_about_with_the_keyboard_alone_on_a_phone(zoo, server, page):

@@ -3,7 +3,7 @@
 import base64
 import io
 
-MAX_LISTED_FRAMES = 2048
+MAX_LISTED_FRAMES = 4096  # the most that a shard takes, whatever its flags
 
 _SLICE_CHARACTERS = 1 << 18
 

@@ -115,8 +115,7 @@ class Service:
             raise InvalidRequestError("a video needs a newer shard")
         if videos and not model.takes_videos:
             raise InvalidRequestError("video is not supported by this model")
-        if images + videos > model.max_images:
-            things = "images and videos" if videos else "images"
-            raise InvalidRequestError(
-                f"{images + videos} {things} exceed the limit of {model.max_images}"
-            )
+        if images > model.max_images:
+            raise InvalidRequestError(f"{images} images exceed the limit of {model.max_images}")
+        if videos > model.max_videos:
+            raise InvalidRequestError(f"{videos} videos exceed the limit of {model.max_videos}")

@@ -90,7 +90,8 @@ def test_a_pictures_path_as_text_stays_text_and_warns_the_caller(zoo, model, tmp
     [
         (user({"type": "image_url", "image_url": "http://127.0.0.1/a.png"}), "files or data URIs"),
         (user({"type": "image_url", "image_url": "gone.png"}), "does not exist"),
-        (user({"type": "video_url", "video_url": "a.mp4"}), "video_url"),
+        (user({"type": "video_url", "video_url": "a.mp4"}), "video a.mp4 does not exist"),
+        (user({"type": "input_audio", "input_audio": "a.wav"}), "input_audio"),
         ([{"role": "user", "content": "a", "images": ["a.png"]}], "`images` is not supported"),
         ([{"role": "tool", "content": "a"}], "`role` must be"),
         ([{"role": "user"}], "needs `content`"),

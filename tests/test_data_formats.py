@@ -104,7 +104,7 @@ def test_each_spelling_of_an_image_is_read(tmp_path):
         assert read(tmp_path, {"messages": [{"role": "user", "content": content}]}) == ASKED
 
 
-def test_rows_with_video_or_audio_are_refused_by_line(tmp_path):
+def test_rows_with_audio_or_without_their_video_are_refused_by_line(tmp_path):
     about_html = {"prompt": "What does <video> do?", "videos": []}
     records = [
         {"prompt": "<video>What happens?", "videos": ["clip.mp4"]},
@@ -120,8 +120,8 @@ def test_rows_with_video_or_audio_are_refused_by_line(tmp_path):
         [("user", ["What does <video> do?"])],
         [("user", ["Sum it up."])],
     ]
-    assert str(skips) == "4 with video, 1 with audio"
-    with pytest.raises(SetupError, match=r"rows.jsonl:1: video is not supported"):
+    assert str(skips) == "4 with a missing video, 1 with audio"
+    with pytest.raises(SetupError, match=r"rows.jsonl:1: the video .*clip.mp4 does not exist"):
         read_rows(path)
 
 
@@ -157,8 +157,8 @@ def test_a_parquet_field_that_is_stored_as_json_is_decoded(tmp_path):
 
 
 def test_a_bad_parquet_row_is_reported_with_its_number(tmp_path):
-    records = [{"prompt": "Hi", "video": None}] * 20 + [{"prompt": "Hi", "video": b"clip"}]
-    with pytest.raises(SetupError, match=r"rows.parquet:21: video"):
+    records = [{"prompt": "Hi", "audio": None}] * 20 + [{"prompt": "Hi", "audio": b"clip"}]
+    with pytest.raises(SetupError, match=r"rows.parquet:21: audio"):
         read_rows(parquet(tmp_path, records))
 
 

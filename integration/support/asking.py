@@ -2,7 +2,9 @@
 
 import json
 
+from tests.support.driving import make_engine
 from tests.support.zoo import data_uri, openai_messages
+from tgi_eagle.api import Model
 
 ANIMAL = {
     "type": "object",
@@ -46,6 +48,12 @@ def streamed_text(chunks):
 def events(response):
     lines = [line.removeprefix("data:") for line in response.iter_lines()]
     return [json.loads(line) for line in lines if line.endswith("}")]
+
+
+def answer_about_video(target, video, question, **sampling):
+    """The Python API's, which the tests of the models hold to transformers'."""
+    parts = [{"type": "video", "video": video, **sampling}, question]
+    return Model(make_engine(target)).generate(parts, max_new_tokens=24).text
 
 
 def expected_text(oracle, parts, tokens=24, **options):

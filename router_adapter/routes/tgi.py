@@ -182,7 +182,8 @@ def _job(service: Service, body: GenerateBody) -> Job:
     service.check_characters(bodies.count_characters(given.grammar))
     pieces = [body.inputs]  # text and image URLs in turn
     if model.takes_images:
-        pieces = _IMAGE.split(body.inputs, maxsplit=model.max_images + 1)  # enough for a refusal
+        most = model.max_images + (model.max_videos if model.takes_videos else 0)
+        pieces = _IMAGE.split(body.inputs, maxsplit=most + 1)  # enough for a refusal
     return Job(
         prompt=[_linked(piece) if index % 2 else piece for index, piece in enumerate(pieces)],
         choices=given.best_of,

@@ -8,6 +8,7 @@ from typing import Any
 from tgi_eagle.api.client import USUAL_BATCH_SIZE, EngineClient
 from tgi_eagle.api.options import Options
 from tgi_eagle.api.requests import RequestBuilder
+from tgi_eagle.backends.precision import DTYPES
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.engine.builder import load_engine
@@ -38,7 +39,7 @@ class Answerer:
         # All that shapes an answer. The draft does not, nor where the model is stored.
         model = [target.fingerprint, target.input_processor.template.source]
         precision: list[object] = [options.dtype, options.kv_cache_dtype, options.max_image_edge]
-        if target.precision.name in ("int16", "int8", "int4", "fp8"):  # `dtype` does not tell these
+        if target.precision.name not in DTYPES:  # `dtype` does not tell the others
             precision.append(target.precision.name)
         if options.video_fps or options.video_max_frames:  # so that other files keep their hashes
             precision.append([options.video_fps, options.video_max_frames])

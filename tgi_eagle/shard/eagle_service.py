@@ -12,7 +12,7 @@ from tgi_eagle.core.errors import RequestError, TemplateError
 from tgi_eagle.core.memory import peak_memory_bytes
 from tgi_eagle.engine.detokenizer import Vocabulary
 from tgi_eagle.engine.engine import Engine
-from tgi_eagle.inputs.processor import MAX_IMAGES
+from tgi_eagle.inputs.processor import MAX_IMAGES, MAX_VIDEOS
 from tgi_eagle.inputs.text_encoder import token_spans
 from tgi_eagle.shard.batches import Batches
 from tgi_eagle.shard.chunks import read_parts, write_without_videos
@@ -101,6 +101,7 @@ class EagleService:
             takes_images=target.input_processor.takes_images,
             takes_videos=target.input_processor.takes_videos,
             max_images=MAX_IMAGES,
+            max_videos=MAX_VIDEOS,
             template_takes_tools=target.input_processor.template.takes_tools,
             backend=target.backend.name,
             precision=target.precision.name,

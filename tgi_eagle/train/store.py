@@ -23,6 +23,8 @@ from tgi_eagle.train.settings import MOST_ANSWERS_PER_PROMPT, CaptureSettings, P
 
 MANIFEST = "manifest.json"
 
+_UNQUANTISED = ("float32", "bfloat16", "float16", "int16")  # precisions that share their features
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -78,7 +80,7 @@ def capture_manifest(target: Target, data: Dataset, settings: CaptureSettings) -
     # Folders and checkpoints are named by its hash, and float16 runs hash their rounded weights.
     is_float16 = target.dtype == "float16"
     fingerprint = target.hash_rows(torch.float16) if is_float16 else target.fingerprint
-    return {
+    manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "target_model_id": target.model_id,
@@ -88,9 +90,13 @@ def capture_manifest(target: Target, data: Dataset, settings: CaptureSettings) -
         "data": data.content,
         **asdict(settings),
         "aux_boundaries": list(settings.aux_layer_ids(target.spec)),
-        # Only if it is set, so that other folders keep their names.
-        **({"quantize": "int8"} if target.precision.name == "int8" else {}),
     }
+    # These only where they apply, so that other folders keep their names.
+    if target.precision.name not in _UNQUANTISED:
+        manifest["quantize"] = target.precision.name
+    if data.has_videos and (videos := target.input_processor.videos):
+        manifest |= {"video_fps": videos.fps, "video_max_frames": videos.max_frames}
+    return manifest
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

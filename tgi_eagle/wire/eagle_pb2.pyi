@@ -472,6 +472,7 @@ class StatusResponse(google.protobuf.message.Message):
     ABANDONED_CHECKS_FIELD_NUMBER: builtins.int
     PRECISION_FIELD_NUMBER: builtins.int
     TAKES_VIDEOS_FIELD_NUMBER: builtins.int
+    MAX_VIDEOS_FIELD_NUMBER: builtins.int
     model_id: builtins.str
     takes_images: builtins.bool
     backend: builtins.str
@@ -501,6 +502,7 @@ class StatusResponse(google.protobuf.message.Message):
     precision: builtins.str
     """Of the target's matrix products, such as "int16"."""
     takes_videos: builtins.bool
+    max_videos: builtins.int
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The names that `adapter_id` may have."""
@@ -529,7 +531,8 @@ class StatusResponse(google.protobuf.message.Message):
         abandoned_checks: builtins.int = ...,
         precision: builtins.str = ...,
         takes_videos: builtins.bool = ...,
+        max_videos: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abandoned_checks", b"abandoned_checks", "adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "draft", b"draft", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "generation_config_json", b"generation_config_json", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "precision", b"precision", "requests", b"requests", "revision", b"revision", "speculate", b"speculate", "takes_images", b"takes_images", "takes_videos", b"takes_videos", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandoned_checks", b"abandoned_checks", "adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "draft", b"draft", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "generation_config_json", b"generation_config_json", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "max_videos", b"max_videos", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "precision", b"precision", "requests", b"requests", "revision", b"revision", "speculate", b"speculate", "takes_images", b"takes_images", "takes_videos", b"takes_videos", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
 
 global___StatusResponse = StatusResponse

@@ -56,7 +56,7 @@ class Row:
         ]
 
     def digests(self) -> tuple[str, str]:
-        """Hashes of the whole row, and of its subject: its pictures and videos, or else its text."""
+        """Hashes of the row, and of its subject: its pictures and videos, or else its question."""
         parts = [part for message in self.messages for part in message.parts]
         pictures = [content_hash(part.read()) for part in parts if not isinstance(part, str)]
         text = [[m.role, list(map(_without_content, m.parts))] for m in self.messages]
