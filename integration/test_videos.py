@@ -81,10 +81,10 @@ def test_every_route_gives_the_same_answer(server, expected, site, tmp_path):
 
     (tmp_path / "a.mp4").write_bytes(CLIP)
     recorded = uri(CLIP, kind="mp4;codecs=avc1,opus")  # as a browser's recorder names it
+    tower_calls = server.metric("tgi_eagle_tower_calls_total")
     for url in (f"{site}/a.mp4", recorded):
-        again = server.http.post(CHAT, json=body_about(url))
-        assert text_of(again) == text
-        assert again.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+        assert text_of(server.http.post(CHAT, json=body_about(url))) == text
+    assert server.metric("tgi_eagle_tower_calls_total") == tower_calls > 0
 
     content = [{"type": "input_video", "video_url": uri(CLIP)}, {"type": "text", "text": "What?"}]
     response = server.openai.responses.create(
@@ -104,8 +104,8 @@ def test_every_route_gives_the_same_answer(server, expected, site, tmp_path):
 
 
 def test_vllms_fields_choose_the_frames(server, expected):
-    def ask(url=uri(CLIP), **fields):  # noqa: B008
-        return text_of(server.http.post(CHAT, json=body_about(url, **fields)))
+    def ask(url=None, **fields):
+        return text_of(server.http.post(CHAT, json=body_about(url or uri(CLIP), **fields)))
 
     four, six, eight = expected(CLIP, max_frames=4), expected(CLIP, fps=2), expected(CLIP, fps=2.7)
     assert len({four, six, eight}) == 3
