@@ -156,7 +156,7 @@ def test_slow_preprocessing_stalls_no_stream_even_if_its_clients_leave(engine, m
             received = batcher.metrics.requests._value.get
             for number in range(2, 42):
                 request = asyncio.create_task(client.post("/generate", json=SHORT))
-                await until(lambda n=number: received() == n)
+                await until(lambda n=number: received() == n and begun)
                 request.cancel()
             engine.free = True
             statuses = [(await running).status_code, (await client.get("/health")).status_code]

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat
 
@@ -33,7 +33,12 @@ def _as_biases(value: Any) -> Any:
 
 class SamplingBody(bodies.Body):
     unsupported = ANSWER_CHANGING_FIELDS
-    absent_if_empty = ("logit_bias", "response_format", "tool_choice", "tools")
+    absent_if_empty: ClassVar[tuple[str, ...]] = (
+        "logit_bias",
+        "response_format",
+        "tool_choice",
+        "tools",
+    )
 
     model: str = ""
     user: str = ""  # a label for the caller's own records
