@@ -8,8 +8,12 @@ import torch
 from tests.support.draft_case import CLOSE, Case
 from tests.support.driving import random_draft, random_tensors
 from tests.support.layouts import AUX_KEY, MIDLAYER, PLAIN, llama_settings, with_maps, write
+from tests.support.zoo import TINY_TRAINING
+from tests.test_training import captured, prompts
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.drafts.export import export_draft
+from tgi_eagle.train.trainer import Trainer
 
 LINEAR = {"mrope_section": None, "mrope_interleaved": False}
 INTERLEAVED = {"mrope_section": (4, 2, 2), "mrope_interleaved": True}
@@ -94,3 +98,25 @@ def test_a_draft_that_sees_images_gets_only_their_main_features(zoo):
     served = case.served()
     torch.testing.assert_close(served, case.trained(served), **CLOSE)
     torch.testing.assert_close(served, case.recomputed(served), **CLOSE)
+
+
+def test_a_draft_that_sees_images_learns_from_captured_features(zoo, tmp_path):
+    target = zoo.target("qwen3_vl")
+    sample = captured(target, prompts(tmp_path, "qwen3_vl", 1), tmp_path / "features")[0]
+    main = replace(sample, image_embeddings=sample.image_embeddings[:, :48])
+    assert len(sample.image_positions) and sample.image_embeddings.shape[1] == 3 * 48
+
+    def loss(features):
+        trainer = Trainer(random_draft(target, image_rows="vision"), target, TINY_TRAINING)
+        return trainer.learn([features], 8, learning_rate=0.01, update=0)
+
+    assert loss(sample) == loss(main) > 0
+
+
+@pytest.mark.parametrize("layout", ["speculators", "specforge"])
+def test_our_draft_keeps_interleaved_mrope_through_an_export(zoo, tmp_path, layout):
+    target = zoo.target("qwen3_vl")
+    draft = load_draft(zoo.trained_draft("qwen3_vl"), target)
+    assert draft.config.model_dump(include=set(INTERLEAVED)) == INTERLEAVED
+    export_draft(draft, target, layout, tmp_path)
+    assert load_draft(tmp_path, target).config == draft.config

@@ -28,7 +28,7 @@ class Features:
     rotary_positions: Tensor  # [3, rows]
     answer_positions: Tensor  # [answer rows], ascending from 1: the tokens that are learnt from
     image_positions: Tensor  # [image rows]
-    image_embeddings: Tensor  # [image rows, hidden_size]
+    image_embeddings: Tensor  # [image rows, hidden_size], and any columns of DeepStack
     # Online training stores these two with no rows, and computes them for each batch.
     aux: Tensor  # [rows, aux layers * hidden_size]
     final: Tensor  # [rows, hidden_size], after the target's final norm

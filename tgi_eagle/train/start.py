@@ -62,6 +62,7 @@ def draft_config(
         "image_rows": shape.image_rows,
         "rope_theta": _ROPE_THETA,
         "mrope_section": spec.layers[0].rotary.sections if shape.mrope else None,
+        "mrope_interleaved": shape.mrope and spec.layers[0].rotary.interleaved,
         "fc_norm": is_eagle3 and shape.eagle31_norms,
         "norm_output": is_eagle3 and shape.eagle31_norms,
         "first_norm": is_eagle3,

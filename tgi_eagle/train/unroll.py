@@ -66,7 +66,7 @@ def _collate(samples: Sequence[Features], network: EagleNetwork, device: torch.d
         states = (sample.final if config.reads_final_state else sample.aux).to(device).float()
         embeddings, images = network.embed(sample.tokens.to(device)), sample.image_positions
         if config.image_rows == "vision" and len(images):
-            embeddings[images] = sample.image_embeddings.to(embeddings)
+            embeddings[images] = sample.image_embeddings[:, : config.hidden_size].to(embeddings)
         elif config.image_rows == "blank":
             states = states.index_fill(0, images.to(device), 0)
         queries = offset + sample.answer_positions - 1
