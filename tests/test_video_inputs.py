@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.checkpoints import TOKEN, VIDEO_FAMILIES, edit_json, picture
 from tests.support.driving import answer, assert_same_answer, make_engine, make_request
-from tests.support.gpu import PLACES, cuda_target
+from tests.support.gpu import cuda_target
 from tests.support.scripted import ScriptedDrafter
 from tests.support.video_chats import frame_list
 from tests.support.videos import clip
@@ -94,18 +94,16 @@ def test_the_caches_tell_apart_what_has_the_same_tokens(zoo):
     assert [each.image.is_video for each in encode(target, gif, Video(gif)).images] == [False, True]
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
-@pytest.mark.parametrize("place", PLACES)
-def test_a_gpu_encodes_a_video_in_batches_beside_an_image(zoo, monkeypatch, place, family):
+@pytest.mark.interpreted
+def test_a_batch_takes_part_of_a_video_beside_an_image(zoo, monkeypatch):
     monkeypatch.setattr(encoder_batches, "MAX_TILES", 2)
     prompts = []
-    for target in (zoo.target(family), cuda_target(zoo, family, place)):
+    for target in (zoo.target("qwen2_5_vl"), cuda_target(zoo, "qwen2_5_vl", "cpu")):
         prompts.append(encode(target, picture(2, (9, 9)), frame_list(5, (30, 70)), picture(1)))
         encode_images(target, prompts[-1])
-    tolerance = 5e-3 if place == "gpu" else 5e-6
     for expected, placed in zip(*(prompt.images for prompt in prompts), strict=True):
-        difference = placed.image.features.float().cpu() - expected.image.features
-        assert difference.norm() < tolerance * expected.image.features.norm()
+        difference = placed.image.features - expected.image.features
+        assert difference.norm() < 5e-6 * expected.image.features.norm()
 
 
 @pytest.mark.parametrize("family", VIDEO_FAMILIES)

@@ -47,10 +47,11 @@ class GuidedDrafter(EagleDrafter):
 
 
 class Case:
-    def __init__(self, zoo, family, images, backend="cpu", draft=None, **config):
-        self.target, self.oracle = zoo.target(family, backend), zoo.oracle(family)
+    def __init__(self, zoo, family, images, backend="cpu", draft=None, oracle=None, **config):
+        """`images` is a number of pictures, or the parts of a chat."""
+        self.target, self.oracle = zoo.target(family, backend), oracle or zoo.oracle(family)
         self.draft = draft or random_draft(self.target, **config)
-        parts = chat_parts(images)
+        parts = chat_parts(images) if isinstance(images, int) else images
         self.request = make_request(self.target, parts, 24)
         generated = token_ids(answer(make_engine(self.target), self.request))
         self.tokens = self.request.prompt.tokens + generated

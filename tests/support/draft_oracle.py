@@ -69,6 +69,7 @@ def _embeddings(draft, oracle, target_pass, tokens):
     if "embed_tokens.weight" in draft.tensors:
         embeddings = draft.tensors["embed_tokens.weight"].float()[tokens]
     is_image = tokens == getattr(oracle.model.config, "image_token_id", -1)
+    is_image |= tokens == getattr(oracle.model.config, "video_token_id", -1)
     if draft.config.image_rows == "vision":
         embeddings[is_image] = target_pass.residuals[0][is_image]
     return embeddings, is_image
