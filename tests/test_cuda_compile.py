@@ -8,10 +8,11 @@ import sys
 import pytest
 
 
-def test_every_kernel_compiles_without_spills_and_within_shared_memory(tmp_path):
+def test_every_kernel_compiles_without_spills_and_within_shared_memory():
+    """Triton's cache is kept, so only a kernel or a compiler that has changed costs time."""
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "tests.support.compile_kernel"]
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    env = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
 
@@ -20,6 +21,6 @@ def test_every_kernel_compiles_without_spills_and_within_shared_memory(tmp_path)
         variants = [used for used in kernels if used["kernel"] == name]
         assert {used["sm"] for used in variants} == {80, 90, 100}
         assert all(used["tensor_cores"] and used["pipelined"] for used in variants)
-    # Triton 3.6 stages groups of 32 on Ampere.
-    large = [used for used in variants if used["sm"] > 80 or used["constants"]["STEP"] != "32"]
-    assert not any(used["staged"] for used in large)
+    # Weights go from registers to the tensor cores, but for Triton 3.6's groups of 32 on Ampere.
+    staged = [used for used in kernels if used["kernel"] == "multiply_tiles" and used["staged"]]
+    assert {(used["sm"], used["constants"]["STEP"]) for used in staged} <= {(80, "32")}

@@ -18,10 +18,12 @@ from tgi_eagle.backends.cuda.kernels.unpacking import load_tile
 
 class _Launch(NamedTuple):
     warps: int
-    resident: int  # the programs that a multiprocessor has registers for
+    registers: int  # a thread's, at most. Left to itself, ptxas may spill to use fewer.
+    resident: int  # the programs that a multiprocessor then holds
 
 
-ROW_BLOCKS = {16: _Launch(4, 3), 32: _Launch(4, 3), 64: _Launch(8, 1)}  # a kernel for each
+# By the rows of a program. Each is a kernel of its own.
+ROW_BLOCKS = {16: _Launch(4, 168, 3), 32: _Launch(4, 255, 2), 64: _Launch(8, 255, 1)}
 _MAX_SPLITS = 16
 _COLUMNS_A_ROW = 16  # the least in a split, so that its sums take less memory than its codes
 _SUM_BLOCK = 512
@@ -118,6 +120,7 @@ def multiply(
         BLOCK_M=block_m,
         BLOCK_N=TILE_OUTPUTS,
         num_warps=launch.warps,
+        maxnreg=launch.registers,
     )
     if splits > 1:
         sum_splits[count, triton.cdiv(outputs, _SUM_BLOCK)](
