@@ -72,7 +72,7 @@ def tiled(weight: ScaledWeight, device: torch.device) -> TiledWeight:
 def _in_blocks(matrix: Tensor) -> Tensor:
     """`[outputs, width]` to `[blocks, TILE_OUTPUTS, width]`, padded with zeros."""
     padded = functional.pad(matrix, (0, 0, 0, -len(matrix) % TILE_OUTPUTS))
-    return padded.unflatten(0, (-1, TILE_OUTPUTS))
+    return padded.reshape(-1, TILE_OUTPUTS, matrix.shape[1])
 
 
 def _by_group(matrix: Tensor, device: torch.device) -> Tensor:
