@@ -80,7 +80,7 @@ def test_a_clip_and_a_picture_give_the_references_logprobs(zoo, place, family, m
     [("gemma3", "int4"), ("qwen2_vl", None), ("qwen3_vl", "fp8"), ("smolvlm", None)],
 )
 def test_a_server_starts_and_serves_on_the_fake_gpu(zoo, family, quantize, monkeypatch):
-    """Gemma3's head is tied."""
+    """Gemma3's head is tied, and serves as the embeddings."""
     monkeypatch.setattr("tgi_eagle.engine.builder.GPU_PREFILL_TOKENS", 96)
     monkeypatch.setattr("tgi_eagle.engine.warm_up._GRAPH_BYTES", 1 << 20)
     monkeypatch.setattr(encoder_batches, "MAX_TILES", 2)
@@ -93,5 +93,6 @@ def test_a_server_starts_and_serves_on_the_fake_gpu(zoo, family, quantize, monke
         gpu.calls.clear()
         serve(engine, make_request(target, ["a"], 8), make_request(target, parts, 8))
     assert [call for call in gpu.calls if call.kind == "pageable"] == []
+    assert (("launch", "look_up") in gpu.calls) == (family == "gemma3")
     assert (("launch", "multiply") in gpu.calls) == bool(quantize)
     assert engine.statistics.decoding_steps and not engine.statistics.eager_steps

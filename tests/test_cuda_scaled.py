@@ -109,6 +109,14 @@ def test_products_of_few_and_many_rows(place, name):
                 assert_near(actual, exact if bias is None else exact + bias)
 
 
+@pytest.mark.parametrize("name", [name for name in WEIGHTS if "scattered" not in name])
+def test_a_tied_head_gives_its_rows_as_embeddings(place, name):
+    backend, weight = backend_at(place, torch.bfloat16), random_weight(*WEIGHTS[name])
+    ids = torch.tensor([weight.shape[0] - 1, 0, weight.shape[0] // 2])
+    actual = product_of(backend, weight).weights_of(backend.upload(ids))
+    assert torch.equal(actual.cpu(), weight.dequantize()[ids].bfloat16())
+
+
 def test_a_layer_has_all_that_a_dense_one_has(place):
     backend, reference = backend_at(place), ReferenceBackend()
     weight = random_weight(Int4Weight, 48, 64, 32, zeros=True)

@@ -26,6 +26,7 @@ def usual():
     awq(meta(MAX_FUSED_ROWS + 1, 4096), None)
     fp8 = scaled_product(Fp8Weight, 4096, torch.float32, dtype=torch.float16, outputs=152064)
     fp8(meta(32, 4096, dtype=torch.float16), None)
+    fp8.weights_of(meta(3, dtype=torch.int64))
 
 
 def wide():
@@ -36,6 +37,6 @@ def wide():
     types = (torch.bfloat16, torch.float16, torch.float32)
     for n, (kind, group, has_zeros) in enumerate(cases):
         outputs, has_bias = 4096 + (n % 4 == 3), n % 5 < 2
-        scaled_product(
-            kind, group, types[n % 3], has_zeros, types[n % 2], outputs, has_bias
-        ).warm_up()
+        own = scaled_product(kind, group, types[n % 3], has_zeros, types[n % 2], outputs, has_bias)
+        own.warm_up()
+        own.weights_of(meta(3, dtype=torch.int64))

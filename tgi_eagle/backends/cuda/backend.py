@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -90,7 +91,12 @@ class CudaBackend(Backend):
         return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
 
     def linear(self, projection: Projection, activation: Activation | None = None) -> Linear:
-        return self._layer(activated(self._product(projection), activation))
+        weight, product = projection.weight, self._product(projection)
+        layer = self._layer(activated(product, activation))
+        if isinstance(weight, ScaledWeight) and weight.input_ids is None:
+            assert isinstance(product, ScaledProduct)
+            return _ReadableLinear(layer, product.weights_of)
+        return layer
 
     def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
         both = self._product(gate_up)
@@ -151,6 +157,23 @@ class CudaBackend(Backend):
             return result if residual is None else result.add_(residual)
 
         return apply
+
+
+@dataclass(frozen=True)
+class _ReadableLinear:
+    """As a tied head it is the embeddings too, so that those take no memory of their own."""
+
+    layer: Linear
+    weights_of: Callable[[Tensor], Tensor]
+
+    def __call__(
+        self,
+        rows: Tensor,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        lora_rows: Tensor | None = None,
+    ) -> Tensor:
+        return self.layer(rows, norm, residual, lora_rows)
 
 
 def _dense_product(weight: DenseWeight, projection: Projection, backend: Backend) -> Product:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tgi_eagle.backends.base import Projection
-from tgi_eagle.backends.cuda.kernels.dequantize import dequantize
+from tgi_eagle.backends.cuda.kernels.dequantize import dequantize, look_up
 from tgi_eagle.backends.cuda.kernels.scaled_product import ROW_BLOCKS, multiply
 from tgi_eagle.backends.cuda.kernels.scaled_tiles import TILE_OUTPUTS, tiled
 from tgi_eagle.backends.scaled_weights import ScaledWeight
@@ -52,6 +52,10 @@ class ScaledProduct:
             return result
         assert self._lora_up is not None
         return result.addmm_(lora_rows, self._lora_up.T)
+
+    def weights_of(self, outputs: Tensor) -> Tensor:
+        """Those rows of the weight's `dequantize()`, if its columns are the inputs in order."""
+        return look_up(self._weight, outputs, self._inputs, self._dtype)
 
     @property
     def variant(self) -> Hashable:

@@ -61,6 +61,29 @@ def _load_scales(scales, index):
 
 
 @triton.jit
+def unpack(words, zeros, DTYPE: tl.constexpr, FORMAT: tl.constexpr, STEP: tl.constexpr):
+    """`code - zero` `[lines, STEP]`, from pointers to `[lines, words]`, and `[lines]` or None."""
+    HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
+    LINES: tl.constexpr = words.shape[0]
+    tile = tl.load(words).to(tl.uint32, bitcast=True)
+    zero = None
+    if zeros is not None:
+        zero = tl.load(zeros).to(tl.uint32, bitcast=True)[:, None]
+    elif FORMAT == "int4":
+        zero = tl.full([LINES, 1], 0x0008_0008, tl.uint32)
+
+    if FORMAT == "int4":
+        even = tl.join(_plane(tile, zero, FORMAT, HALF), _plane(tile >> 8, zero, FORMAT, HALF))
+        odd = tl.join(_plane(tile >> 4, zero, FORMAT, HALF), _plane(tile >> 12, zero, FORMAT, HALF))
+        planes = tl.join(even, odd).permute(0, 3, 4, 1, 2)
+    else:
+        planes = tl.join(_plane(tile, zero, FORMAT, HALF), _plane(tile >> 8, zero, FORMAT, HALF))
+        planes = planes.permute(0, 3, 1, 2)
+    # With the reshape last, Triton fails to compile small tiles for Blackwell.
+    return planes.reshape(LINES, STEP).to(HALF, bitcast=True).to(DTYPE)
+
+
+@triton.jit
 def load_tile(
     words,  # these three as in `TiledWeight`
     scales,
@@ -75,26 +98,11 @@ def load_tile(
     BLOCK_N: tl.constexpr,
 ):
     """`code - zero` `[BLOCK_N, STEP]` in `DTYPE`, and the scales `[BLOCK_N]` in float32."""
-    HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
     WORDS: tl.constexpr = STEP // 8 if FORMAT == "int4" else STEP // 4
     output = tl.arange(0, BLOCK_N)
     words += (block.to(tl.int64) * steps + step) * (BLOCK_N * WORDS)
-    tile = tl.load(words + output[:, None] * WORDS + tl.arange(0, WORDS)[None, :])
-    tile = tile.to(tl.uint32, bitcast=True)
+    tile = words + output[:, None] * WORDS + tl.arange(0, WORDS)[None, :]
     group = block.to(tl.int64) * tl.cdiv(steps, group_steps) + step // group_steps
-    scale = _load_scales(scales + group * BLOCK_N, output)
-    zero = None
-    if zeros is not None:
-        zero = tl.load(zeros + group * BLOCK_N + output).to(tl.uint32, bitcast=True)[:, None]
-    elif FORMAT == "int4":
-        zero = tl.full([BLOCK_N, 1], 0x0008_0008, tl.uint32)
-
-    if FORMAT == "int4":
-        even = tl.join(_plane(tile, zero, FORMAT, HALF), _plane(tile >> 8, zero, FORMAT, HALF))
-        odd = tl.join(_plane(tile >> 4, zero, FORMAT, HALF), _plane(tile >> 12, zero, FORMAT, HALF))
-        planes = tl.join(even, odd).permute(0, 3, 4, 1, 2)
-    else:
-        planes = tl.join(_plane(tile, zero, FORMAT, HALF), _plane(tile >> 8, zero, FORMAT, HALF))
-        planes = planes.permute(0, 3, 1, 2)
-    # With the reshape last, Triton fails to compile small tiles for Blackwell.
-    return planes.reshape(BLOCK_N, STEP).to(HALF, bitcast=True).to(DTYPE), scale
+    own_zeros = None if zeros is None else zeros + group * BLOCK_N + output
+    values = unpack(tile, own_zeros, DTYPE, FORMAT, STEP)
+    return values, _load_scales(scales + group * BLOCK_N, output)
