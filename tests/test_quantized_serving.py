@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import chat_parts, edit_json
+from tests.support.checkpoints import chat_parts, edit_json, save_checkpoint
 from tests.support.driving import (
     answer,
     assert_same_answer,
@@ -17,6 +17,7 @@ from tests.support.driving import (
     random_draft,
     token_ids,
 )
+from tests.support.gpu import cuda_backend
 from tests.support.oracle import Oracle
 from tests.support.quantized import (
     FIXTURES,
@@ -30,6 +31,7 @@ from tests.support.quantized import (
     scheme,
 )
 from tests.support.thread_ranks import thread_ranks
+from tests.support.zoo import TINY_CAPTURE, TINY_TRAINING, write_prompts
 from tgi_eagle.backends import joining
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core import shipped
@@ -38,13 +40,18 @@ from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.step import StepBuilder
 from tgi_eagle.drafts.checkpoint import load_draft, save_draft
+from tgi_eagle.drafts.export import export_draft
 from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.drafts.matching import TARGET_EMBEDDINGS
 from tgi_eagle.engine.builder import open_draft, resolved
+from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.inputs.prompt import linear_layout
 from tgi_eagle.loading.quantized import with_quantized_modules
 from tgi_eagle.loading.stored import open_model
-from tgi_eagle.loading.target import load_stack
+from tgi_eagle.loading.target import load_stack, load_target
+from tgi_eagle.train.run import Run
+from tgi_eagle.train.settings import DraftShape
+from tgi_eagle.train.store import Dataset
 from tgi_eagle.verify.baseline import Baseline
 
 CASES = sorted(path.name for path in FIXTURES.iterdir())
@@ -173,6 +180,35 @@ def test_verifys_baseline_has_a_quantised_tower_and_head(zoo, compressed):
     assert_matches(target, oracle, chat_parts(1))
     tokens = torch.tensor([200, 3])
     assert torch.equal(target.read_head(tokens), oracle.model.lm_head.weight[tokens])
+
+
+def test_a_draft_is_trained_and_exported_for_a_quantised_target(compressed, tmp_path):
+    target, out = opened(compressed, "cpu"), tmp_path / "draft"
+    data = Dataset.survey(write_prompts(tmp_path / "rows.jsonl", "idefics3", 8), Skips())
+    settings = replace(TINY_TRAINING, epochs=1)
+    run = Run(target, DraftShape(draft_vocab_size=240), settings, out, tmp_path / "work")
+    run.from_data(data, replace(TINY_CAPTURE, max_new_tokens=8))
+    draft = load_draft(out, target)
+    assert draft.config.target_fingerprint == target.fingerprint
+    export_draft(draft, target, "speculators", tmp_path / "exported")
+    assert torch.equal(load_draft(tmp_path / "exported", target).token_ids, draft.token_ids)
+
+
+@pytest.mark.interpreted
+def test_a_gpu_pads_a_quantised_towers_mlp(tmp_path):
+    shape = {"text_config": {"num_hidden_layers": 1}, "vision_config": {"intermediate_size": 20}}
+    floats = save_checkpoint(tmp_path / "floats", "qwen2_5_vl", **shape)
+    schemes = [
+        scheme(r"re:.*blocks\.1\.mlp.*_proj", num_bits=4, strategy="channel", symmetric=False)
+    ]
+    folder = save_compressed(floats, tmp_path / "model", "qwen2_5_vl", schemes)
+    target = load_target(ModelOptions(str(folder)), cuda_backend("cpu"))
+    assert len(target.weights.quantized) == 3
+    actual, expected = (
+        answer(make_engine(each), make_request(each, chat_parts(1), 1)).answer[0]
+        for each in (target, opened(folder))
+    )
+    assert (actual.id, actual.logprob) == (expected.id, pytest.approx(expected.logprob, abs=1e-4))
 
 
 def test_start_up_tells_the_truth(compressed, caplog):

@@ -83,7 +83,7 @@ _WEIGHT_ONLY: dict[str, dict[str, Any]] = {
     "fp8": {
         "weight_bytes": 1,
         "decoder": round_to_fp8,
-        "head": round_to_fp8,
+        "head": round_to_int8,  # as small, and closer
         "rounded_together": sys.maxsize,
     },
 }
