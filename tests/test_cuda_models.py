@@ -13,9 +13,11 @@ from tests.support.driving import (
     token_ids,
 )
 from tests.support.fake_cuda import fake_cuda
-from tests.support.gpu import PLACES, cuda_target
+from tests.support.gpu import PLACES, cuda_backend, cuda_target
+from tests.support.quantized import FIXTURES, save_compressed, scheme
 from tests.test_cuda_devices import TREE_KERNELS, gpu_target, serve
-from tests.test_cuda_towers import watch_passes
+from tests.test_cuda_towers import encoded, error, watch_passes
+from tgi_eagle.backends.cuda import open_gpu
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.kinds import create_drafter
@@ -96,3 +98,27 @@ def test_a_server_starts_and_serves_on_the_fake_gpu(zoo, family, quantize, monke
     assert (("launch", "look_up") in gpu.calls) == (family == "gemma3")
     assert (("launch", "multiply") in gpu.calls) == bool(quantize)
     assert engine.statistics.decoding_steps and not engine.statistics.eager_steps
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-scattered"])
+@pytest.mark.parametrize("place", PLACES)
+def test_a_quantised_checkpoint_gives_the_references_logprobs(place, name):
+    options = ModelOptions(str(FIXTURES / name))
+    target, reference = (load_target(options, b) for b in (cuda_backend(place), ReferenceBackend()))
+    assert_serves_as_the_reference(place, target, reference, ["a"], has_draft=False)
+
+
+@pytest.mark.interpreted
+def test_a_quantised_tower_is_padded_and_runs_on_the_side_stream(zoo, tmp_path, monkeypatch):
+    pytest.importorskip("compressed_tensors")
+    monkeypatch.setattr("tgi_eagle.towers.loader._GPU_ALIGNMENT", 32)  # its MLP has 24
+    schemes = [scheme(r"re:.*visual.*\.(qkv|\w+_proj)$", num_bits=8, strategy="channel")]
+    folder = save_compressed(zoo.folder("qwen2_5_vl"), tmp_path / "model", "qwen2_5_vl", schemes)
+    options, pictures = ModelOptions(str(folder), dtype="float16"), [picture(0, (56, 56))]
+    (expected,) = encoded(load_target(ModelOptions(str(folder)), ReferenceBackend()), pictures)
+    with fake_cuda() as gpu:
+        target = load_target(options, open_gpu(options))
+        gpu.calls.clear()
+        (features,) = encoded(target, pictures)
+        assert error(features, expected) < 5e-3
+    assert gpu.calls.count(("launch", "multiply")) == 2 * 3
