@@ -13,7 +13,6 @@ import torch
 
 pytest.importorskip("triton")
 
-from tests.support.adapters import save_adapter
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, chat_parts
 from tests.support.driving import (
     add,
@@ -99,6 +98,8 @@ def test_a_server_starts_and_serves_without_a_pageable_copy(zoo, gpu, family, mo
 
 @pytest.mark.parametrize("graphs", [(2,), ()], ids=["graphs", "eager"])
 def test_a_steady_step_waits_once(zoo, gpu, graphs, tmp_path):
+    from tests.support.adapters import save_adapter  # gpu-check imports this file without peft
+
     save_adapter(zoo.oracle("gemma3"), tmp_path, seed=0)
     target = gpu_target(zoo, "gemma3", lora_adapters=f"a={tmp_path}", kv_cache_dtype="fp8_e4m3fn")
     drafter = create_drafter(random_draft(target), target)
