@@ -86,8 +86,8 @@ def _read_part(part: object) -> str | bytes | Video:
         case bytes() | Path() | Image.Image():
             content = _read_image(part)
             return Video(content) if has_video_header(content) else content
-        case {"type": "video" | "video_url", **fields}:
-            return _read_video(fields)
+        case Mapping() if part.get("type") in ("video", "video_url"):
+            return _read_video(part)
         case Video():  # as a data file's row gives it
             return part
         case (
