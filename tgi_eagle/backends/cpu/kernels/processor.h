@@ -36,6 +36,15 @@ inline bool acquire_amx() {
 
 #endif
 
+inline bool is_amd() {
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  return __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;
+#else
+  return false;
+#endif
+}
+
 inline bool supports(std::string_view name) {
 #if defined(__x86_64__)
   if (name == "avx2") return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");

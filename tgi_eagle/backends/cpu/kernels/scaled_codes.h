@@ -54,7 +54,7 @@ template <int Bits>
 struct UnsignedCodes {
   static constexpr int kColumns = 32 / Bits, kStepBytes = 8 * kLanes;
   static constexpr int kMask = (1 << Bits) - 1, kDefaultZero = 1 << (Bits - 1);
-  static constexpr bool kHasZero = true;
+  static constexpr bool kHasZero = true, kIsWidened = false;
   static constexpr float kUnit = 1;
 
   static ALWAYS_INLINE Sums column(const char* step, int i, const Sums& zeros) {
@@ -65,7 +65,9 @@ struct UnsignedCodes {
 
   // Columns i and i + kColumns / 2, times 2^raised. A raised code may need no shift.
   static ALWAYS_INLINE Ints pair(Ints words, int i, int raised = 0) {
-    return (Ints)((Shorts)words >> (Bits * i - raised) & uint16_t(kMask << raised));
+    const uint16_t shift = Bits * i - raised, mask = kMask << raised;
+    if (shift == 16 - Bits) return (Ints)((Shorts)words >> shift);
+    return (Ints)((Shorts)words >> shift & mask);
   }
 };
 
@@ -76,7 +78,7 @@ typedef UnsignedCodes<8> Int8Codes;  // with 128 added, as their zeros are
 // 256th of its value, even if it is subnormal. The packer moves a NaN from a code to its scale.
 struct Fp8Codes {
   static constexpr int kColumns = 4, kStepBytes = 8 * kLanes, kDefaultZero = 0;
-  static constexpr bool kHasZero = false;
+  static constexpr bool kHasZero = false, kIsWidened = false;
   static constexpr float kUnit = 256;
 
   static ALWAYS_INLINE Sums column(const char* step, int i, const Sums&) {
@@ -102,14 +104,15 @@ struct Fp8Codes {
 
 struct WidenedShorts {
   static constexpr int kColumns = 2, kStepBytes = 8 * kLanes, kDefaultZero = 0;
-  static constexpr bool kHasZero = false;
+  static constexpr bool kHasZero = false, kIsWidened = true;
+  static constexpr float kUnit = 1;
 
   static ALWAYS_INLINE Ints pair(Ints words, int, int) { return words; }
 };
 
 struct WidenedFloats {
   static constexpr int kColumns = 2, kStepBytes = 16 * kLanes, kDefaultZero = 0;
-  static constexpr bool kHasZero = false;
+  static constexpr bool kHasZero = false, kIsWidened = true;
   static constexpr float kUnit = 1;
 
   static ALWAYS_INLINE Sums column(const char* step, int i, const Sums&) {

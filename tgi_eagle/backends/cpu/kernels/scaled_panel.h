@@ -20,7 +20,7 @@ struct ScaledPanel {
   Storage scale_storage;
 
   ALWAYS_INLINE Sums scales_of(int64_t group) const {
-    if (scale_storage == kFloat16) {
+    if (__builtin_expect(scale_storage == kFloat16, 1)) {
       const char* own = scales + group * 4 * kLanes;
       return {from_float16(load<HalfShorts>(own)),
               from_float16(load<HalfShorts>(own + 2 * kLanes))};

@@ -13,7 +13,7 @@ struct FloatTiles {
   typedef WidenedFloats Widened;
   static constexpr int64_t kSpanBlocks = 4;
   static constexpr int kRows = kRegisters == 32 ? 8 : 6;
-  static constexpr int kPackedRows = 4;
+  static constexpr int kPackedRows = 4, kPackedTiles = 1;
 
   // One block of one row.
   struct Block {
@@ -41,48 +41,50 @@ struct FloatTiles {
   }
 
   template <class Codes, int Rows>
-  static __attribute__((noinline)) void accumulate(ScaledTile& tile, const Block* x, Sums* sums) {
-    constexpr int kChains = Rows <= 2 ? 2 : 1;
+  static ALWAYS_INLINE void accumulate(const ScaledTile& tile, WeightPrefetcher& prefetcher,
+                                       const Block* x, Sums* sums) {
+    constexpr int kChains = Rows <= 2 ? 2 : 1, kSums = kChains * Rows;
     constexpr int kHalf = kColumnBlock / 2, kHalfBytes = kCodeBlockBytes<Codes> / 2;
     const ScaledPanel panel = tile.panel;
     const Span& span = tile.span;
-    WeightPrefetcher prefetcher = tile.prefetcher;
+    const int64_t fetched_bytes = ceil_div(tile.fetched_bytes * kChains, 2);
     for (int64_t start = 0, group = tile.group; start < span.blocks; group++) {
       const int64_t end = start + span.run_at(start);
       const Sums zeros = panel.float_zeros_of<Codes>(group);
       ROLLED for (int half = 0; half < 2; half += kChains) {
-        Floats first[kChains][Rows] = {}, second[kChains][Rows] = {};
+        Floats first[kSums], second[kSums];
+        UNROLL for (int sum = 0; sum < kSums; sum++) first[sum] = second[sum] = Floats{};
         int64_t block = start;
         do {
-          prefetcher.advance(ceil_div(tile.fetched_bytes * kChains, 2));
-          const char* codes = tile.codes + block * 2 * kHalfBytes + half * kHalfBytes;
-          const float* inputs = x[block * Rows].values + half * kHalf;
-          ROLLED for (int step = 0; step < kHalf / Codes::kColumns;
-                      step++, codes += Codes::kStepBytes) {
+          prefetcher.advance(fetched_bytes);
+          const char* codes = tile.codes + (2 * block + half) * kHalfBytes;
+          const float* inputs = reinterpret_cast<const float*>(x + block * Rows) + half * kHalf;
+          ROLLED for (int step = 0; step < kHalf / Codes::kColumns; step++) {
             UNROLL for (int i = 0; i < Codes::kColumns; i++, inputs++) {
               UNROLL for (int chain = 0; chain < kChains; chain++) {
                 const Sums weights = Codes::column(codes + chain * kHalfBytes, i, zeros);
                 UNROLL for (int row = 0; row < Rows; row++) {
                   const Floats input = splat(inputs[row * kColumnBlock + chain * kHalf]);
-                  first[chain][row] = multiply_add(input, weights.first, first[chain][row]);
-                  second[chain][row] = multiply_add(input, weights.second, second[chain][row]);
+                  const int sum = chain * Rows + row;
+                  first[sum] = multiply_add(input, weights.first, first[sum]);
+                  second[sum] = multiply_add(input, weights.second, second[sum]);
                 }
               }
             }
+            codes += Codes::kStepBytes;
           }
         } while (++block < end);
-        const Sums scales = scales_in_units<Codes>(panel, group);
-        Sums* own = kept_in_memory(sums);
-        UNROLL for (int row = 0; row < Rows; row++) {
-          UNROLL for (int chain = 0; chain < kChains; chain++) {
-            own[row].first = multiply_add(first[chain][row], scales.first, own[row].first);
-            own[row].second = multiply_add(second[chain][row], scales.second, own[row].second);
-          }
+        Sums scales = scales_in_units<Codes>(panel, group);
+        keep_in_memory(sums);
+        UNROLL for (int sum = 0; sum < kSums; sum++) {
+          Sums& own = sums[sum % Rows];
+          own.first = multiply_add(first[sum], scales.first, own.first);
+          own.second = multiply_add(second[sum], scales.second, own.second);
         }
+        keep_in_memory(sums);
       }
       start = end;
     }
-    tile.prefetcher = prefetcher;
   }
 };
 

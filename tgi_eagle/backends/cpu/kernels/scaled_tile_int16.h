@@ -13,7 +13,8 @@ struct Int16Tiles {
   typedef WidenedShorts Widened;
   static constexpr int64_t kSpanBlocks = 8;
   static constexpr int kRows = kRegisters == 32 ? 12 : 6;
-  static constexpr int kPackedRows = kRegisters == 32 ? 8 : 4;
+  // Up to this many tiles of this many rows read the codes as they are packed.
+  static constexpr int kPackedRows = kRegisters == 32 ? 8 : 4, kPackedTiles = 2;
 
   // One block of one row.
   struct Block {
@@ -21,6 +22,7 @@ struct Int16Tiles {
     int32_t minus_sum;            // of the codes of the run that starts here
     int32_t default_offset;       // that times the default zero
     float scale;                  // of the span that starts here
+    int32_t ends_run;             // a flag here leaves the loops fewer counters to keep
   };
 
   // One span of a row, whose blocks lie `stride` apart.
@@ -32,6 +34,7 @@ struct Int16Tiles {
       Block& first = out[block * stride];
       Ints total{};
       for (int64_t run = span.run_at(block); run--; block++, values += kColumnBlock) {
+        out[block * stride].ends_run = !run;
         UNROLL for (int i = 0; i < kColumnBlock; i += 2 * kLanes) {
           Ints low{}, high{};
           if (rounding.factor) {
@@ -57,73 +60,81 @@ struct Int16Tiles {
     for (int64_t step = blocks * kBlockSteps<Codes>; step--; codes += Codes::kStepBytes) {
       const Ints words[] = {load<Ints>(codes), load<Ints>(codes + 4 * kLanes)};
       UNROLL for (int i = 0; i < Codes::kColumns / 2; i++) {
-        UNROLL for (int v = 0; v < 2; v++)* out++ =
-            (Floats)((Shorts)Codes::pair(words[v], i) - zeros[v]);
+        *out++ = (Floats)((Shorts)Codes::pair(words[0], i) - zeros[0]);
+        *out++ = (Floats)((Shorts)Codes::pair(words[1], i) - zeros[1]);
       }
     }
   }
 
   template <class Codes, int Rows>
-  static __attribute__((noinline)) void accumulate(ScaledTile& tile, const Block* x, Sums* sums) {
+  static ALWAYS_INLINE void accumulate(const ScaledTile& tile, WeightPrefetcher& prefetcher,
+                                       const Block* x, Sums* sums) {
     // A second chain of sums hides the latency of the first, and its int4 codes stay 16 times
     // too large, which saves a shift.
-    constexpr int kChains = Codes::kHasZero && Rows <= (EAGLE_VNNI ? 2 : 1) ? 2 : 1;
-    constexpr int kRaised = kChains == 2 && Codes::kColumns == 8 ? 4 : 0;
+    constexpr int kFewRows = !EAGLE_VNNI ? 1 : kRegisters == 32 ? 3 : 2;
+    constexpr bool kHasOthers = !Codes::kIsWidened && Rows <= kFewRows;
+    constexpr int kRaised = kHasOthers && Codes::kColumns == 8 ? 4 : 0;
     constexpr int kPairs = Codes::kColumns / 2;
-    constexpr int kRoundSteps = Rows <= 2 ? kBlockSteps<Codes> : 4 / kPairs;
+    constexpr int kRoundSteps = Rows <= 4 ? 4 : 4 / kPairs;
     const ScaledPanel panel = tile.panel;
-    const Span& span = tile.span;
-    const Block* const first = x;
+    const Block *const start = x, *const end = x + tile.span.blocks * Rows;
     const char* codes = tile.codes;
-    WeightPrefetcher prefetcher = tile.prefetcher;
+    int64_t group = tile.group;
     Sums spanned[Rows];
-    UNROLL for (int row = 0; row < Rows; row++) spanned[row] = Sums{};
-    for (int64_t block = 0, group = tile.group; block < span.blocks; group++) {
-      Ints runs[kChains][Rows][2] = {};
-      if (Codes::kHasZero && panel.zeros) {
-        UNROLL for (int v = 0; v < 2; v++) {
-          const Ints zeros = panel.zeros_of<Codes>(group, v);
-          UNROLL for (int row = 0; row < Rows; row++) runs[0][row][v] = zeros * x[row].minus_sum;
-        }
-      } else if (Codes::kHasZero) {
-        UNROLL for (int row = 0; row < Rows; row++) runs[0][row][0] = runs[0][row][1] =
-            Ints{} + x[row].default_offset;
+    clear<Rows>(spanned);
+    do {
+      if (Rows > 2) keep_in_memory(spanned);
+      Ints first[Rows], second[Rows], other_first[Rows], other_second[Rows];
+      UNROLL for (int row = 0; row < Rows; row++) {
+        first[row] = second[row] = Ints{} + (Codes::kHasZero ? x[row].default_offset : 0);
+        other_first[row] = other_second[row] = Ints{};
       }
-      const int64_t end = block + span.run_at(block);
+      if (Codes::kHasZero && __builtin_expect(panel.zeros != nullptr, 0)) {
+        UNROLL for (int row = 0; row < Rows; row++) {
+          first[row] = panel.zeros_of<Codes>(group, 0) * x[row].minus_sum;
+          second[row] = panel.zeros_of<Codes>(group, 1) * x[row].minus_sum;
+        }
+      }
       do {
         prefetcher.advance(tile.fetched_bytes);
-        const int16_t* inputs = x->codes;
+        const char* inputs = reinterpret_cast<const char*>(x->codes);
         ROLLED for (int round = 0; round < kBlockSteps<Codes> / kRoundSteps; round++) {
           UNROLL for (int step = 0; step < kRoundSteps; step++, codes += Codes::kStepBytes) {
-            const Ints words[] = {load<Ints>(codes), load<Ints>(codes + 4 * kLanes)};
-            UNROLL for (int i = 0; i < kPairs; i++, inputs += 2) {
-              const int chain = kChains == 2 && (i == 1 || i == 2), raised = chain * kRaised;
-              const Ints weights[] = {Codes::pair(words[0], i, raised),
-                                      Codes::pair(words[1], i, raised)};
+            Ints first_words = load<Ints>(codes), second_words = load<Ints>(codes + 4 * kLanes);
+            if (Rows <= 4) hold_in_registers(first_words, second_words);
+            UNROLL for (int i = 0; i < kPairs; i++, inputs += 4) {
+              const bool is_other = kHasOthers && (i == 1 || i == 2);
+              const Ints first_weights = Codes::pair(first_words, i, is_other ? kRaised : 0);
+              const Ints second_weights = Codes::pair(second_words, i, is_other ? kRaised : 0);
               UNROLL for (int row = 0; row < Rows; row++) {
-                const Ints both = Ints{} + load<int32_t>((const char*)inputs + row * sizeof(Block));
-                add_dot(Int16Format{}, runs[chain][row][0], weights[0], both);
-                add_dot(Int16Format{}, runs[chain][row][1], weights[1], both);
+                const Ints pair = Ints{} + load<int32_t>(inputs + row * sizeof(Block));
+                if (is_other) {
+                  add_dot(Int16Format{}, other_first[row], first_weights, pair);
+                  add_dot(Int16Format{}, other_second[row], second_weights, pair);
+                } else {
+                  add_dot(Int16Format{}, first[row], first_weights, pair);
+                  add_dot(Int16Format{}, second[row], second_weights, pair);
+                }
               }
             }
           }
         }
         x += Rows;
-      } while (++block < end);
-      const Sums scales = panel.scales_of(group);
-      Sums* own = Rows > 2 ? kept_in_memory(spanned) : spanned;
+      } while (__builtin_expect(!x[-1].ends_run, 0));
+      Sums scales = scales_in_units<Codes>(panel, group++);  // if const, GCC spills it
+      if (Rows > 2) keep_in_memory(spanned);
       UNROLL for (int row = 0; row < Rows; row++) {
-        const auto total = [&](int v) __attribute__((always_inline)) {
-          if (kChains == 1) return to_floats(runs[0][row][v]);
-          return to_floats(runs[0][row][v] + (runs[kChains - 1][row][v] >> kRaised));
-        };
-        own[row].first = multiply_add(total(0), scales.first, own[row].first);
-        own[row].second = multiply_add(total(1), scales.second, own[row].second);
+        if (kHasOthers) {
+          first[row] += other_first[row] >> kRaised;
+          second[row] += other_second[row] >> kRaised;
+        }
+        spanned[row].first = multiply_add(to_floats(first[row]), scales.first, spanned[row].first);
+        spanned[row].second =
+            multiply_add(to_floats(second[row]), scales.second, spanned[row].second);
       }
-    }
-    tile.prefetcher = prefetcher;
+    } while (x < end);
     UNROLL for (int row = 0; row < Rows; row++) {
-      const Floats scale = splat(first[row].scale);
+      const Floats scale = splat(start[row].scale);
       sums[row].first = multiply_add(spanned[row].first, scale, sums[row].first);
       sums[row].second = multiply_add(spanned[row].second, scale, sums[row].second);
     }
@@ -142,7 +153,7 @@ struct Int16Tiles {
     const Ints second =
         __builtin_shufflevector(low, high, (Lane + Lane / Apart * Apart + Apart)...);
 #else
-    const Ints places = {Lane + Lane / Apart * Apart...};
+    const Ints places = {int(Lane + Lane / Apart * Apart)...};
     const Ints first = __builtin_shuffle(low, high, places);
     const Ints second = __builtin_shuffle(low, high, places + Apart);
 #endif

@@ -64,7 +64,7 @@ ALWAYS_INLINE void store_some(float* destination, Floats vector, int64_t count) 
 // At least `count` items, aligned for vectors. `memory` only grows, so that calls can share it.
 template <class Item>
 Item* reserve(std::vector<Floats>& memory, int64_t count) {
-  memory.resize(std::max(memory.size(), count * sizeof(Item) / sizeof(Floats) + 1));
+  memory.resize(std::max<size_t>(memory.size(), count * sizeof(Item) / sizeof(Floats) + 1));
   return reinterpret_cast<Item*>(memory.data());
 }
 
