@@ -56,6 +56,8 @@ def _with_signature(real, double, gpu):
             gpu.fail(f"{device} is not the GPU")
         return double(**arguments)
 
+    if inspect.isclass(real):  # a module that is imported meanwhile may use it in an annotation
+        return type(real.__name__, (), {"__new__": lambda _, *args, **kw: call(*args, **kw)})
     return call
 
 
