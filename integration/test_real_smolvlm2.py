@@ -12,7 +12,7 @@ from tests.support.video_oracle import processor_inputs
 from tests.support.videos import encoded_video
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.core.shipped import HELD_OUT_REQUESTS
-from tgi_eagle.engine.builder import load_engine
+from tgi_eagle.engine.builder import load_engine, open_draft, resolved
 from tgi_eagle.inputs.video import Video
 
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -64,3 +64,12 @@ def test_smolvlm2_says_what_transformers_says(engine, processor, model, medium, 
     sequence = answer(engine, request)
     assert token_ids(sequence) == output[0, len(request.prompt.tokens) :].tolist()
     assert "cat" in sequence.text
+
+
+def test_the_shipped_draft_serves_it_and_clears_its_floor(engine, caplog):
+    options = resolved(ModelOptions(SMOLVLM2))
+    assert options.draft_name == "shipped:smolvlm-256m-instruct"
+    assert open_draft(options, engine.target) and "other weights" not in caplog.text
+    parts = [held_out("cat.jpg"), "Describe this in detail."]
+    stats = answer(engine, make_request(engine.target, parts, 64)).stats
+    assert 1 + stats.accepted / stats.steps >= 2

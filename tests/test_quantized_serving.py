@@ -42,7 +42,7 @@ from tgi_eagle.core.step import StepBuilder
 from tgi_eagle.drafts.checkpoint import load_draft, save_draft
 from tgi_eagle.drafts.export import export_draft
 from tgi_eagle.drafts.kinds import create_drafter
-from tgi_eagle.drafts.matching import TARGET_EMBEDDINGS
+from tgi_eagle.drafts.matching import TARGET_FINGERPRINTS
 from tgi_eagle.engine.builder import open_draft, resolved
 from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.inputs.prompt import linear_layout
@@ -243,7 +243,7 @@ def test_the_shipped_draft_is_found_by_the_embeddings(
         return resolved(ModelOptions(str(model))).draft
 
     assert (default_draft(compressed), warns(compressed)) == ("lookup", False)
-    (folder / TARGET_EMBEDDINGS).write_text(floats.embeddings_fingerprint + "\n")
+    (folder / TARGET_FINGERPRINTS).write_text(floats.embeddings_fingerprint + "\n")
     name = "model.text_model.embed_tokens.weight"
     with editing_tensors(halved := copied(compressed, tmp_path / "float16")) as tensors:
         tensors[name] = tensors[name].half()
