@@ -12,6 +12,7 @@ import pytest
 
 from integration.support.processes import run_command, run_forked
 from tests.support.checkpoints import edit_json, picture
+from tests.support.videos import clip
 from tests.support.zoo import write_prompts
 from tgi_eagle.core.shipped import DEFAULT_MODEL_ID, shipped_draft
 
@@ -57,6 +58,10 @@ def test_train_then_generate(zoo, tmp_path):
 
 
 def test_bench_writes_a_table_json_and_a_chart(zoo, tmp_path):
+    data = write_prompts(tmp_path / "prompts.jsonl", "qwen2_5_vl", 5)
+    (tmp_path / "clip.mp4").write_bytes(clip(0))
+    row = {"messages": [{"role": "user", "content": "<video>What?"}], "videos": ["clip.mp4"]}
+    data.write_text(json.dumps(row) + "\n" + data.read_text())
     result = run_command(
         *(
             "bench",
@@ -65,13 +70,14 @@ def test_bench_writes_a_table_json_and_a_chart(zoo, tmp_path):
             "--draft",
             zoo.trained_draft("qwen2_5_vl"),
         ),
-        *("--data", write_prompts(tmp_path / "prompts.jsonl", "qwen2_5_vl", 5), "--limit", 3),
+        *("--data", data, "--limit", 3, "--video-max-frames", 4),
         *("--max-new-tokens", 16, "--speculate", "auto,5", "--streams", "1,4", "--context", 200),
         *("--transformers", "--serving", "--ignore-eos", "--out", tmp_path),
     )
     assert result.returncode == 0, result.stderr
     assert re.search(r"speculate 5 .* [\d.]+ \+ [\d.]+ \+ [\d.]+ .* 4/4", result.stdout)
     assert re.search(r"4 streams, 200 prompt tokens: .*\n.*second question", result.stdout)
+    assert 1 <= float(re.search(r"MB, ([\d.]+) of 16 bits", result.stdout)[1]) < 2.5  # padding
     one, four = (
         case["results"] for case in json.loads((tmp_path / "bench.json").read_text())["cases"]
     )

@@ -212,6 +212,11 @@ class Backend(ABC):
     def wait(self) -> None:  # noqa: B027
         """Returns when all that it was asked to do is done."""
 
+    @property
+    def packed_bytes(self) -> int:
+        """What the matrices of all the linear layers that it has prepared take, or 0 if unknown."""
+        return 0
+
     def free_memory(self) -> int:
         """The bytes that a KV cache may take."""
         available: int = psutil.virtual_memory().available

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from tgi_eagle.bench.results import BenchRequest, Timed
 from tgi_eagle.core.errors import SetupError, one_line
+from tgi_eagle.inputs.video import Video
 
 _QUOTED_CHARACTERS = 300
 
@@ -192,8 +193,13 @@ def media_type(picture: bytes) -> str:
     return "image/unknown"  # the server may know it, or else says what is wrong with it
 
 
-def _part(part: str | bytes) -> dict[str, Any]:
+def _part(part: str | bytes | Video) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if isinstance(part, Video):  # servers go by the content, except to know a list of frames
+        content = part.content
+        kind, files = ("mp4", (content,)) if isinstance(content, bytes) else ("jpeg", content)
+        url = f"data:video/{kind};base64,{b','.join(map(base64.b64encode, files)).decode()}"
+        return {"type": "video_url", "video_url": {"url": url}}
     url = f"data:{media_type(part)};base64,{base64.b64encode(part).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}

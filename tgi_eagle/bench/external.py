@@ -18,6 +18,7 @@ from tgi_eagle.bench.server_address import ServerAddress
 from tgi_eagle.bench.settings import BenchSettings
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.inputs.chat import Message
+from tgi_eagle.inputs.video import Video
 
 _CHECK_SECONDS = 300
 _NOISE_EDGE = 256
@@ -45,7 +46,7 @@ class ExternalContender:
         """The same pixels in files that it has not seen, which a cache of files' hashes misses."""
         salt = token_hex(8).encode()
 
-        def salted(part: str | bytes) -> str | bytes:
+        def salted(part: str | bytes | Video) -> str | bytes | Video:
             if isinstance(part, bytes) and media_type(part) in ("image/jpeg", "image/png"):
                 return part + salt  # decoders stop at these formats' end markers
             return part
@@ -60,7 +61,7 @@ class ExternalContender:
 
 def made_up_request(like: BenchRequest, has_picture: bool) -> BenchRequest:
     """One to warm up on, which leaves nothing of a measured request in the caches."""
-    parts: list[str | bytes] = [f"{token_hex(4)}: what might this be?"]
+    parts: list[str | bytes | Video] = [f"{token_hex(4)}: what might this be?"]
     if has_picture:
         noise = Image.frombytes("L", (_NOISE_EDGE, _NOISE_EDGE), os.urandom(_NOISE_EDGE**2))
         noise.convert("RGB").save(file := BytesIO(), "PNG")

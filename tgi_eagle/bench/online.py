@@ -33,16 +33,16 @@ class OnlineContender:
             await self.client.fill_caches(requests)
         else:
             requests = await self.uncached(requests)
-        before = await self._totals()
+        before = await self.metrics()
         result.groups.append(await asyncio.gather(*map(self.client.ask, requests)))
-        result.shard_totals += await self._totals() - before
+        result.shard_totals += await self.metrics() - before
         result.peak_memory_bytes = (await self.shard.status()).peak_memory_bytes
 
     async def uncached(self, requests: Sequence[BenchRequest]) -> Sequence[BenchRequest]:
         await self.shard.clear()
         return requests
 
-    async def _totals(self) -> Counter[str]:
+    async def metrics(self) -> Counter[str]:
         families = text_string_to_metric_families((await self.shard.metrics()).decode())
         totals: Any = {
             f.name.removeprefix("tgi_eagle_"): f.samples[0].value for f in families if f.samples

@@ -7,13 +7,14 @@ from statistics import mean, median
 from typing import NamedTuple
 
 from tgi_eagle.inputs.chat import Message
+from tgi_eagle.inputs.video import Video
 
 SPECULATING = "speculate "  # how the names of those contenders begin
 
 
 class BenchRequest(NamedTuple):
     location: str
-    messages: list[Message[bytes]]
+    messages: list[Message[bytes | Video]]
     max_new_tokens: int
     temperature: float = 0.0
     seed: int = 0
@@ -21,7 +22,8 @@ class BenchRequest(NamedTuple):
 
     @property
     def has_picture(self) -> bool:
-        return any(isinstance(part, bytes) for each in self.messages for part in each.parts)
+        """Or a video."""
+        return any(not isinstance(part, str) for each in self.messages for part in each.parts)
 
 
 class Timed(NamedTuple):

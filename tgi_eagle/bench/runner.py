@@ -25,6 +25,7 @@ from tgi_eagle.bench.pause import PauseCase, PauseResult, measure_pause
 from tgi_eagle.bench.results import SPECULATING, BenchRequest, Case, Result, Timed
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.inputs.chat import Message
+from tgi_eagle.inputs.video import Video
 
 _Entrant = TypeVar("_Entrant")
 
@@ -114,7 +115,7 @@ class Runner:
         for request in requests:
             *earlier, last = request.messages
             if pictures := [part for part in last.parts if not isinstance(part, str)]:
-                again = [*earlier, Message[bytes](last.role, [*pictures, _SECOND_QUESTION])]
+                again = [*earlier, Message[bytes | Video](last.role, [*pictures, _SECOND_QUESTION])]
                 await contender.shard.clear()
                 waits.append(
                     [

@@ -20,6 +20,7 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import NO_DRAFT, ModelOptions
 from tgi_eagle.core.shipped import held_out_requests
 from tgi_eagle.inputs.dataset.rows import read_rows
+from tgi_eagle.inputs.video import Video, VideoSampling
 
 _TABLE_COLUMNS = 140
 
@@ -41,11 +42,27 @@ def bench_serving(options: ModelOptions, settings: BenchSettings, sizes: list[in
         )
         for number, row in enumerate(rows)
     ]
+    for request in requests:
+        _check_videos(request, settings)
     if settings.pause and not any(request.has_picture for request in requests):
         raise SetupError("--pause needs a request with a picture")
     if settings.out:
         settings.out.mkdir(parents=True, exist_ok=True)
     asyncio.run(_run(options, settings, sizes, _by_context(requests, settings, options)))
+
+
+def _check_videos(request: BenchRequest, settings: BenchSettings) -> None:
+    for video in (p for each in request.messages for p in each.parts if isinstance(p, Video)):
+        if video.sampling != VideoSampling():
+            raise SetupError(
+                f"{request.location}: a benchmark samples all videos alike; "
+                "give --video-fps and --video-max-frames instead of the row's own"
+            )
+        if settings.server and not settings.cached:
+            raise SetupError(
+                f"{request.location}: another server would find this video in its cache, "
+                "so --server takes videos only with --cached"
+            )
 
 
 def _default_data(options: ModelOptions) -> Path:
@@ -88,6 +105,11 @@ async def _run(
         chosen = options.quantize or options.dtype
         name = f"{model.model_id} in {chosen}" if chosen else model.model_id
         print(f"{name} on the {model.backend} backend, {model.threads} threads")
+        metrics = await runner.online[0].metrics()
+        weight_bytes = int(metrics["decoder_weight_bytes"]) if options.num_shard == 1 else 0
+        if weight_bytes:
+            share = weight_bytes / (2 * metrics["decoder_parameters"])
+            print(f"Its decoder's weights take {weight_bytes / 1e6:.0f} MB, {share:.3f} of 16 bits")
         for server in external:
             print(f"{server.name}: {server.model} at {server.url}")
             if refused := ", ".join(server.refused_fields):
@@ -115,6 +137,7 @@ async def _run(
             "threads": model.threads,
             "dtype": options.dtype,
             "quantize": options.quantize,
+            "decoder_weight_bytes": weight_bytes or None,
             "max_new_tokens": settings.max_new_tokens,
             "temperature": settings.temperature,
             "cached": settings.cached,

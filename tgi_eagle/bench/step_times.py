@@ -186,7 +186,9 @@ def pass_bytes(target: Target, cached_tokens: int) -> int:
     stored, head = target.weights.stored, head_name(target.spec, target.weights)
     names = {name for name in stored if name.startswith("model.") and name != EMBEDDINGS} | {head}
     weights = sum(math.prod(stored[name].shape) for name in names)
-    return weights * target.precision.weight_bytes + cached_tokens * target.decoder.slot_bytes
+    return (
+        round(weights * target.precision.weight_bytes) + cached_tokens * target.decoder.slot_bytes
+    )
 
 
 def _random_prompt(target: Target, tokens: int, seed: int) -> Prompt:

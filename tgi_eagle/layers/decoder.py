@@ -35,6 +35,8 @@ class Decoder:
         self.layer_groups = stack.layer_groups
         self._stack = stack
         self._lookup = load_embeddings(spec, weights, backend, stack.head)
+        # Of this rank's matrices and embeddings, or 0 if the backend does not count them.
+        self.weight_bytes = stack.packed_bytes and stack.packed_bytes + self._lookup.table_bytes
         # Rounded as transformers rounds it.
         self._scale = float(torch.tensor(spec.embedding_scale or 1.0, dtype=backend.dtype))
         self._driver = Driver(self.group)

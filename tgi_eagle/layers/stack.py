@@ -24,9 +24,11 @@ class DecoderStack:
         spec, weights, own = loader.spec, loader.weights, loader.partition
         self.spec, self.backend, self.group = spec, loader.backend, loader.group
         self.final_norm = loader.norm("model.norm")
+        packed_before = self.backend.packed_bytes
         self._layers = [loader.layer(index) for index in range(len(spec.layers))]
         self._has_adapters = bool(loader.adapters)
         self.head = load_head(loader)
+        self.packed_bytes = self.backend.packed_bytes - packed_before
         ranks = range(self.group.size)
         self._vocabulary_shares = [
             len(TpPartition.of(spec, r, len(ranks)).vocabulary) for r in ranks

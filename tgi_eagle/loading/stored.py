@@ -1,6 +1,7 @@
 """A target as its files describe it, before anything is loaded."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -33,6 +34,13 @@ class StoredModel:
     spec: DecoderSpec
     weights: Weights
     quantization: Format | None = field(default=None, kw_only=True)  # None: all floats
+
+    @cached_property
+    def decoder_parameters(self) -> int:
+        """With the embeddings and the head, and without a tower."""
+        stored = self.weights.stored.items()
+        decoder = ("model.", "lm_head.")
+        return sum(math.prod(tensor.shape) for name, tensor in stored if name.startswith(decoder))
 
     def read_embeddings(self) -> Tensor:
         """`[vocab_size, hidden_size]`, unscaled."""

@@ -56,12 +56,15 @@ class _EngineCollector(Collector):
             ("eager_steps", "Decoding steps that lacked a CUDA graph", totals.eager_steps),
         ):
             yield CounterMetricFamily(f"tgi_eagle_{name}", meaning, count)
-        images = engine.target.input_processor.image_cache
+        target = engine.target
+        images = target.input_processor.image_cache
         for name, meaning, level in (
             ("draft_active", "1 while a draft is at work", int(engine.head.is_drafting)),
             ("cache_tokens", "The size of the cache", pool.capacity),
             ("cache_used_tokens", "The part that requests hold", pool.capacity - pool.free_slots),
             ("image_cache_bytes", "Remembered pixels and features", images.size_bytes),
+            ("decoder_parameters", "With embeddings and head", target.decoder_parameters),
+            ("decoder_weight_bytes", "Their memory on the first rank", target.decoder.weight_bytes),
         ):
             yield GaugeMetricFamily(f"tgi_eagle_{name}", meaning, level)
 
