@@ -48,7 +48,6 @@ def test_embeddings_and_logits_are_those_of_the_rounded_table(model, make_backen
 @pytest.mark.parametrize("place", PLACES)
 def test_a_gpu_looks_the_same_values_up_without_a_wait(model, place, rounding):
     backend = cuda_backend(place, torch.float16)
-    backend.linear = ReferenceBackend().linear  # the head is not what is tested
     _, lookup = load(model, backend, head_type=rounding)
     tokens = backend.indices([200, 30, 30])
     with HostReads() as reads:
