@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.adapters import save_adapter
 from tests.support.checkpoints import chat_parts, picture
 from tests.support.driving import (
     add,
@@ -23,7 +22,6 @@ from tests.support.thread_ranks import thread_ranks
 from tests.support.zoo import openai_messages
 from tests.test_shims import CLOSE, assert_matches_transformers
 from tests.test_training import SHORT, captured, dataset
-from tests.test_verify import verify
 from tgi_eagle.backends import create_backend
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.kinds import create_drafter
@@ -110,6 +108,8 @@ def test_the_prefix_and_feature_caches_change_no_bit(zoo):
 
 
 def test_two_ranks_with_an_adapter_and_a_draft_match_peft(zoo, tmp_path):
+    from tests.support.adapters import save_adapter  # a GPU machine may lack peft
+
     oracles = [zoo.oracle(FAMILY), save_adapter(zoo.oracle(FAMILY), tmp_path, seed=1)]
     options = ModelOptions(str(zoo.folder(FAMILY)), lora_adapters=f"a={tmp_path}", dtype="float32")
     leader, worker = thread_ranks(2)
@@ -144,6 +144,8 @@ def test_captured_states_and_those_of_online_training_match_transformers(zoo, tm
 
 
 def test_verify_passes(zoo, tmp_path):
+    from tests.test_verify import verify  # a GPU machine may lack typer
+
     result = verify(zoo, tmp_path, FAMILY, rows=3)
     assert result.exit_code == 0
     assert "3 identical, 0 rounding tie, 0 wrong" in result.stdout

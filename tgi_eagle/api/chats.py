@@ -145,7 +145,7 @@ def _read_image(image: object) -> bytes:
         raise RequestError(one_line(error)) from error
 
 
-def _read_video(part: Mapping[str, Any]) -> Video:
+def _read_video(part: Mapping[Any, Any]) -> Video:
     given = video_of(part)
     content: bytes | tuple[bytes, ...]
     try:
