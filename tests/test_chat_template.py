@@ -91,6 +91,29 @@ def test_neighbours_are_merged_only_if_the_template_refuses_them(zoo, strict):
         strict.render([Message("tool", ["1"]), Message("tool", ["2"])])
 
 
+def test_call_ids_are_shortened_only_if_the_template_refuses_them(zoo):
+    lenient = (
+        "{% for m in messages[1:] %}{% set id = m.tool_call_id or m.tool_calls[0].id %}"
+        "{{ id }} {% endfor %}"
+    )
+    check = "{% if id | length != 9 %}{{ raise_exception('length 9') }}{% endif %}"
+    mistral = lenient.replace("{{ id }}", check + "{{ id }}")
+    ids = ["call_" + "0" * 24, "1", "abcdefghi"]
+    chat = [Message("user", ["a"])]
+    for each in ids:
+        chat.append(Message("assistant", [], {"tool_calls": [{"id": each}]}))
+        chat.append(Message("tool", ["b"], {"tool_call_id": each}))
+
+    def rendered_ids(source):
+        return ChatTemplate(zoo.target("llama").tokenizer, source, None).render(chat)[0].split()
+
+    assert rendered_ids(lenient)[::2] == ids
+    short = rendered_ids(mistral)
+    assert short[::2] == short[1::2]
+    assert len(set(short)) == 3
+    assert short[-1] == ids[-1]
+
+
 def test_the_baseline_reads_chats_and_a_template_from_windows_as_we_do(with_template):
     target = with_template("\ufeff" + STRICT.replace("\n", "\r\n"))
     chat = [Message("system", ["a", "b"]), Message("user", ["c"]), Message("user", [picture(0)])]

@@ -1,5 +1,6 @@
 """Chat messages, whatever form their images and videos are in."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -8,6 +9,8 @@ from typing import Any, Generic, TypeVar
 from tgi_eagle.inputs.video import Video
 
 AnyImage = TypeVar("AnyImage")
+
+_SHORT_ID_LENGTH = 9
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,25 @@ def merge_same_role(messages: Sequence[Message[AnyImage]]) -> list[Message[AnyIm
         run = list(group)
         merged += run if role == "tool" or len(run) == 1 else [_merge(run)]
     return merged
+
+
+def shorten_call_ids(messages: Sequence[Message[AnyImage]]) -> list[Message[AnyImage]]:
+    """Mistral's templates refuse a tool call's id unless it has nine characters."""
+    shortened = []
+    for message in messages:
+        extra = dict(message.extra)
+        if calls := extra.get("tool_calls"):
+            extra["tool_calls"] = [{**call, "id": _short_id(call.get("id"))} for call in calls]
+        if "tool_call_id" in extra:
+            extra["tool_call_id"] = _short_id(extra["tool_call_id"])
+        shortened.append(replace(message, extra=extra))
+    return shortened
+
+
+def _short_id(call_id: object) -> object:
+    if not isinstance(call_id, str) or len(call_id) == _SHORT_ID_LENGTH:
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:_SHORT_ID_LENGTH]
 
 
 def _merge(run: list[Message[AnyImage]]) -> Message[AnyImage]:

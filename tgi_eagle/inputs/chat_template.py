@@ -12,7 +12,14 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tgi_eagle.core.errors import RequestError, TemplateError, one_line
-from tgi_eagle.inputs.chat import AnyImage, Message, is_video, join_system_text, merge_same_role
+from tgi_eagle.inputs.chat import (
+    AnyImage,
+    Message,
+    is_video,
+    join_system_text,
+    merge_same_role,
+    shorten_call_ids,
+)
 from tgi_eagle.inputs.video_processor import VideoProcessor
 
 TEXT_ONLY = "this model takes text only, and the request has an image"
@@ -73,13 +80,16 @@ class ChatTemplate:
             "add_generation_prompt": open_answer and not continue_final_message,
             "continue_final_message": continue_final_message,
         }
-        try:
-            return self._render(join_system_text(messages), arguments)
-        except TemplateError:
-            merged = merge_same_role(messages)
-            if len(merged) == len(messages):
-                raise
-            return self._render(join_system_text(merged), arguments)
+        remedies = iter((merge_same_role, shorten_call_ids))
+        chat = list(messages)
+        while True:
+            try:
+                return self._render(join_system_text(chat), arguments)
+            except TemplateError:
+                changed = next((new for remedy in remedies if (new := remedy(chat)) != chat), None)
+                if changed is None:
+                    raise
+                chat = changed
 
     def _render(
         self, messages: list[Message[AnyImage]], arguments: dict[str, Any]
