@@ -115,6 +115,21 @@ def test_given_answers_are_learnt_from_in_every_turn_unless_regenerated(zoo, lla
     assert capture_manifest(target, data, SHORT) != capture_manifest(llama, data, SHORT)
 
 
+def test_an_answer_is_learnt_from_if_a_later_turn_changes_how_it_is_written(zoo, tmp_path):
+    said = [("user", "Hi"), ("assistant", "first"), ("user", "More"), ("assistant", "second")]
+    model = shutil.copytree(zoo.folder("llama"), tmp_path / "model")
+    (model / "chat_template.jinja").write_text(  # as in Qwen3's, only the last has a thought
+        "{% for m in messages %}{{ m.role }}:"
+        "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}"
+        "{{ m.content }}<eos>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    target = open_target(ModelOptions(str(model), backend="cpu", dtype="float32"))
+    data = dataset(tmp_path, [[{"role": role, "content": text} for role, text in said]])
+    features = captured(target, data, tmp_path / "given")[0]
+    learnt = target.tokenizer.decode(features.tokens[features.answer_positions])
+    assert learnt == "first<eos><think></think>second<eos>"
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen2_5_vl"])
 def test_offline_and_online_training_agree_on_the_loss(zoo, tmp_path, family):
     target, data = zoo.target(family), prompts(tmp_path, family, 60)

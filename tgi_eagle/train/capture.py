@@ -65,6 +65,12 @@ def _has_room(running: Collection[_Running]) -> bool:
     return len(running) < _BATCH and waiting_bytes < _MOST_WAITING_VIDEO_BYTES
 
 
+def _count_common(first: list[int], second: list[int]) -> int:
+    """The length of their common prefix."""
+    pairs = zip(first, second, strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
 def private_engine(target: Target, observer: CommitObserver | None = None) -> Engine:
     """Without a prefix cache, since a reused prefix would have no hidden states."""
     context, (free_bytes, _) = target.spec.max_positions, target.decoder.memory()
@@ -174,14 +180,26 @@ class Capturer:
 
         def tokens_in(count: int, open_answer: bool) -> int:
             start = target.input_processor.encode_chat(messages[:count], open_answer)
-            pairs = zip(start.tokens, text.tokens, strict=False)
-            return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+            return _count_common(start.tokens, text.tokens)
+
+        def answer_at(index: int) -> range:
+            if found := range(max(1, tokens_in(index, True)), tokens_in(index + 1, False)):
+                return found
+            # Qwen3's template writes an answer otherwise once a turn follows it.
+            blanked = list(messages)
+            blanked[index] = Message("assistant", [""])
+            rest = target.input_processor.encode_chat(blanked, open_answer=False).tokens
+            start = max(1, _count_common(rest, text.tokens))
+            stop = len(text.tokens) - _count_common(rest[start:][::-1], text.tokens[::-1])
+            if start >= stop:
+                return range(0)
+            return range(start, min(stop + 1, len(text.tokens)))  # with the token that ends it
 
         answers = [
             position
             for index, message in enumerate(messages)
             if index and message.role == "assistant"
-            for position in range(max(1, tokens_in(index, True)), tokens_in(index + 1, False))
+            for position in answer_at(index)
         ]
         if not answers:
             raise RequestError("the chat template leaves its answers out")
