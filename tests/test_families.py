@@ -6,6 +6,7 @@ from itertools import cycle
 
 import pytest
 from safetensors import safe_open
+from transformers import AutoConfig
 
 from tests.support.checkpoints import (
     MORE_TEXT_FAMILIES,
@@ -95,6 +96,13 @@ def test_mistral_as_published_with_no_head_dim_and_a_second_copy_of_its_weights(
     folder = save_checkpoint(tmp_path, "mistral", sharded=True)
     edit_json(folder / "config.json", head_dim=None)
     shutil.copy(zoo.folder("qwen2") / "model.safetensors", folder / "consolidated.safetensors")
+    assert_folder_matches(folder, "mistral")
+
+
+def test_ministral_as_transformers_saves_it_again(tmp_path):
+    folder = save_checkpoint(tmp_path, "mistral", layer_types=["sliding_attention"] * 4)
+    AutoConfig.from_pretrained(folder).save_pretrained(folder)
+    assert json.loads((folder / "config.json").read_text())["model_type"] == "ministral"
     assert_folder_matches(folder, "mistral")
 
 

@@ -22,6 +22,7 @@ from tgi_eagle.shims.video.smolvlm import SmolVLMVideo
 SHIMS: dict[str, Shim] = {
     "llama": llama.SHIM,
     "mistral": mistral.SHIM,
+    "ministral": mistral.SHIM,  # as transformers saves a Mistral that has `layer_types`
     "qwen2": qwen2.SHIM,
     "qwen3": qwen3.SHIM,
     "gemma3": gemma3.SHIM,
