@@ -17,6 +17,7 @@ from tests.support.quantized import (
     save_compressed,
     scheme,
 )
+from tgi_eagle.core.errors import SetupError
 from tgi_eagle.loading.stored import open_model
 
 FP8 = {"num_bits": 8, "type": "float"}
@@ -170,3 +171,15 @@ def test_the_settings_may_be_in_text_config(zoo, tmp_path):
     config["text_config"]["quantization_config"] = config.pop("quantization_config")
     (folder / "config.json").write_text(json.dumps(config))
     assert len(open_model(str(folder)).weights.quantized) == 4
+
+
+def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
+    with editing_tensors(folder := copied(FIXTURES / "awq", tmp_path / "model")) as tensors:
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    target = opened(folder)
+    assert_matches_the_record(target, folder)
+    assert target.fingerprint == open_model(str(FIXTURES / "awq")).fingerprint
+
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    with pytest.raises(SetupError, match=r"embed_tokens\.weight is missing"):
+        opened(folder)

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -103,10 +103,21 @@ def open_model(
     check_quantize(quantize, stated, model_id)
     checkpoint = Checkpoint.locate(model_id, revision, SETTINGS_FILES + WEIGHT_FILES)
     weights = with_quantized_modules(checkpoint.weights(shim.renames, dtype), stated)
+    weights = _with_embeddings(weights, spec)
     if not weights.quantized:  # a config may outlive its quantisation
         stated = None
         check_quantize(quantize, stated, model_id)
     return StoredModel(model_id, checkpoint, shim, config, spec, weights, quantization=stated)
+
+
+def _with_embeddings(weights: Weights, spec: DecoderSpec) -> Weights:
+    """Some writers, such as AutoAWQ 0.2.7, keep a tied table under the head's name alone."""
+    is_float_head = "lm_head.weight" in weights and "lm_head" not in weights.quantized
+    if EMBEDDINGS in weights or not (spec.tied_head and is_float_head):
+        return weights
+    stored = dict(weights.stored)
+    stored[EMBEDDINGS] = stored.pop("lm_head.weight")
+    return replace(weights, stored=stored)
 
 
 def read_config(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[Shim, Any, DecoderSpec]:
