@@ -183,3 +183,13 @@ def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
     edit_json(folder / "config.json", tie_word_embeddings=False)
     with pytest.raises(SetupError, match=r"embed_tokens\.weight is missing"):
         opened(folder)
+
+
+def test_the_file_may_have_auto_gptqs_name(tmp_path):
+    folder = copied(FIXTURES / "gptq-8-bits", tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "gptq_model-8bit--1g.safetensors")
+    assert_matches_the_record(opened(folder), folder)
+
+    (folder / "gptq_model-4bit-128g.safetensors").touch()
+    with pytest.raises(SetupError, match="keep one of them"):
+        opened(folder)

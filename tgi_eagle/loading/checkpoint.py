@@ -20,7 +20,8 @@ from tgi_eagle.layers.weights import StoredTensor, TensorSlice, Weights
 
 _WEIGHTS = "model.safetensors"
 SETTINGS_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
-WEIGHT_FILES = ("model*.safetensors",)
+WEIGHT_FILES = ("model*.safetensors", "gptq_model-*.safetensors")
+_AUTO_GPTQ_WEIGHTS = re.compile(r"(gptq_model-\dbit(--?\d+g)?\.safetensors)(\.index\.json)?")
 _NO_GGUF = "which is not supported; give the safetensors checkpoint that it was converted from"
 
 
@@ -100,9 +101,10 @@ class Checkpoint:
         self,
         renames: Mapping[str, str] | None = None,
         dtype: torch.dtype | None = None,
-        file_name: str = _WEIGHTS,
+        file_name: str | None = None,
     ) -> Weights:
         """The tensors, each renamed by the first pattern in `renames` that matches its start."""
+        file_name = file_name or self._model_file_name()
         names, index = [file_name], f"{file_name}.index.json"
         if not self.has(file_name) and self.has(index):
             weight_map = self.read_json(index).get("weight_map")
@@ -116,6 +118,16 @@ class Checkpoint:
         }
         source = self.folder / file_name if names == [file_name] else self.folder
         return Weights(str(source), stored, dtype)
+
+    def _model_file_name(self) -> str:
+        """AutoGPTQ names the file after its settings, unless it is told otherwise."""
+        if self.has(_WEIGHTS) or self.has(f"{_WEIGHTS}.index.json"):
+            return _WEIGHTS
+        matches = (_AUTO_GPTQ_WEIGHTS.fullmatch(path.name) for path in self.folder.iterdir())
+        names = sorted({match[1] for match in matches if match})
+        if len(names) > 1:
+            raise SetupError(f"{self.folder} holds {' and '.join(names)}; keep one of them")
+        return names[0] if names else _WEIGHTS
 
 
 def _is_gguf_file(path: Path) -> bool:
