@@ -132,9 +132,12 @@ def test_a_config_that_misstates_its_tensors(tmp_path):
 
 
 def test_a_config_for_the_kv_cache_alone_or_for_no_tensor(zoo, tmp_path):
-    for index, stated in enumerate([{"kv_cache_scheme": {"num_bits": 8}}, GPTQ]):
-        folder = copied(zoo.folder("llama"), tmp_path / str(index), **stated)
+    configs = {"compressed-tensors": {"kv_cache_scheme": {"num_bits": 8}}, "gptq": GPTQ}
+    for method, stated in configs.items():
+        folder = copied(zoo.folder("llama"), tmp_path / method, **stated)
         assert opened(folder).precision.name == "float32"
+        assert opened(folder, quantize=method).precision.name == "float32"  # as the launcher asks
+        assert_refused("--quantize awq", folder, quantize="awq")
 
 
 @pytest.mark.parametrize("quantize", ["gptq", "int4", "int8", "eetq", "fp8", "compressed-tensors"])

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from tgi_eagle.backends.base import Backend
-from tgi_eagle.backends.precision import Precision, choose_precision
+from tgi_eagle.backends.precision import AT_LOAD, Precision, choose_precision
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.layers.vocabulary import head_name
 from tgi_eagle.loading.quantized import FORMATS
@@ -22,6 +22,8 @@ def check_precision_options(options: ModelOptions, backend: Backend) -> None:
 
 def target_precision(model: StoredModel, options: ModelOptions, backend: Backend) -> Precision:
     if model.quantization is None:
+        if options.quantize in FORMATS and options.quantize not in AT_LOAD:  # as its config has it
+            options = replace(options, quantize=None)
         return choose_precision(options, backend)
     usual = choose_precision(replace(options, quantize=None), backend)  # for its float modules
     matrices, method = model.weights.quantized, model.quantization.method

@@ -106,7 +106,6 @@ def open_model(
     weights = _with_embeddings(weights, spec)
     if not weights.quantized:  # a config may outlive its quantisation
         stated = None
-        check_quantize(quantize, stated, model_id)
     return StoredModel(model_id, checkpoint, shim, config, spec, weights, quantization=stated)
 
 

@@ -6,7 +6,8 @@ from tgi_eagle.loading.quantized.base import Format
 
 
 def check_quantize(quantize: str | None, stated: Format | None, model_id: str) -> None:
-    if not quantize:
+    # TGI's launcher passes the config's method even if no weight is quantised.
+    if not quantize or (stated is not None and quantize == stated.method):
         return
     if stated is None or not stated.has_weights:
         if quantize not in AT_LOAD:
