@@ -49,7 +49,7 @@ def assert_refused(pattern, folder, **options):
         (AWQ | {"backend": "llm-awq"}, "'llm-awq' is not supported"),
         (AWQ | {"bits": 3}, "bits 3 is not supported; it must be 4"),
         (GPTQ | {"bits": 2}, "bits 2 is not supported; it must be 4 or 8"),
-        (GPTQ | {"dynamic": {"+:.*": {"bits": 3}}}, "bits 3 is not supported"),
+        (GPTQ | {"dynamic": {"+:.*": {"bits": 3}}}, r"dynamic\.\+:\.\*\.bits 3 is not"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin' is not supported"),
         (GPTQ | {"is_marlin_format": True}, "is_marlin_format True is not supported"),
         (GPTQ | {"rotation": "hadamard"}, "rotation 'hadamard' is not supported"),

@@ -65,7 +65,8 @@ def _validated(where: Path | str, stated: Any) -> Format:
 def _first_problem(error: ValidationError) -> str:
     problem = error.errors()[0]
     # For a field of several types, pydantic adds the one that it tried.
-    field = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
+    parts = map(str, problem["loc"])
+    field = ".".join(part for part in parts if "[" not in part and not part.startswith("_"))
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "missing":
         return f"{field} is missing"
