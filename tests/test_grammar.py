@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from integration.support.processes import wait_until
+from router_adapter.routes.call_formats import CallFormat
 from router_adapter.routes.formats import OutputFormat
 from router_adapter.routes.tools import CallReader, Tool, call_grammar
 from tests.support.checkpoints import TOKEN
@@ -309,10 +310,10 @@ CALL = '{"name": "a.b", "arguments": {"name": "ox", "legs": 4}}'
 def test_the_tool_grammar_and_its_reader_agree(compiler, optional, text, is_allowed, is_call):
     functions = [{"name": "a.b", "parameters": SCHEMA}, {"name": "noop"}]
     tools = [Tool(type="function", function=function) for function in functions]
-    accepted = fits(compiler.compile(*call_grammar(tools, optional)), text)
+    accepted = fits(compiler.compile(*call_grammar(tools, optional, CallFormat())), text)
     assert accepted == (is_allowed and (optional or is_call))
     if accepted:
-        reader = CallReader()
+        reader = CallReader(CallFormat())
         contents, calls = zip(*(reader.push(piece, None) for piece in ["", *text]), strict=True)
         arguments = "".join(call["function"]["arguments"] for call in calls if call)
         assert "".join(contents) == ("" if is_call else text)

@@ -10,6 +10,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from router_adapter.errors import ToolError
+from router_adapter.routes.call_formats import CallFormat
 from router_adapter.routes.tools import CallReader, Tool, call_grammar
 from tests.support.grammars import fits
 from tgi_eagle.core.errors import RequestError
@@ -21,7 +22,7 @@ CALL = '{"name": "f", "arguments": {"a": {"b": "}"}}}'
 @pytest.mark.parametrize("piece", [1, 3, 99])
 @pytest.mark.parametrize("cut", [0, 1, 2, 4])
 def test_arguments_lose_only_the_calls_own_brace_wherever_the_answer_ends(piece, cut):
-    text, reader = CALL[: len(CALL) - cut], CallReader()
+    text, reader = CALL[: len(CALL) - cut], CallReader(CallFormat())
     pieces = [(text[i : i + piece], None) for i in range(0, len(text), piece)]
     calls = [reader.push(*each)[1] for each in [*pieces, ("", SimpleNamespace(reason="length"))]]
     arguments = "".join(call["function"]["arguments"] for call in calls if call)
@@ -39,7 +40,7 @@ def compile_tool(zoo):
     def compile_tool(**fields):
         functions = [{"name": "other", "strict": True}, {"name": "my.tool", **fields}]
         tools = [Tool(type="function", function=function) for function in functions]
-        return compiler.compile(*call_grammar(tools, optional=False))
+        return compiler.compile(*call_grammar(tools, False, CallFormat()))
 
     return compile_tool
 

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from router_adapter.jobs import Job, Token, Update
 from router_adapter.routes import bodies, tools
 from router_adapter.routes.bodies import Json
+from router_adapter.routes.call_formats import call_format
 from router_adapter.routes.chat_jobs import MAX_MESSAGES, ChatOptions, with_chat
 from router_adapter.routes.chat_messages import Message
 from router_adapter.routes.endpoints import post
@@ -78,7 +79,8 @@ class _ChatReply(Reply):
         self._body = body
         self._may_call = bool(body.tools) and body.tool_choice != "none"
         self._stops: dict[int, StopFilter] = defaultdict(lambda: StopFilter(body.stop))
-        self._calls: dict[int, CallReader] = defaultdict(CallReader)
+        form = call_format(service.model.control_tokens)
+        self._calls: dict[int, CallReader] = defaultdict(lambda: CallReader(form))
 
     def choice(self, update: Update) -> Json:
         index, ending, stream = update.choice, update.ending, self._body.stream
@@ -91,7 +93,10 @@ class _ChatReply(Reply):
         if call is None:
             message["content"] = text
         else:
-            message |= {"content": None, "tool_calls": [{"index": 0, **call} if stream else call]}
+            message |= {
+                "content": text or None,
+                "tool_calls": [{"index": 0, **call} if stream else call],
+            }
             if ending and ending.reason == "eos_token":
                 reason = "tool_calls"
         return {

@@ -10,6 +10,7 @@ from router_adapter.errors import ToolError
 from router_adapter.jobs import ChatEnding, Job
 from router_adapter.routes import tools
 from router_adapter.routes.bodies import Json, count_characters
+from router_adapter.routes.call_formats import call_format
 from router_adapter.routes.chat_messages import Message, with_tools_as_text
 from router_adapter.routes.tools import Tool, ToolChoice
 from router_adapter.routes.video_options import VideoOptions
@@ -58,7 +59,8 @@ def with_chat(
     if offered:
         if job.grammar:
             raise ToolError("`tools` and `response_format` cannot be used together")
-        job = replace(job, grammar=tools.call_grammar(offered, optional))
+        form = call_format(service.model.control_tokens)
+        job = replace(job, grammar=tools.call_grammar(offered, optional, form))
     if service.model.template_takes_tools:
         return replace(job, tools=[tool.model_dump(exclude_none=True) for tool in offered])
     instruction = tools.instruction(offered, optional) if offered else ""

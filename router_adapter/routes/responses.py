@@ -12,6 +12,7 @@ from router_adapter.jobs import Ending, Job, Update
 from router_adapter.messages import to_json
 from router_adapter.routes import tools
 from router_adapter.routes.bodies import Json, count_characters
+from router_adapter.routes.call_formats import call_format
 from router_adapter.routes.chat_jobs import with_chat
 from router_adapter.routes.endpoints import json_response, post
 from router_adapter.routes.headers import compute_headers, timing_headers
@@ -67,14 +68,16 @@ def _job(service: Service, body: ResponsesBody) -> Job:
 
 
 class _Reply:
-    """The events of a response with one item: a message or a call. The last holds all of it."""
+    """The events of a response: a message, a call, or both in turn. The last holds all."""
 
     def __init__(self, service: Service, ticket: Ticket, body: ResponsesBody) -> None:
         self._ticket = ticket
         self._stops = StopFilter(body.stop)
-        self._calls = CallReader() if body.tools and body.tool_choice != "none" else None
+        form = call_format(service.model.control_tokens)
+        self._calls = CallReader(form) if body.tools and body.tool_choice != "none" else None
         self._numbers = count()
-        self._item: Json = {}  # as it began
+        self._output: list[Json] = []  # the items that have ended
+        self._item: Json = {}  # the current one, as it began
         self._text = ""  # the message's, or the call's arguments
         self._response = {
             "id": f"resp_{uuid.uuid4().hex}",
@@ -102,24 +105,25 @@ class _Reply:
         text, call = self._stops.push(update), None
         if self._calls is not None:
             text, call = self._calls.push(text, update.ending)
-        if call is not None:
-            text = call["function"]["arguments"]
         events = []
-        if not self._item and (text or call or update.ending):
-            events += self._begin_call(call) if call else self._begin_message()
+        if not self._item and (text or (update.ending and not call)):
+            events += self._begin_message()
         if text:
             self._text += text
-            if call:
-                events.append(self._item_event("function_call_arguments.delta", delta=text))
-            else:
-                events.append(self._text_event("output_text.delta", delta=text, logprobs=[]))
+            events.append(self._text_event("output_text.delta", delta=text, logprobs=[]))
+        if call and "id" in call:
+            events += self._end_item("completed") if self._item else []
+            events += self._begin_call(call)
+        if call and (arguments := call["function"]["arguments"]):
+            self._text += arguments
+            events.append(self._item_event("function_call_arguments.delta", delta=arguments))
         return events + self._end(update.ending) if update.ending else events
 
     def _begin_message(self) -> list[Json]:
         self._item = {"type": "message", "id": f"msg_{uuid.uuid4().hex}", "role": "assistant"}
         item = {**self._item, "status": "in_progress", "content": []}
         return [
-            self._event("output_item.added", output_index=0, item=item),
+            self._event("output_item.added", output_index=len(self._output), item=item),
             self._text_event("content_part.added", part=_text_part("")),
         ]
 
@@ -127,11 +131,23 @@ class _Reply:
         self._item = {"type": "function_call", "id": f"fc_{uuid.uuid4().hex}"}
         self._item |= {"call_id": call["id"], "name": call["function"]["name"]}
         item = {**self._item, "status": "in_progress", "arguments": ""}
-        return [self._event("output_item.added", output_index=0, item=item)]
+        return [self._event("output_item.added", output_index=len(self._output), item=item)]
 
     def _end(self, ending: Ending) -> list[Json]:
-        is_cut_off, text = ending.reason == "length", self._text
+        is_cut_off = ending.reason == "length"
         status = "incomplete" if is_cut_off else "completed"
+        events = self._end_item(status)
+        response = self._response | {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
+            "output": self._output,
+            "usage": _usage(ending),
+            "speculation": speculation(self._ticket),
+        }
+        return [*events, self._event(status, response=response)]
+
+    def _end_item(self, status: str) -> list[Json]:
+        text, self._text = self._text, ""
         if self._item["type"] == "message":
             item = {**self._item, "status": status, "content": [_text_part(text)]}
             events = [
@@ -142,21 +158,15 @@ class _Reply:
             item = {**self._item, "status": status, "arguments": text}
             done = {"name": item["name"], "arguments": text}
             events = [self._item_event("function_call_arguments.done", **done)]
-        response = self._response | {
-            "status": status,
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
-            "output": [item],
-            "usage": _usage(ending),
-            "speculation": speculation(self._ticket),
-        }
-        events.append(self._event("output_item.done", output_index=0, item=item))
-        return [*events, self._event(status, response=response)]
+        events.append(self._event("output_item.done", output_index=len(self._output), item=item))
+        self._output.append(item)
+        return events
 
     def _text_event(self, kind: str, **fields: object) -> Json:
         return self._item_event(kind, content_index=0, **fields)
 
     def _item_event(self, kind: str, **fields: object) -> Json:
-        return self._event(kind, item_id=self._item["id"], output_index=0, **fields)
+        return self._event(kind, item_id=self._item["id"], output_index=len(self._output), **fields)
 
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}

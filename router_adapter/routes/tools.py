@@ -1,8 +1,4 @@
-"""Tool calls: the grammar that makes a model write one, and reading it back.
-
-A call is `{"name": ..., "arguments": {...}}`. Llama 3's template teaches `parameters` instead, so
-that is allowed as well.
-"""
+"""Tool calls: the grammar that makes a model write one, and reading it back."""
 
 import json
 import re
@@ -16,11 +12,7 @@ from router_adapter.errors import ToolError
 from router_adapter.jobs import Ending, Grammar
 from router_adapter.messages import to_json
 from router_adapter.routes.bodies import Body, Json
-
-_OPENING = r' ?\{{"name": "({name})", "(?:arguments|parameters)": '
-_ANY_OPENING = re.compile(_OPENING.format(name='[^"]+'))
-_MAY_OPEN = re.compile(r" ?(\{|\Z)")
-_NOT_A_CALL = r"(?s: ?[^{ ].*|  .*| )"
+from router_adapter.routes.call_formats import OPENING, CallFormat
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 
@@ -71,17 +63,16 @@ def instruction(tools: Sequence[Tool], optional: bool) -> str:
     )
 
 
-def call_grammar(tools: Sequence[Tool], optional: bool) -> Grammar:
+def call_grammar(tools: Sequence[Tool], optional: bool, form: CallFormat) -> Grammar:
     """Each schema is a grammar of its own, so that its `$ref`s keep their meaning."""
-    starts = [f"call_{index}" for index in range(len(tools))]
-    if optional:
-        starts.append("TEXT?")
-    rules = [f"start: {' | '.join(starts)}", f"TEXT: /{_NOT_A_CALL}/"]
+    calls = " | ".join(f"call_{index}" for index in range(len(tools)))
+    rules = [f"start: {'free' if optional else 'call'}", f"call: marker ({calls})", form.rules]
+    closing = json.dumps("}" + form.tail)
     schemas = []
     for index, tool in enumerate(tools):
         function = tool.function
-        opening = _OPENING.format(name=function.name.replace(".", r"\."))
-        rules.append(f'call_{index}: /{opening}/ @arguments_{index} "}}"')
+        opening = form.lead + OPENING.format(name=function.name.replace(".", r"\."))
+        rules.append(f"call_{index}: /{opening}/ @arguments_{index} {closing}")
         schemas.append(
             {
                 "name": f"arguments_{index}",
@@ -109,34 +100,47 @@ def _closes_the_call(arguments: str) -> bool:
 
 
 class CallReader:
-    """Tells, as an answer arrives, whether it is text or a call."""
+    """Tells, as an answer arrives, what is text and what is a call."""
 
-    def __init__(self) -> None:
+    def __init__(self, form: CallFormat) -> None:
         self.is_call = False
-        self._is_text = False
+        self._form = form
+        marker = re.escape(form.marker_text) or r"(?:\[TOOL_CALLS\])?"  # if special tokens are kept
+        self._opening = re.compile(marker + form.lead + OPENING.format(name='[^"]+'))
+        self._is_text = False  # to its end
         self._held = ""
         self._arguments = ""  # all so far, held or not
 
     def push(self, text: str, ending: Ending | None) -> tuple[str, Json | None]:
         """Returns what is new of the content and of the call."""
-        call: Json = {}
-        held, self._held = self._held, ""
-        text = held + text
-        if not (self.is_call or self._is_text):
-            if opening := _ANY_OPENING.match(text):
-                self.is_call = True
-                text = text[opening.end() :]
-                identity = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
-                call = {**identity, "function": {"name": opening[1]}}
-            elif ending is None and _MAY_OPEN.match(text):
-                self._held = text
-                return "", None
-            else:
-                self._is_text = True
-        if self._is_text:
-            return text, None
-        self._arguments += text[len(held) :] if self._arguments else text
-        if ending is None or _closes_the_call(self._arguments):  # the last brace is the call's own
-            text, self._held = text[:-1], text[-1:]
-        call.setdefault("function", {})["arguments"] = text
-        return "", call
+        if self.is_call:
+            return "", {"function": {"arguments": self._push_arguments(text, ending)}}
+        text, self._held = self._held + text, ""
+        start = self._where_a_call_may_begin(text)
+        if opening := self._opening.match(text, start):
+            self.is_call = True
+            arguments = self._push_arguments(text[opening.end() :], ending)
+            identity = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+            function = {"name": opening[1], "arguments": arguments}
+            return text[:start], {**identity, "function": function}
+        if ending is None:
+            text, self._held = text[:start], text[start:]
+        return text, None
+
+    def _where_a_call_may_begin(self, text: str) -> int:
+        if marker := self._form.marker_text:
+            partial = (i for i in range(len(text)) if marker.startswith(text[i : i + len(marker)]))
+            return next(partial, len(text))
+        self._is_text = self._is_text or not re.match(self._form.may_begin, text)
+        return len(text) if self._is_text else 0
+
+    def _push_arguments(self, text: str, ending: Ending | None) -> str:
+        """Holds back what may be the call's own brace, and the tail after it."""
+        tail = self._form.tail
+        self._arguments += text
+        text = self._held + text
+        if ending is None:
+            text, self._held = text[: -1 - len(tail)], text[-1 - len(tail) :]
+        elif _closes_the_call(self._arguments.removesuffix(tail)):
+            text = text.removesuffix(tail)[:-1]
+        return text

@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -24,6 +25,8 @@ from tgi_eagle.inputs.video_processor import VideoProcessor
 
 TEXT_ONLY = "this model takes text only, and the request has an image"
 NO_VIDEO = "this model takes no video, and the request has one"
+
+_CONTROL_TOKENS = ("<tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "[ARGS]")
 
 # transformers takes a template's variables as keywords, so these would steer transformers itself.
 # It hands `documents` on unchanged.
@@ -54,6 +57,14 @@ class ChatTemplate:
     @property
     def takes_tools(self) -> bool:
         return re.search(r"\btools\b", self.source) is not None
+
+    @cached_property
+    def control_tokens(self) -> dict[str, int]:
+        """Those that it teaches the model. A grammar must name them by their ids."""
+        added = self._tokenizer.get_added_vocab() if self.takes_tools else {}
+        return {
+            name: added[name] for name in _CONTROL_TOKENS if name in added and name in self.source
+        }
 
     def render(
         self,

@@ -103,6 +103,7 @@ class EagleService:
             max_images=MAX_IMAGES,
             max_videos=MAX_VIDEOS,
             template_takes_tools=target.input_processor.template.takes_tools,
+            control_tokens=target.input_processor.template.control_tokens,
             backend=target.backend.name,
             precision=target.precision.name,
             threads=target.backend.threads,

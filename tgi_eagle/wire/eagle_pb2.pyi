@@ -451,6 +451,22 @@ global___StatusRequest = StatusRequest
 class StatusResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ControlTokensEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MODEL_ID_FIELD_NUMBER: builtins.int
     TAKES_IMAGES_FIELD_NUMBER: builtins.int
     BACKEND_FIELD_NUMBER: builtins.int
@@ -473,6 +489,7 @@ class StatusResponse(google.protobuf.message.Message):
     PRECISION_FIELD_NUMBER: builtins.int
     TAKES_VIDEOS_FIELD_NUMBER: builtins.int
     MAX_VIDEOS_FIELD_NUMBER: builtins.int
+    CONTROL_TOKENS_FIELD_NUMBER: builtins.int
     model_id: builtins.str
     takes_images: builtins.bool
     backend: builtins.str
@@ -507,6 +524,10 @@ class StatusResponse(google.protobuf.message.Message):
     def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The names that `adapter_id` may have."""
 
+    @property
+    def control_tokens(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The ids of those tokens for tool calls and thinking that the chat template writes."""
+
     def __init__(
         self,
         *,
@@ -532,7 +553,8 @@ class StatusResponse(google.protobuf.message.Message):
         precision: builtins.str = ...,
         takes_videos: builtins.bool = ...,
         max_videos: builtins.int = ...,
+        control_tokens: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abandoned_checks", b"abandoned_checks", "adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "draft", b"draft", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "generation_config_json", b"generation_config_json", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "max_videos", b"max_videos", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "precision", b"precision", "requests", b"requests", "revision", b"revision", "speculate", b"speculate", "takes_images", b"takes_images", "takes_videos", b"takes_videos", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandoned_checks", b"abandoned_checks", "adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "control_tokens", b"control_tokens", "draft", b"draft", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "generation_config_json", b"generation_config_json", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "max_videos", b"max_videos", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "precision", b"precision", "requests", b"requests", "revision", b"revision", "speculate", b"speculate", "takes_images", b"takes_images", "takes_videos", b"takes_videos", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
 
 global___StatusResponse = StatusResponse
