@@ -82,6 +82,11 @@ class Verifier:
         if self._divergence.tokens:
             theirs = str(self.target.backend.dtype).removeprefix("torch.")
             print(f"Our {self.target.precision.name} against its {theirs}: {self._divergence}")
+        if (name := self.target.precision.quantize) in _TIES:
+            print(
+                f"--quantize {name} changes answers, so a logit up to {_TIES[name]} below the best "
+                "counts as a tie. Go by the error."
+            )
         return not marks["wrong"]
 
     def report_speculation(self) -> None:

@@ -246,7 +246,7 @@ def serve(connection: Connection) -> None:
     except MemoryError:
         reply(refusal=f"decoding it takes more than the limit of {MAX_MEMORY_BYTES >> 30} GiB")
     except av.FFmpegError as error:
-        reply(refusal=f"it is damaged: {error.strerror}")
+        reply(refusal=f"it is damaged, or of a kind that is not supported: {error.strerror}")
 
 
 if __name__ == "__main__":
