@@ -109,9 +109,9 @@ def test_a_missing_file_gets_one_line(tmp_path):
 
 def test_an_unknown_architecture_gets_one_line(zoo, tmp_path):
     model = shutil.copytree(zoo.folder("llama"), tmp_path / "model")
-    edit_json(model / "config.json", model_type="mamba")
+    edit_json(model / "config.json", model_type="gpt2")
     result = run_command("serve", "--port", 0, "--model-id", model)
-    assert_one_line(result, "config.json: model_type 'mamba' is not supported")
+    assert_one_line(result, "config.json: model_type 'gpt2' is not supported")
 
 
 def test_a_draft_that_does_not_fit_gets_one_line(zoo):

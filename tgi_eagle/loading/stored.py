@@ -124,7 +124,10 @@ def read_config(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[Shim
     if checkpoint.has("adapter_config.json") and not checkpoint.has("config.json"):
         raise SetupError(f"{checkpoint.folder} holds a LoRA adapter; give it as --lora-adapters")
     path, settings = checkpoint.require("config.json"), checkpoint.read_json("config.json")
-    refuse_unsupported_architecture(settings)
+    try:
+        refuse_unsupported_architecture(settings)
+    except SetupError as error:
+        raise SetupError(f"{path}: {error}") from error
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in SHIMS:
         raise SetupError(
