@@ -129,3 +129,9 @@ def test_download_weights_accepts_a_model_and_refuses_an_adapter(zoo, tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     refused = download(tmp_path, run_forked)
     assert (refused.returncode, "LoRA adapter" in refused.stderr) == (1, True)
+
+
+@needs_tgi
+def test_the_launcher_is_warned_that_its_router_takes_no_image_for_qwen3_vl(zoo):
+    with start_launcher(zoo.folder_for_tgi("qwen3_vl"), "lookup") as server:
+        assert "TGI's router does not know qwen3_vl" in server.log.read_text()

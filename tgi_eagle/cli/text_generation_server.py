@@ -91,11 +91,12 @@ def serve(
             raise SetupError(f"--disable-custom-kernels rules out the {options.backend} backend")
         options = replace(options, backend="reference")
     # The launcher always names a service, and passes its `--cuda-graphs 0` on as no CUDA_GRAPHS.
-    if otlp_service_name is not None and options.cuda_graphs is None:
+    is_behind_tgi = otlp_service_name is not None
+    if is_behind_tgi and options.cuda_graphs is None:
         options = replace(options, cuda_graphs=())
     options = replace(options, model_id=model_id, num_shard=world_size(), fills_memory=True)
     metrics_address = None if metrics_port is None else (metrics_hostname, metrics_port)
-    run_shard(options, uds_path, metrics_address, tcp_address)
+    run_shard(options, uds_path, metrics_address, tcp_address, is_behind_tgi)
 
 
 @app.command()

@@ -20,6 +20,8 @@ from tgi_eagle.wire.transport import Program
 
 logger = logging.getLogger(__name__)
 
+_TEXT_ONLY_IN_TGI = ("qwen3_vl", "smolvlm")  # by `model_type`, as of TGI 3.3
+
 
 def shard_program(options: ModelOptions, log_level: LogLevel = "warning") -> Program:
     entry = "from tgi_eagle.shard.main import main; main()"
@@ -47,6 +49,7 @@ def run_shard(
     uds_path: str,
     metrics_address: tuple[str, int] | None = None,
     tcp_address: str | None = None,
+    is_behind_tgi: bool = False,
 ) -> None:
     """Loads the model, and serves it until SIGTERM or SIGINT."""
     share_one_heap()  # before the libraries start their threads
@@ -57,6 +60,12 @@ def run_shard(
     options = resolved(options)
     with tensor_parallel_leader(options, lambda rank: marked_ready(uds_path, rank)) as ranks:
         engine = load_engine(options, ranks.shards)
+        if is_behind_tgi and (family := engine.target.config.model_type) in _TEXT_ONLY_IN_TGI:
+            logger.warning(
+                "TGI's router does not know %s, so it sends an image's URL as text and the model "
+                "sees no image. For images, use `tgi-eagle serve`",
+                family,
+            )
         if metrics_address is not None:
             port = serve_metrics(engine, *metrics_address)
             logger.info("Metrics are on %s port %d", metrics_address[0], port)
