@@ -19,6 +19,7 @@ from integration.support.processes import (
     start_shard,
 )
 from integration.support.strict_router import StrictRouter
+from integration.support.tgi import needs_tgi, start_launcher
 from tgi_eagle.wire import generate_pb2 as v3
 
 RECORDING = Path(__file__).parent / "fixtures" / "tgi-router-calls.jsonl"

@@ -21,7 +21,8 @@ QUESTIONS = [
 
 @pytest.fixture(scope="module")
 def server():
-    with start_server("--model-id", MODEL) as server:
+    # In float32, since log-probabilities are compared.
+    with start_server("--model-id", MODEL, "--dtype", "float32") as server:
         yield server
 
 
