@@ -62,7 +62,9 @@ $(INSTALLED): pyproject.toml setup.py $(wildcard tgi_eagle/backends/cpu/kernels/
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"tgi-eagle needs Python 3.11 or newer; name one with make PYTHON=...")'
 	$(PYTHON) -m venv .venv
-	$(if $(TORCH_INDEX_URL),$(BIN)/pip install --no-deps --index-url '$(TORCH_INDEX_URL)' torch)
+	@# The tests' torchvision must be of the same build as PyTorch.
+	$(if $(TORCH_INDEX_URL),$(BIN)/pip install --no-deps --index-url '$(TORCH_INDEX_URL)' \
+		torch torchvision)
 	$(BIN)/pip install --editable '.[dev]'
 	@# TGI's client, for the tests. Its own requirements would downgrade huggingface_hub.
 	$(BIN)/pip install --no-deps text-generation==0.7.0

@@ -31,14 +31,15 @@ def test_the_recipe_for_tgis_image_outlasts_its_entrypoint(tmp_path):
 
 
 def test_make_takes_pytorch_from_the_index_that_it_is_given(tmp_path):
-    (index := tmp_path / "index/torch").mkdir(parents=True)
-    name = "torch-99+cpu"
-    with zipfile.ZipFile(index / f"{name}-py3-none-any.whl", "w") as wheel:
-        metadata = "Metadata-Version: 2.1\nName: torch\nVersion: 99+cpu\nRequires-Dist: sympy\n"
-        wheel.writestr(f"{name}.dist-info/METADATA", metadata)
-        wheel.writestr(f"{name}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        wheel.writestr(f"{name}.dist-info/RECORD", "")
-    (index / "index.html").write_text(f'<a href="{name}-py3-none-any.whl">torch</a>')
+    built = {project: f"{project}-99+cpu" for project in ("torch", "torchvision")}
+    for project, name in built.items():
+        (index := tmp_path / "index" / project).mkdir(parents=True)
+        with zipfile.ZipFile(index / f"{name}-py3-none-any.whl", "w") as wheel:
+            fields = f"Name: {project}\nVersion: 99+cpu\nRequires-Dist: sympy\n"
+            wheel.writestr(f"{name}.dist-info/METADATA", f"Metadata-Version: 2.1\n{fields}")
+            wheel.writestr(f"{name}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            wheel.writestr(f"{name}.dist-info/RECORD", "")
+        (index / "index.html").write_text(f'<a href="{name}-py3-none-any.whl">{project}</a>')
     for file in ("Makefile", "pyproject.toml", "setup.py"):
         shutil.copy(ROOT / file, tmp_path)
 
@@ -51,4 +52,5 @@ def test_make_takes_pytorch_from_the_index_that_it_is_given(tmp_path):
     assert others == installs("")
     pip = first.replace(".venv/bin/pip", str(Path(SHARD_PROGRAM).with_name("pip")))
     assert shell(f"{pip} --target site", cwd=tmp_path).returncode == 0
-    assert [path.name for path in (tmp_path / "site").iterdir()] == [f"{name}.dist-info"]
+    installed = {path.name for path in (tmp_path / "site").iterdir()}
+    assert installed == {f"{name}.dist-info" for name in built.values()}
