@@ -119,7 +119,7 @@ def test_the_baseline_reads_chats_and_a_template_from_windows_as_we_do(with_temp
     chat = [Message("system", ["a", "b"]), Message("user", ["c"]), Message("user", [picture(0)])]
     tokens = target.input_processor.encode_chat(chat).tokens
     assert target.tokenizer.decode(tokens).startswith("[system]ab.[user]c<fake_token")
-    assert Baseline(target.model_id, None, None).inputs(chat)["input_ids"][0].tolist() == tokens
+    assert Baseline(ModelOptions(target.model_id)).inputs(chat)["input_ids"][0].tolist() == tokens
 
 
 @pytest.mark.parametrize(

@@ -232,7 +232,7 @@ def test_an_answer_ends_at_an_eos_id_from_any_file(model):
     )
     assert target.eos_token_ids == expected
     assert target.generation_config == {"eos_token_id": 40, "top_k": 5}
-    assert set(Baseline(str(model), None, None).model.generation_config.eos_token_id) == expected
+    assert set(Baseline(ModelOptions(str(model))).model.generation_config.eos_token_id) == expected
 
 
 def test_a_config_that_names_no_eos_adds_none(zoo, tmp_path):

@@ -165,7 +165,7 @@ def test_dtype_rounds_neither_codes_nor_scales(compressed):
 
 def test_verifys_baseline_and_an_adapter_on_a_quantised_base(zoo, tmp_path):
     folder, oracle = FIXTURES / "gptq-mixed", Oracle(zoo.folder("llama"), "llama")
-    oracle.model = Baseline(str(folder), None, None).model
+    oracle.model = Baseline(ModelOptions(str(folder))).model
     assert_matches(opened(folder), oracle)
     adapted = save_adapter(oracle, tmp_path, seed=1)
     target = opened(folder, "cpu", dtype="float32", lora_adapters=f"tuned={tmp_path}")
@@ -176,7 +176,7 @@ def test_verifys_baseline_and_an_adapter_on_a_quantised_base(zoo, tmp_path):
 
 def test_verifys_baseline_has_a_quantised_tower_and_head(zoo, compressed):
     oracle, target = Oracle(zoo.folder("idefics3"), "idefics3"), opened(compressed)
-    oracle.model = Baseline(str(compressed), None, None).model
+    oracle.model = Baseline(ModelOptions(str(compressed))).model
     assert_matches(target, oracle, chat_parts(1))
     tokens = torch.tensor([200, 3])
     assert torch.equal(target.read_head(tokens), oracle.model.lm_head.weight[tokens])

@@ -29,7 +29,7 @@ for folder in sys.argv[1:]:
     inputs = open_target(ModelOptions(folder, backend="cpu")).input_processor
     assert inputs.encode_chat([Message("user", [frame_list(2)])]).images
     chat = [Message("user", [picture(0), "?"])]
-    expected = Baseline(folder, None, None).inputs(chat)["input_ids"][0].tolist()
+    expected = Baseline(ModelOptions(folder)).inputs(chat)["input_ids"][0].tolist()
     assert inputs.encode_chat(chat).tokens == expected
 """
 

@@ -16,6 +16,7 @@ class CallFormat(NamedTuple):
 marker: ""
 free: call | TEXT?
 TEXT: /(?s: ?[^{ ].*|  .*| )/"""
+    marker: str = ""  # a regex for the marker, as the answer's text has it
     lead: str = " ?"  # a regex for the text between the marker and the JSON
     tail: str = ""  # what follows the JSON
     marker_text: str = ""  # if text may come before a call, what tells where that begins
@@ -31,12 +32,15 @@ def call_format(tokens: Mapping[str, int]) -> CallFormat:
 marker: <[{tokens["<tool_call>"]}]>
 free: TEXT? {thoughts} call?
 TEXT: /(?s:.+)/ & ~/(?s:.*<tool_call>.*)/"""
-        return CallFormat(rules, lead=r"\n", tail="\n", marker_text="<tool_call>")
+        return CallFormat(
+            rules, marker="<tool_call>", lead=r"\n", tail="\n", marker_text="<tool_call>"
+        )
     if "[TOOL_CALLS]" in tokens and "[ARGS]" not in tokens:  # Mistral's, while it was JSON
         rules = rf"""
 marker: <[{tokens["[TOOL_CALLS]"]}]>
 free: call | TEXT?
 TEXT: /(?s:.+)/ & ~/(?s:(\[TOOL_CALLS\])? ?\[\{{"name": .*)/"""
-        may_begin = r"(\[TOOL_CALLS\])? ?(\[?\Z|\[\{)"
-        return CallFormat(rules, lead=r" ?\[", tail="]", may_begin=may_begin)
+        marker = r"(?:\[TOOL_CALLS\])?"  # it is there only if special tokens are kept
+        may_begin = marker + r" ?(\[?\Z|\[\{)"
+        return CallFormat(rules, marker=marker, lead=r" ?\[", tail="]", may_begin=may_begin)
     return CallFormat()

@@ -105,8 +105,7 @@ class CallReader:
     def __init__(self, form: CallFormat) -> None:
         self.is_call = False
         self._form = form
-        marker = re.escape(form.marker_text) or r"(?:\[TOOL_CALLS\])?"  # if special tokens are kept
-        self._opening = re.compile(marker + form.lead + OPENING.format(name='[^"]+'))
+        self._opening = re.compile(form.marker + form.lead + OPENING.format(name='[^"]+'))
         self._is_text = False  # to its end
         self._held = ""
         self._arguments = ""  # all so far, held or not

@@ -26,7 +26,7 @@ def write_gguf(target: Target, kind: str, path: Path) -> None:
     spec, text = target.spec, target.config.get_text_config()
     if text.model_type != "llama" or text.rope_parameters["rope_type"] != "default":
         raise SetupError("it is compared on Llama decoders without rotary scaling only")
-    if target.config.to_dict().get("quantization_config"):
+    if target.quantization is not None:
         raise SetupError("it needs the float checkpoint, which it quantises itself")
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(spec.max_positions)

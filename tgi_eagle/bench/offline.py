@@ -14,7 +14,6 @@ from tgi_eagle.bench.results import BenchRequest, Result, Timed
 from tgi_eagle.core.errors import RequestError, SetupError, one_line
 from tgi_eagle.core.memory import peak_memory_bytes
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.inputs.video import VideoSampling
 
 if TYPE_CHECKING:
     from tgi_eagle.engine.engine import Engine
@@ -68,14 +67,7 @@ def _baseline(options: ModelOptions) -> "Baseline":
     from tgi_eagle.verify.baseline import Baseline
 
     options, backend = resolved(options), create_backend(options.backend, options)
-    return Baseline(
-        options.model_id,
-        options.revision,
-        options.max_image_edge,
-        backend.device,
-        backend.dtype,
-        VideoSampling(options.video_fps, options.video_max_frames),
-    )
+    return Baseline(options, backend.device, backend.dtype)
 
 
 def ask_transformers(options: ModelOptions, request: BenchRequest) -> Timed:

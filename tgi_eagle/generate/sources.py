@@ -13,9 +13,8 @@ from tgi_eagle.core.files import read_file
 from tgi_eagle.inputs.chat import Message
 from tgi_eagle.inputs.dataset.records import read_records
 from tgi_eagle.inputs.dataset.rows import Row, Skips, digest, stream_rows
-from tgi_eagle.inputs.dataset.video_source import content_hash
 from tgi_eagle.inputs.image_files import has_image_header, has_image_suffix
-from tgi_eagle.inputs.video import Video
+from tgi_eagle.inputs.video import Video, content_hash
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from tgi_eagle.core.cancellation import raise_if_cancelled
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.inputs.clips import Clip, open_clip
 from tgi_eagle.inputs.prompt import ImageItem
-from tgi_eagle.inputs.video import Video, VideoSampling
+from tgi_eagle.inputs.video import Video, VideoSampling, content_hash
 from tgi_eagle.inputs.video_processor import VideoPlan, VideoProcessor
 
 MAX_FRAMES = 4096  # whatever the flags and the checkpoint say
@@ -106,7 +106,5 @@ class VideoPreparer:
 def video_digest(video: Video) -> bytes:
     """Of its content and sampling. It is longer than any image's: a GIF can be either."""
     is_file = isinstance(video.content, bytes)
-    digest = hashlib.sha256(repr((is_file, video.sampling)).encode())
-    for file in (video.content,) if isinstance(video.content, bytes) else video.content:
-        digest.update(hashlib.sha256(file).digest())
-    return b"video" + digest.digest()
+    identity = repr((is_file, video.sampling, content_hash(video)))
+    return b"video" + hashlib.sha256(identity.encode()).digest()

@@ -75,7 +75,7 @@ def load_embeddings(spec: DecoderSpec, weights: Weights, backend: Backend, head:
 
 def _rounded_tied_head(whole: ScaledWeight, own: slice, backend: Backend) -> Head:
     """The embeddings are the rounded weights too, on every backend and for any number of ranks."""
-    share = _outputs(whole, lambda tensor: tensor[own])
+    share = whole.shard(own, slice(None))
     linear = backend.linear(Projection(share))
     if isinstance(linear, ReadableLinear):
         table = linear if share.shape == whole.shape else backend.linear(Projection(whole))

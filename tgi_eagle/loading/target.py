@@ -1,6 +1,5 @@
 """Loads the model whose answers we serve."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,8 +24,6 @@ from tgi_eagle.loading.precision import check_precision_options, log_precision, 
 from tgi_eagle.loading.stored import StoredModel, open_model
 from tgi_eagle.loading.vision import check_vision_options, load_input_processor, load_vision
 from tgi_eagle.shims.base import Vision
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from tgi_eagle.core.errors import RequestError, one_line
+from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.inputs.chat import Message, join_system_text, merge_same_role
 from tgi_eagle.inputs.chat_template import template_part
 from tgi_eagle.inputs.images import decode_image, within_edge
@@ -26,17 +27,15 @@ Chat = Sequence[Message[bytes]] | Sequence[Message[bytes | Video]]
 class Baseline:
     def __init__(
         self,
-        model_id: str,
-        revision: str | None,
-        max_image_edge: int | None,
+        options: ModelOptions,
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
-        video_flags: VideoSampling | None = None,
     ) -> None:
+        model_id, revision = options.model_id, options.revision
         config = transformers.AutoConfig.from_pretrained(model_id, revision=revision)
         self._sees = hasattr(config, "vision_config")
-        self._max_image_edge = max_image_edge
-        self._video_flags = video_flags or VideoSampling()
+        self._max_image_edge = options.max_image_edge
+        self._video_flags = VideoSampling(options.video_fps, options.video_max_frames)
         kind: Any = transformers.AutoModelForCausalLM
         if self._sees:
             kind = transformers.AutoModelForImageTextToText

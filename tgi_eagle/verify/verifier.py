@@ -17,7 +17,6 @@ from tgi_eagle.engine.replay import Recording
 from tgi_eagle.engine.request import Request, Token
 from tgi_eagle.inputs.dataset.rows import Row
 from tgi_eagle.inputs.prompt import Prompt
-from tgi_eagle.inputs.video import VideoSampling
 from tgi_eagle.verify.baseline import Baseline
 from tgi_eagle.verify.config_variants import candidate_aux_layer_ids, rank_variants
 from tgi_eagle.verify.divergence import TOP_TOKENS, Divergence
@@ -51,14 +50,7 @@ class Verifier:
         self._divergence = Divergence()
         backend = target.backend
         try:
-            self._baseline = Baseline(
-                options.model_id,
-                options.revision,
-                options.max_image_edge,
-                backend.device,
-                backend.dtype,
-                VideoSampling(options.video_fps, options.video_max_frames),
-            )
+            self._baseline = Baseline(options, backend.device, backend.dtype)
         except Exception as error:  # it may lack memory, or a processor's files
             raise SetupError(f"transformers cannot run this model: {one_line(error)}") from error
 

@@ -1,7 +1,6 @@
 """Times a layer's products by each type of quantised weight against the dense ones."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -106,8 +105,7 @@ def _time_layer(backend: CudaBackend, weights: list[Weight], counts: Sequence[in
 def _check(weight: ScaledWeight, rows: Tensor, result: Tensor) -> None:
     """The last outputs, where a wrong offset would show."""
     last = slice(-_CHECKED_OUTPUTS, None)
-    zeros = None if weight.zeros is None else weight.zeros[last]
-    part = replace(weight, codes=weight.codes[last], scales=weight.scales[last], zeros=zeros)
+    part = weight.shard(last, slice(None))
     expected = rows.float() @ part.dequantize().to(rows.device).T
     error = float((result[:, last] - expected).norm() / expected.norm())
     if not error < max(torch.finfo(result.dtype).eps, 1e-5):

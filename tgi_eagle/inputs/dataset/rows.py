@@ -14,8 +14,8 @@ from tgi_eagle.inputs.chat import Message
 from tgi_eagle.inputs.dataset.records import read_records
 from tgi_eagle.inputs.dataset.row_reader import IMAGE_MARK, RowReader, Source
 from tgi_eagle.inputs.dataset.turns import AudioError
-from tgi_eagle.inputs.dataset.video_source import MissingVideoError, VideoSource, content_hash
-from tgi_eagle.inputs.video import Video
+from tgi_eagle.inputs.dataset.video_source import MissingVideoError, VideoSource
+from tgi_eagle.inputs.video import Video, content_hash
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """Where a row's video is, and how its part asks for it to be sampled."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,11 +76,3 @@ def read_sampling(part: Mapping[str, Any], lists_frames: bool) -> VideoSampling:
     if counts.keys() & _EXACT_COUNT_KEYS and fps is None and not lists_frames:
         fps = MAX_FPS  # so that the count alone decides, however short the video
     return VideoSampling(fps and float(fps), min(map(int, counts.values()), default=None))
-
-
-def content_hash(medium: bytes | Video) -> str:
-    """Of a picture's or a video's files."""
-    content = medium.content if isinstance(medium, Video) else medium
-    if isinstance(content, tuple):
-        content = b"".join(hashlib.sha256(frame).digest() for frame in content)
-    return hashlib.sha256(content).hexdigest()
