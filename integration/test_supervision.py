@@ -1,17 +1,20 @@
 """Shards that die or freeze, and the ways in which a server ends."""
 
+import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
+import psutil
 import pytest
 
 from integration.support.asking import chat, expected_text
 from integration.support.processes import (
     start_attached_tiny_server,
     start_server,
+    start_shard,
     start_tiny_server,
     wait_until,
 )
@@ -119,3 +122,11 @@ def test_a_shard_does_not_outlive_a_killed_router(zoo):
         assert server.process.wait(60) == -signal.SIGKILL
         wait_until(lambda: is_gone(shard))
         assert not socket_path.parent.exists()
+
+
+def test_a_shard_ends_whichever_of_its_threads_gets_the_signal(zoo):
+    with start_shard(zoo.folder("llama"), "--draft", "none") as shard:
+        wait_until(shard.is_idle)
+        threads = psutil.Process(shard.process.pid).threads()
+        os.kill(max(thread.id for thread in threads), signal.SIGTERM)  # Linux prefers that thread
+        assert shard.process.wait(20) == 0

@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import threading
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import asdict
 
@@ -20,6 +21,7 @@ from tgi_eagle.wire.transport import Program
 
 logger = logging.getLogger(__name__)
 
+_SIGNAL_SECONDS = 0.2
 _TEXT_ONLY_IN_TGI = ("qwen3_vl", "smolvlm")  # by `model_type`, as of TGI 3.3
 
 
@@ -75,6 +77,9 @@ def run_shard(
             serving(engine, uds_path, options, tcp_address) as breakdown,
         ):
             logger.info("Ready, with a cache of %d tokens", engine.kv_cache.pool.capacity)
+            # Python runs a handler on this thread, and does not wake it if another got the signal.
+            while not breakdown.done():
+                wait([breakdown], _SIGNAL_SECONDS)
             raise breakdown.result()
 
 
