@@ -10,6 +10,7 @@ MAX_SPECULATE = 63
 MAX_GRAPH_ROWS = 1024  # a larger step is long enough to hide its launches
 NO_DRAFT = "none"
 LOOKUP = "lookup"
+SELF_DRAFT = "self"
 DEFAULT_IMAGE_CACHE_MIB = 256
 
 
@@ -58,6 +59,9 @@ class ModelOptions:
     watermark_gamma: float = 0.5
     watermark_delta: float = 2.0
     max_step_seconds: int = 600  # beyond this, the shard counts as stuck
+    learn: str | None = None  # the folder in which a shard learns a draft from its traffic
+    learn_max_gib: float = 4.0  # of stored traffic
+    learn_max_days: float = 7.0
 
     def __post_init__(self) -> None:
         if self.cuda_graphs is not None:

@@ -93,6 +93,7 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()  # end the answer as EOS does
     skip_special_tokens: bool = True
     output_logits: bool = False  # of the tokens that are chosen on the host
+    store: bool = True  # a shard that learns from its traffic may keep it
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:

@@ -1,0 +1,1 @@
+"""Learning a draft from the traffic that a shard serves."""
