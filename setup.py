@@ -31,6 +31,7 @@ setup(
         "router_adapter": ["py.typed"],
         "router_adapter.routes.playground": ["*.html", "*.css", "*.js", "*.jpg"],
         "tgi_eagle": ["py.typed"],
+        "tgi_eagle.train.starter": ["data/*.toml", "data/*/*.toml"],
         "tgi_eagle.wire": ["*.pyi"],
         "tgi_eagle.models": ["*/README.md", "*/draft/*", "*/held-out/*"],
     },

@@ -1,19 +1,20 @@
 """Assemble and write the training corpus."""
 
+from itertools import islice
 from pathlib import Path
 from random import Random
 
 from PIL import Image
 
-from .charts import draw_chart
+from tgi_eagle.train.starter.pictures import DRAWERS
+from tgi_eagle.train.starter.questions import choose_questions
+from tgi_eagle.train.starter.templates import read_table
+from tgi_eagle.train.starter.text_prompts import text_rows
+
 from .common import Part, Picture, read_toml
 from .debian import PackageCache
-from .documents import draw_document
-from .prompts import choose_questions, choose_text_prompts
 from .request_file import Request, write_requests
-from .screenshots import draw_screenshot
 
-DRAWERS = {"chart": draw_chart, "document": draw_document, "screenshot": draw_screenshot}
 PARTS = (
     Part("whole", seed=0, is_cropped=False, questions_per_picture=8, long_answer_share=0.7),
     Part("cropped", seed=1, is_cropped=True, questions_per_picture=12, long_answer_share=1.0),
@@ -29,7 +30,7 @@ def collect_pictures(packages: PackageCache, part: Part) -> list[Picture]:
             images.append((source["kind"], _cropped(image, crops) if part.is_cropped else image))
     rng = Random(f"pictures {part.seed}")
     for kind, draw in DRAWERS.items():
-        images += [(kind, draw(spec, rng)) for spec in read_toml(f"{kind}s.toml")["pictures"]]
+        images += [(kind, draw(spec, rng)) for spec in read_table(f"{kind}s")["pictures"]]
     return [
         Picture(f"{part.name}/{kind}-{number:03}.jpg", kind, image)
         for number, (kind, image) in enumerate(images)
@@ -46,10 +47,10 @@ def _cropped(image: Image.Image, rng: Random) -> Image.Image:
 def compose_requests(pictures: list[Picture], part: Part) -> list[Request]:
     """Keep each picture's requests adjacent, in an order that makes any prefix a fair sample."""
     rng = Random(f"requests {part.seed}")
-    text_prompts = choose_text_prompts(rng)
+    text_prompts = [row["prompt"] for row in islice(text_rows(part.seed), 250)]
     requests: list[Request] = []
     for position, picture in enumerate(rng.sample(pictures, len(pictures))):
-        questions = choose_questions(picture.kind, part, rng)
+        questions = choose_questions(picture.kind, part.questions_per_picture, rng)
         requests += [Request(text, picture.path) for text in questions]
         start = position * len(text_prompts) // len(pictures)
         stop = (position + 1) * len(text_prompts) // len(pictures)

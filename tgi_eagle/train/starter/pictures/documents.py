@@ -4,8 +4,8 @@ from random import Random
 
 from PIL import Image
 
-from .canvas import ACCENTS, BOLD, MONO, SANS, SERIF, Canvas
-from .common import Table
+from tgi_eagle.train.starter.pictures.canvas import ACCENTS, BOLD, MONO, SANS, SERIF, Canvas
+from tgi_eagle.train.starter.templates import Table
 
 PAPERS = ("white", "#fbf8ef", "#f4f6f8")
 

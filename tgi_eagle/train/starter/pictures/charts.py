@@ -9,8 +9,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from .canvas import ACCENTS
-from .common import Table, to_small_rgb
+from tgi_eagle.train.starter.pictures.canvas import ACCENTS
+from tgi_eagle.train.starter.templates import Table
 
 STYLES = ("default", "ggplot", "bmh", "seaborn-v0_8-whitegrid", "Solarize_Light2")
 
@@ -26,7 +26,7 @@ def draw_chart(spec: Table, rng: Random) -> Image.Image:
         if "series" in spec:
             axes.legend()
         pixels, size = canvas.print_to_buffer()  # type: ignore[no-untyped-call]
-    return to_small_rgb(Image.frombytes("RGBA", size, pixels))
+    return Image.frombytes("RGBA", size, pixels).convert("RGB")
 
 
 def _labels(spec: Table) -> list[str]:

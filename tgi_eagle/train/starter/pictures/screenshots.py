@@ -4,8 +4,8 @@ from random import Random
 
 from PIL import Image
 
-from .canvas import ACCENTS, BOLD, MONO, SANS, Canvas, font
-from .common import Table
+from tgi_eagle.train.starter.pictures.canvas import ACCENTS, BOLD, MONO, SANS, Canvas, font
+from tgi_eagle.train.starter.templates import Table
 
 
 def draw_screenshot(spec: Table, rng: Random) -> Image.Image:

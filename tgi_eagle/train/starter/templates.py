@@ -1,0 +1,62 @@
+"""Reads the files in `data/`, and fills the gaps in their text."""
+
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from random import Random
+from typing import Any, TypeVar
+
+Table = dict[str, Any]
+_Item = TypeVar("_Item")
+
+_DATA = Path(__file__).parent / "data"
+_GAP = re.compile(r"\{(?:(?P<low>\d+)-(?P<high>\d+)|(?P<name>(?P<pool>[a-z_]+)\d?))\}")
+
+
+@cache
+def read_table(name: str) -> Table:
+    return tomllib.loads((_DATA / f"{name}.toml").read_text(encoding="utf-8"))
+
+
+def choices(text: str) -> list[str]:
+    """The data files part them with " | " or with a line's end."""
+    return [choice for line in text.splitlines() for choice in line.split(" | ")]
+
+
+class Filler:
+    """Turns `{3-9}` into a number, and `{city}` into one of the cities in `words.toml`.
+
+    Every `{city}` that one filler meets is the same city, and `{city2}` is another.
+    """
+
+    def __init__(self, rng: Random, **given: str) -> None:
+        self._rng = rng
+        self._chosen = given
+
+    def fill(self, text: str) -> str:
+        return _GAP.sub(self._fill_gap, text)
+
+    def fill_table(self, table: Table) -> Table:
+        return {key: self._fill_value(value) for key, value in table.items()}
+
+    def _fill_value(self, value: object) -> object:
+        if isinstance(value, list):
+            return [self._fill_value(item) for item in value]
+        return self.fill(value) if isinstance(value, str) else value
+
+    def _fill_gap(self, gap: re.Match[str]) -> str:
+        if gap["low"]:
+            return str(self._rng.randint(int(gap["low"]), int(gap["high"])))
+        if gap["name"] not in self._chosen:
+            pool = choices(read_table("words")[gap["pool"]])
+            unused = [word for word in pool if word not in self._chosen.values()]
+            self._chosen[gap["name"]] = self.fill(self._rng.choice(unused))
+        return self._chosen[gap["name"]]
+
+
+def shuffled_forever(items: Sequence[_Item], rng: Random) -> Iterator[_Item]:
+    """Every item once before any comes again, so that a short run meets them evenly."""
+    while True:
+        yield from rng.sample(items, len(items))
