@@ -107,8 +107,9 @@ DRAFT: Flags = {
         "Draft",
         str | None,
         "TGI_EAGLE_DRAFT",
-        "A draft's folder or Hub id, lookup or none.",
-        show_default="the shipped draft if there is one, else lookup",
+        "The folder or Hub id of a draft, or of a smaller model with the same tokenizer; "
+        "self for a 4-bit copy of the model; lookup; or none.",
+        show_default="the shipped draft, else self where it pays, else lookup",
     ),
     "draft_override": flag(
         "Draft",

@@ -10,6 +10,7 @@ from typer import Option
 
 from router_adapter.settings import USUAL_BYTES, VIDEO_BYTES, Settings, TokenLimits
 from tgi_eagle.cli import flags
+from tgi_eagle.cli.learning_flags import LEARNING
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.logs import LogLevel, configure_logging, set_log_level
 from tgi_eagle.core.memory import unmap_large_blocks
@@ -115,7 +116,9 @@ _SETTINGS: flags.Flags = {
 }
 
 
-@flags.model_options(flags.TARGET, flags.RANKS, flags.DRAFT, flags.TREE, flags.GPU, flags.SERVING)
+@flags.model_options(
+    flags.TARGET, flags.RANKS, flags.DRAFT, flags.TREE, LEARNING, flags.GPU, flags.SERVING
+)
 @flags.gathered("settings", Settings, _SETTINGS)
 @flags.gathered("limits", TokenLimits, _TOKEN_LIMITS)
 def serve(

@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from tgi_eagle.cli import flags
+from tgi_eagle.cli.learning_flags import LEARNING
 from tgi_eagle.core.errors import SetupError, one_line_errors
 from tgi_eagle.core.logs import configure_logging, log_as_json
 from tgi_eagle.core.options import ModelOptions
@@ -35,7 +36,14 @@ TrustRemoteCode = Annotated[
 ]
 Refused = Annotated[str | None, Option(help="Not supported.")]
 
-_MODEL_FLAGS = {**flags.TARGET, **flags.DRAFT, **flags.TREE, **flags.GPU, **flags.SERVING}
+_MODEL_FLAGS = {
+    **flags.TARGET,
+    **flags.DRAFT,
+    **flags.TREE,
+    **LEARNING,
+    **flags.GPU,
+    **flags.SERVING,
+}
 del _MODEL_FLAGS["model_id"]  # an argument here
 _MODEL_FLAGS["max_concurrent_requests"] = flags.flag(
     "GPU", int, "MAX_CONCURRENT_REQUESTS", "The router's; it sizes the CUDA graphs.", min=1
@@ -94,6 +102,12 @@ def serve(
     is_behind_tgi = otlp_service_name is not None
     if is_behind_tgi and options.cuda_graphs is None:
         options = replace(options, cuda_graphs=())
+    if options.learn is not None and (is_behind_tgi or tcp_address is None):  # ours calls over TCP
+        logger.warning(
+            "TGI's router drops `store: false`, so no request can opt out: all prompts and answers "
+            "are stored in %s. To let users opt out, use `tgi-eagle serve`",
+            options.learn,
+        )
     options = replace(options, model_id=model_id, num_shard=world_size(), fills_memory=True)
     metrics_address = None if metrics_port is None else (metrics_hostname, metrics_port)
     run_shard(options, uds_path, metrics_address, tcp_address, is_behind_tgi)
