@@ -142,7 +142,7 @@ def test_running_out_of_memory_at_the_commit_costs_only_the_draft(zoo, monkeypat
         patch.setattr(engine.kv_cache.target, "apply_edits", fail)
         engine.step()
     with monkeypatch.context() as patch:
-        patch.setattr("tgi_eagle.engine.engine._kept_states", fail)
+        patch.setattr("tgi_eagle.engine.aux_states._kept_states", fail)
         engine.step()
     finish(engine, sequence, other)
     assert_same_answer(sequence, plain)

@@ -36,7 +36,7 @@ def assert_matches_transformers(target, oracle, parts, **limits):
     assert torch.equal(torch.tensor(positions).T, expected.positions)
     logits = expected.logits[len(prompt.tokens) - 1 :]
     torch.testing.assert_close(torch.stack(sequence.logits), logits, **CLOSE)
-    aux = torch.cat(expected.residuals, dim=1)[:-1]  # a sequence's last step is not committed
+    aux = torch.cat(expected.residuals, dim=1)
     torch.testing.assert_close(torch.cat(recorder.states[sequence.id]), aux, **CLOSE)
 
 

@@ -38,6 +38,7 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # published, the longest unheld first
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
+        self._withdrawn: set[int] = set()  # while they were held, and so perhaps still shared
 
     @property
     def free_pages(self) -> int:
@@ -95,7 +96,8 @@ class PagePool:
         pages = sorted([*self._pages_in_use(), *self._blank])
         assert pages == list(range(self._pages)), "a page is lost, or doubled"
         shared = {page for page, holders in held.items() if holders > 1}
-        assert shared <= self._key_by_page.keys(), "a page is shared, but was never published"
+        published = self._key_by_page.keys() | self._withdrawn
+        assert shared <= published, "a page is shared, but was never published"
 
     def _take(self) -> int:
         if not self._blank:
@@ -116,6 +118,7 @@ class PagePool:
         if self.holders[page]:
             return
         del self.holders[page]
+        self._withdrawn.discard(page)
         if page in self._key_by_page:
             self._idle[page] = None
         else:
@@ -131,6 +134,8 @@ class PagePool:
         if page in self._idle:
             del self._idle[page]
             self._give_back(page)
+        else:
+            self._withdrawn.add(page)
 
     def _pages_in_use(self) -> list[int]:
         return [*self.holders, *self._idle]

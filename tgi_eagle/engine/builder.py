@@ -1,6 +1,7 @@
 """Builds an engine from a user's options."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,14 @@ from tgi_eagle.drafts.matching import is_draft_for
 from tgi_eagle.drafts.overrides import parse_overrides
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.kv_cache_manager import token_bytes
-from tgi_eagle.engine.limits import GPU_PREFILL_TOKENS, Limits, default_cache_tokens
+from tgi_eagle.engine.limits import (
+    GPU_PREFILL_TOKENS,
+    NOTHING_ASIDE,
+    Limits,
+    SetAside,
+    default_cache_tokens,
+)
+from tgi_eagle.engine.observer import CommitObserver
 from tgi_eagle.engine.step_timing import create_planner
 from tgi_eagle.engine.warm_up import fill_memory
 from tgi_eagle.loading.checkpoint import Checkpoint
@@ -38,10 +46,18 @@ logger = logging.getLogger(__name__)
 _FALLBACK = "lookup, for want of a draft"  # as a `draft_name`: the user did not ask for lookup
 
 
-def load_engine(options: ModelOptions, group: ProcessGroup = SINGLE_PROCESS) -> Engine:
+def load_engine(
+    options: ModelOptions,
+    group: ProcessGroup = SINGLE_PROCESS,
+    observe: Callable[[Target, Draft | None], CommitObserver | None] | None = None,
+    set_aside: Callable[[Target, Draft | None], SetAside] | None = None,
+) -> Engine:
     options = resolved(options)  # first, so that a mistyped draft costs no download of the target
     target = open_target(options, group)
-    return build_engine(options, target, open_draft(options, target))
+    draft = open_draft(options, target)
+    observer = None if observe is None else observe(target, draft)
+    aside = NOTHING_ASIDE if set_aside is None else set_aside(target, draft)
+    return build_engine(options, target, draft, observer, aside)
 
 
 def resolved(options: ModelOptions) -> ModelOptions:
@@ -106,12 +122,18 @@ def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
     return draft
 
 
-def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> Engine:
+def build_engine(
+    options: ModelOptions,
+    target: Target,
+    draft: Draft | None,
+    observer: CommitObserver | None = None,
+    set_aside: SetAside = NOTHING_ASIDE,
+) -> Engine:
     is_off = options.speculate == 0 or options.draft == NO_DRAFT
-    drafter = None if is_off else _drafter(options, target, draft)
-    slot_bytes = token_bytes(target.decoder, drafter)
+    drafter = None if is_off else serving_drafter(options, target, draft)
+    slot_bytes = token_bytes(target.decoder, drafter, set_aside.draft_slot_bytes)
     nodes = 0 if is_off else options.speculate or AUTO_SPECULATE
-    limits = _limits(options, target, slot_bytes, nodes)
+    limits = _limits(options, target, slot_bytes, nodes, set_aside)
     draft_name = NO_DRAFT
     if is_off:
         logger.info("No draft: decoding is plain")
@@ -126,7 +148,9 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
         else:
             logger.info("Speculating with %d nodes a step, by %s", limits.speculate, sources)
     try:
-        engine = Engine(target, drafter, replace(limits, cuda_graphs=()), draft_name=draft_name)
+        engine = Engine(
+            target, drafter, replace(limits, cuda_graphs=()), None, observer, draft_name
+        )
     except (RuntimeError, MemoryError) as error:
         tokens = limits.cache_tokens
         raise SetupError(
@@ -149,10 +173,13 @@ def build_engine(options: ModelOptions, target: Target, draft: Draft | None) -> 
     return engine
 
 
-def _limits(options: ModelOptions, target: Target, slot_bytes: int, nodes: int) -> Limits:
+def _limits(
+    options: ModelOptions, target: Target, slot_bytes: int, nodes: int, set_aside: SetAside
+) -> Limits:
     context, is_gpu = target.spec.max_positions, target.backend.is_async
     free_bytes, _ = target.decoder.memory()
     if is_gpu:
+        free_bytes -= set_aside.device_bytes
         free_bytes //= 2  # the rest is for steps, until warm-up has measured them
     tokens = options.max_batch_total_tokens or default_cache_tokens(context, slot_bytes, free_bytes)
     return Limits(
@@ -165,6 +192,7 @@ def _limits(options: ModelOptions, target: Target, slot_bytes: int, nodes: int) 
         cuda_graphs=options.graph_sizes if is_gpu else (),
         max_drafted=options.speculate or MAX_DRAFTED,
         fills_memory=options.fills_memory and is_gpu and not options.max_batch_total_tokens,
+        set_aside=set_aside,
     )
 
 
@@ -175,7 +203,7 @@ def _default_prefill_tokens(backend: Backend) -> int:
     return Limits.max_prefill_tokens if backend.threads >= 4 else Limits.max_prefill_tokens // 2
 
 
-def _drafter(options: ModelOptions, target: Target, draft: Draft | None) -> Drafter | None:
+def serving_drafter(options: ModelOptions, target: Target, draft: Draft | None) -> Drafter | None:
     if draft is None:
         return LookupDrafter() if options.speculate else None  # the planner has its own
     paths = None if options.tree is None else parse_paths(options.tree)

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tgi_eagle.backends.cuda import CudaBackend, transfer
 from tgi_eagle.backends.cuda.recorder import Recorder
@@ -14,10 +15,11 @@ from tgi_eagle.backends.timing import time_call, warm_median
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.options import MAX_GRAPH_ROWS, MAX_SPECULATE
 from tgi_eagle.core.tree import Tree
+from tgi_eagle.engine.aux_states import AuxColumns
 from tgi_eagle.engine.batch import Rows
 from tgi_eagle.engine.device_batch import Array
 from tgi_eagle.engine.device_sampler import is_final, read_outcomes
-from tgi_eagle.engine.device_verifier import DeviceVerifier, PendingPass
+from tgi_eagle.engine.device_verifier import DeviceVerifier
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.model_runner import Drafted, ModelRunner, PassSeconds, Verified
 from tgi_eagle.engine.statistics import EngineStats
@@ -40,15 +42,14 @@ class DeviceRunner(ModelRunner):
         decoder: Decoder,
         head: SpeculativeHead,
         statistics: EngineStats,
-        observed_layers: tuple[int, ...],
+        aux_columns: AuxColumns,
     ) -> None:
-        super().__init__(decoder, head, statistics, observed_layers)
+        super().__init__(decoder, head, statistics, aux_columns)
         assert isinstance(decoder.backend, CudaBackend)
         self._create_recorder = decoder.backend.create_recorder
         self._recorder: Recorder | None = None
         self._verifier: DeviceVerifier | None = None
-        # An observer's columns of the aux states would be in the draft's way.
-        self._device_head = head if isinstance(head, DeviceHead) and not observed_layers else None
+        self._device_head = head if isinstance(head, DeviceHead) else None
 
     def release(self) -> None:
         verifier, self._verifier = self._verifier, None
@@ -63,7 +64,7 @@ class DeviceRunner(ModelRunner):
     def prepare(self, cache: KVCache, limits: Limits) -> None:
         backend, started = self._decoder.backend, time.perf_counter()
         self._limits = limits
-        self._verifier = DeviceVerifier(self._decoder, cache, self._aux_layer_ids)
+        self._verifier = DeviceVerifier(self._decoder, cache, self.aux_columns.layer_ids)
         if not limits.cuda_graphs:
             return
         longest = limits.longest + 1 + self._head.lookahead(MAX_SPECULATE)
@@ -96,7 +97,8 @@ class DeviceRunner(ModelRunner):
                     self._score_prompt(rows, launched.hidden)
             read = transfer.start_read(launched.results)
             if self._device_head and self._is_decoding and all(map(is_final, sequences)):
-                self._device_head.draft_ahead(_verified_rows(batch, launched))
+                aux = launched.aux[:, self.aux_columns.drafted]
+                self._device_head.draft_ahead(_verified_rows(batch, launched.links, aux))
             waiting_since = time.perf_counter()
             links, choices, proposal = launched.split(read())
             waited = time.perf_counter() - waiting_since
@@ -149,7 +151,7 @@ def _tree_sizes(limits: Limits) -> list[int]:
     return device_tree_sizes(min(limits.speculate, limits.max_drafted))
 
 
-def _verified_rows(batch: list[Rows], launched: PendingPass) -> VerifiedRows:
+def _verified_rows(batch: list[Rows], links: Tensor, aux: Tensor) -> VerifiedRows:
     trees = [
         VerifiedTree(
             rows.sequence,
@@ -160,7 +162,7 @@ def _verified_rows(batch: list[Rows], launched: PendingPass) -> VerifiedRows:
         )
         for rows in batch
     ]
-    return VerifiedRows(trees, launched.links, launched.aux)
+    return VerifiedRows(trees, links, aux)
 
 
 def _trees(batch: list[Rows], trees: StepTrees, links: Array) -> list[Tree | None]:

@@ -5,18 +5,19 @@ import time
 from collections.abc import Iterable
 from functools import partial
 from itertools import count
-from typing import Protocol
 
 import torch
-from torch import Tensor
 
-from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.tree import Tree
+from tgi_eagle.engine.aux_states import Accepted, AuxColumns, hand_on
 from tgi_eagle.engine.detokenizer import Vocabulary
+from tgi_eagle.engine.draft_swap import swap_drafter
 from tgi_eagle.engine.encoder_queue import EncoderQueue
 from tgi_eagle.engine.kv_cache_manager import KVCacheManager
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.model_runner import ModelRunner, Verified
+from tgi_eagle.engine.observer import CommitObserver as CommitObserver
+from tgi_eagle.engine.observer import GuardedObserver
 from tgi_eagle.engine.request import Completion, Request, StepOutput
 from tgi_eagle.engine.scheduler import Scheduler, Work
 from tgi_eagle.engine.sequence import Sequence
@@ -24,21 +25,13 @@ from tgi_eagle.engine.statistics import EngineStats
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.acceptance import accept
 from tgi_eagle.speculate.device_head import create_head
-from tgi_eagle.speculate.drafter import Committed, Drafter
+from tgi_eagle.speculate.drafter import Drafter
+from tgi_eagle.speculate.head import SpeculativeHead
 from tgi_eagle.speculate.planner import TreePlanner
 
 logger = logging.getLogger(__name__)
 
 _GRAMMAR_POLL_SECONDS = 0.001
-
-
-class CommitObserver(Protocol):
-    """Sees the target's hidden states for the tokens that it commits."""
-
-    aux_layer_ids: tuple[int, ...]
-
-    def on_commit(self, request_id: int, start: int, aux: Tensor) -> None:
-        """`aux` is `[tokens, aux layers * hidden_size]`. After a preemption, `start` goes back."""
 
 
 class Engine:
@@ -56,15 +49,12 @@ class Engine:
         self.target = target
         self.draft_name = draft_name  # for people to read
         self.statistics = EngineStats()
-        self.head = create_head(target, drafter, planner)
+        self._observer = GuardedObserver(observer)
+        self.use_head(create_head(target, drafter, planner))
         self.kv_cache = KVCacheManager(target.decoder, self.head, self.statistics)
         self.sequences: dict[int, Sequence] = {}  # the unfinished ones by id, the oldest first
         self._encoder_queue = EncoderQueue(target, self.statistics)
         self._scheduler = Scheduler(self.kv_cache, self._encoder_queue)
-        observed_layers = () if observer is None else observer.aux_layer_ids
-        runner = _runner_class(target)
-        self.runner = runner(target.decoder, self.head, self.statistics, observed_layers)
-        self._observer = observer
         self._vocabulary = Vocabulary(target.tokenizer)
         self._ids = count()
         self._apply(limits)
@@ -78,6 +68,19 @@ class Engine:
         assert not self.has_work
         if limits != self.limits:
             self._apply(limits)
+
+    def swap_drafter(self, drafter: Drafter | None, name: str) -> None:
+        """Between steps; None leaves lookup alone. After a SetupError, the old one still serves."""
+        swap_drafter(self, drafter)
+        self.draft_name = name
+        self.statistics.draft_swaps += 1
+
+    def use_head(self, head: SpeculativeHead) -> None:
+        """With a new runner, which has yet to be prepared."""
+        target, observed = self.target, self._observer.aux_layer_ids
+        columns = AuxColumns.of(observed, head.aux_layer_ids, target.spec.hidden_size)
+        self.head = head
+        self.runner = _runner_class(target)(target.decoder, head, self.statistics, columns)
 
     def _apply(self, limits: Limits) -> None:
         self.limits = limits
@@ -98,6 +101,7 @@ class Engine:
     def abort(self, request_id: int) -> None:
         """Frees a request, unless it has finished already."""
         if (sequence := self.sequences.pop(request_id, None)) is not None:
+            self._observer.on_end(sequence)
             self.kv_cache.free(sequence)
             self._encoder_queue.drop_unwanted(self.sequences.values())
 
@@ -170,42 +174,25 @@ class Engine:
     def _commit(self, verified: Verified, paths: list[list[int]]) -> None:
         """Keeps the accepted rows in the KV cache, and hands on their aux states."""
         kept: dict[Sequence, list[int]] = {}
-        aux_rows: dict[Sequence, list[int]] = {}
+        accepted: list[Accepted] = []
         for rows, tree, path in zip(verified.batch, verified.trees, paths, strict=True):
             sequence, root = rows.sequence, rows.chain - 1
-            # A prompt is worth keeping even if its answer has ended with the first token.
-            is_reusable = self.limits.prefix_caching and rows.chain > 1 and not sequence.error
-            if sequence.finish_reason and not is_reusable:
-                continue
             offsets = list(range(rows.chain if tree is None else root))
             offsets += [root + node for node in path]
-            if offsets:
+            if sequence.error or not offsets:
+                continue
+            # A prompt is worth keeping even if its answer has ended with the first token.
+            is_reusable = self.limits.prefix_caching and rows.chain > 1
+            for_draft = False
+            if is_reusable or not sequence.finish_reason:
                 kept[sequence] = offsets
-                if not self.head.settle_ahead(sequence, len(offsets)):
-                    aux_rows[sequence] = [rows.first + offset for offset in offsets]
+                for_draft = not self.head.settle_ahead(sequence, len(offsets))
+            own_rows = [rows.first + offset for offset in offsets]
+            accepted.append(Accepted(sequence, sequence.num_computed_tokens, own_rows, for_draft))
         self.kv_cache.commit(kept)
-        if aux_rows and verified.aux.shape[1]:
-            self._hand_on_aux(aux_rows, verified.aux)
+        columns, backend = self.runner.aux_columns, self.target.backend
+        hand_on(accepted, verified.aux, columns, self.head, self._observer, backend)
         self.kv_cache.publish([rows.sequence for rows in verified.batch if not rows.sequence.error])
-
-    def _hand_on_aux(self, kept: dict[Sequence, list[int]], aux: Tensor) -> None:
-        """`aux` has the observer's columns, then the draft's."""
-        try:
-            states = _kept_states(kept, aux, self.target.backend)
-        except torch.OutOfMemoryError as error:
-            if self._observer is not None:
-                raise
-            self.head.give_up(kept, error)
-            return
-        committed = []
-        for sequence, own in states.items():
-            start = sequence.num_computed_tokens - len(own)
-            if self._observer is not None:
-                width = len(self._observer.aux_layer_ids) * self.target.spec.hidden_size
-                self._observer.on_commit(sequence.id, start, own[:, :width])
-                own = own[:, width:].contiguous()
-            committed.append(Committed(sequence, start, own))
-        self.head.extend(committed)
 
     def _recover_from_oom(self, work: list[Work]) -> None:
         """Only a request that is too much alone fails."""
@@ -229,20 +216,3 @@ def _runner_class(target: Target) -> type[ModelRunner]:
     from tgi_eagle.engine.device_runner import DeviceRunner  # only then is Triton needed
 
     return DeviceRunner
-
-
-def _kept_states(
-    kept: dict[Sequence, list[int]], aux: Tensor, backend: Backend
-) -> dict[Sequence, Tensor]:
-    """An answer's rows are copied: they may wait for the draft, and must not hold a prompt's."""
-    states, answers = {}, {}
-    for sequence, rows in kept.items():
-        if sequence.num_computed_tokens - len(rows) < len(sequence.prompt.tokens):
-            states[sequence] = aux[rows[0] : rows[-1] + 1]
-        else:
-            answers[sequence] = rows
-    if answers:
-        taken = backend.take(aux, backend.indices([row for own in answers.values() for row in own]))
-        parts = taken.split_with_sizes([len(rows) for rows in answers.values()])
-        states.update(zip(answers, parts, strict=True))
-    return states

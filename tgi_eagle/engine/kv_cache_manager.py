@@ -7,6 +7,7 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Mapping
 
+from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.pages import PagePool
 from tgi_eagle.core.windowed_cache import WindowedKVCache
 from tgi_eagle.core.windowed_pages import WindowedPagePool
@@ -22,13 +23,16 @@ class KVCacheManager:
     def __init__(self, decoder: Decoder, head: SpeculativeHead, statistics: EngineStats) -> None:
         self.backend = decoder.backend
         self.page_size = decoder.backend.page_size
-        self.slot_bytes = token_bytes(decoder, head.drafter)
         self.pool = PagePool(0, self.page_size)
         self._decoder = decoder
         self._head = head
         self._statistics = statistics
         self._prefix_caching = False
         self._prefill_tokens = 0
+
+    @property
+    def slot_bytes(self) -> int:
+        return token_bytes(self._decoder, self._head.drafter)
 
     def configure(self, limits: Limits) -> None:
         """A new size starts over with empty caches."""
@@ -118,7 +122,8 @@ class KVCacheManager:
         )
         for sequence in sequences:
             pages = (sequence.num_computed_tokens - head.uncached(sequence)) // self.page_size
-            if pages > sequence.num_published_pages and not sequence.draft.is_stale:
+            is_sound = not (sequence.draft.is_stale or sequence.draft.predates_drafter)
+            if pages > sequence.num_published_pages and is_sound:
                 hashes = self._page_hashes(sequence, pages)
                 for index in range(sequence.num_published_pages, pages):
                     self.pool.publish(sequence.table.pages[index], hashes[index])
@@ -126,6 +131,39 @@ class KVCacheManager:
 
     def reset_prefix_cache(self) -> None:
         self.pool.withdraw_all()
+
+    def check_room(self, drafter: Drafter | None) -> None:
+        """Fails unless its KV cache fits in the place of the present drafter's."""
+        growth = (token_bytes(self._decoder, drafter) - self.slot_bytes) * self.pool.capacity
+        if growth > 0 and growth > (free := self._decoder.memory()[0]):
+            raise SetupError(
+                f"its KV cache needs {growth / 1e9:.2f} GB more, and {free / 1e9:.2f} GB are free"
+            )
+
+    def swap_head(self, head: SpeculativeHead, sequences: list[Sequence]) -> None:
+        """The new drafter gets the old one's KV cache, or else one with zeros for these."""
+        old_head, self._head = self._head, head
+        old, new = old_head.drafter, head.drafter
+        running = [sequence for sequence in sequences if sequence.num_computed_tokens]
+        self.pool.withdraw_all()  # or a hot prefix would keep the old draft's entries for ever
+        is_kept = old is not None and new is not None and new.take_cache(old)
+        can_join = True
+        if is_kept:
+            old_head.draft_extend(running)  # so that no slot is left unwritten
+        else:
+            if old is not None:
+                old.allocate(0)  # the old memory must be free before the new is taken
+            if new is not None:
+                new.allocate(self._slots)
+                can_join = new.zero_entries(self.backend.indices(self._held_slots()))
+        if new is not None:
+            new.bind(self.target)
+        for sequence in running:
+            sequence.draft = DraftState(
+                is_stale=sequence.draft.is_stale if is_kept else not can_join,
+                predates_drafter=True,
+                awaits_aux=bool(head.aux_layer_ids),
+            )
 
     def check_integrity(self, sequences: Iterable[Sequence]) -> None:
         """Fails unless these hold exactly the pages that the pool has given out."""
@@ -135,6 +173,7 @@ class KVCacheManager:
         """`pages` for each group of layers."""
         groups = self._decoder.layer_groups
         slots = pages * self.page_size * (1 if groups is None else groups.count)
+        self._slots = slots
         self.target = self._decoder.create_kv_cache(slots, windowed=groups is not None)
         if groups is None:
             self.pool = PagePool(pages, self.page_size)
@@ -143,6 +182,11 @@ class KVCacheManager:
             self.pool = WindowedPagePool(pages, groups, self.target.queue_mapping)
         if self._head.drafter is not None:
             self._head.drafter.allocate(slots)
+            self._head.drafter.bind(self.target)
+
+    def _held_slots(self) -> list[int]:
+        size = self.page_size
+        return [page * size + offset for page in self.pool.holders for offset in range(size)]
 
     def _page_hashes(self, sequence: Sequence, pages: int) -> list[bytes]:
         """Each covers all that its page depends on: the adapter, the tokens and images so far."""
@@ -156,9 +200,9 @@ class KVCacheManager:
         return hashes[:pages]
 
 
-def token_bytes(decoder: Decoder, drafter: Drafter | None) -> int:
+def token_bytes(decoder: Decoder, drafter: Drafter | None, least_draft_bytes: int = 0) -> int:
     """The memory that both networks' caches take for each of `Limits.cache_tokens`."""
-    draft_bytes = 0 if drafter is None else drafter.slot_bytes
+    draft_bytes = max(0 if drafter is None else drafter.slot_bytes, least_draft_bytes)
     if (groups := decoder.layer_groups) is None:
         return decoder.slot_bytes + draft_bytes
     layer_bytes = decoder.slot_bytes // len(decoder.spec.layers)

@@ -13,6 +13,23 @@ _USUAL_IMAGE_SPAN = 256  # Gemma3's; a chunk may run so far past its budget
 
 
 @dataclass(frozen=True)
+class SetAside:
+    """Memory that the KV cache leaves for drafts that are swapped in, and for a learner."""
+
+    draft_slot_bytes: int = 0  # a later draft's `slot_bytes`, in place of the first one's
+    draft_weight_bytes: int = 0  # the most that a later draft's weights may take on a GPU
+    learner_bytes: int = 0  # on a GPU
+
+    @property
+    def device_bytes(self) -> int:
+        """Two drafts are loaded during a swap."""
+        return 2 * self.draft_weight_bytes + self.learner_bytes
+
+
+NOTHING_ASIDE = SetAside()
+
+
+@dataclass(frozen=True)
 class Limits:
     cache_tokens: int  # the size of the KV cache, in tokens that every layer keeps
     max_total_tokens: int  # of one request, prompt and answer
@@ -24,6 +41,7 @@ class Limits:
     cuda_graphs: tuple[int, ...] = ()  # the batch sizes whose steps a GPU captures
     max_drafted: int = MAX_SPECULATE  # the most nodes that a draft is asked for, lookup aside
     layer_groups: LayerGroups | None = None  # the decoder's, to let a request exceed `cache_tokens`
+    set_aside: SetAside = NOTHING_ASIDE
 
     @property
     def longest(self) -> int:

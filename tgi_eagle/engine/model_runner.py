@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.tree import Tree
+from tgi_eagle.engine.aux_states import AuxColumns
 from tgi_eagle.engine.batch import Rows, build_step, embed_with_images
 from tgi_eagle.engine.limits import Limits
 from tgi_eagle.engine.sampling import Outcomes
@@ -50,10 +51,9 @@ class ModelRunner:
         decoder: Decoder,
         head: SpeculativeHead,
         statistics: EngineStats,
-        observed_layers: tuple[int, ...],
+        aux_columns: AuxColumns,
     ) -> None:
-        """The aux states will begin with `observed_layers`."""
-        self._aux_layer_ids = observed_layers + head.aux_layer_ids
+        self.aux_columns = aux_columns
         self._decoder = decoder
         self._head = head
         self._statistics = statistics
@@ -100,7 +100,7 @@ class ModelRunner:
             wanted = [row for rows in batch for row in rows.tree_rows]
             logit_rows = decoder.backend.indices(wanted) if len(wanted) < len(embeddings) else None
             hidden, aux, logits = decoder.verify(
-                embeddings, step, cache, self._aux_layer_ids, logit_rows
+                embeddings, step, cache, self.aux_columns.layer_ids, logit_rows
             )
             for rows in batch:
                 self._score_prompt(rows, hidden)

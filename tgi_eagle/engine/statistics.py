@@ -39,6 +39,8 @@ class EngineStats:
     tower_calls: int = 0
     preemptions: int = 0
     failed_requests: int = 0
+    draft_swaps: int = 0
+    draft_refusals: int = 0  # of a watched folder's drafts
     # Of the steps that ran no prompt.
     decoding_steps: int = 0
     decoding_seconds: float = 0.0

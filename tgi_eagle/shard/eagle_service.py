@@ -1,7 +1,7 @@
 """The calls of eagle.v1. None of them waits for a step."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import grpc
@@ -14,6 +14,7 @@ from tgi_eagle.engine.detokenizer import Vocabulary
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.inputs.processor import MAX_IMAGES, MAX_VIDEOS
 from tgi_eagle.inputs.text_encoder import token_spans
+from tgi_eagle.learn.status import LearningStatus
 from tgi_eagle.shard.batches import Batches
 from tgi_eagle.shard.chunks import read_parts, write_without_videos
 from tgi_eagle.shard.metrics import engine_registry
@@ -26,7 +27,12 @@ from tgi_eagle.wire.transport import REVISION
 
 class EagleService:
     def __init__(
-        self, engine: Engine, reader: RequestReader, batches: Batches, preparer: Preparer
+        self,
+        engine: Engine,
+        reader: RequestReader,
+        batches: Batches,
+        preparer: Preparer,
+        learning_status: Callable[[], LearningStatus | None] = lambda: None,
     ) -> None:
         self._engine = engine
         self._reader = reader
@@ -34,7 +40,8 @@ class EagleService:
         self._preparer = preparer
         self._vocabulary = Vocabulary(engine.target.tokenizer)
         self._checks: set[grpc.ServicerContext] = set()
-        self._registry = engine_registry(engine)
+        self._learning_status = learning_status
+        self._registry = engine_registry(engine, learning_status)
 
     def Check(
         self, request: eagle.CheckRequest, context: grpc.ServicerContext

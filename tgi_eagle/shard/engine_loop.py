@@ -65,6 +65,10 @@ class EngineLoop:
         self.breakdown = Future[RankLostError]()  # once it has a result, the shard must end
         self.busy_since = math.inf  # when the step or command under way began
         self.steps_begun = 0
+        # Called on the engine's thread: with True before its first step after having had no
+        # request, and with False when its last request has left.
+        self.on_activity: Callable[[bool], None] | None = None
+        self._is_active = False
         self._engine = engine
         self._changed = threading.Condition()  # guards all below, and the streams
         self._commands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
@@ -152,13 +156,25 @@ class EngineLoop:
                 if self._commands:
                     self._run_command()
                 else:
+                    self._report_activity(True)
                     self._step()
+                if not self._streams:
+                    self._report_activity(False)
         except RankLostError as error:
             with self._changed:
                 self.breakdown.set_result(error)
                 for _, future in self._commands:
                     future.set_exception(error)
                 self._end_calls(self._calls)
+
+    def _report_activity(self, is_active: bool) -> None:
+        if self.on_activity is None or is_active == self._is_active:
+            return
+        self._is_active = is_active
+        try:
+            self.on_activity(is_active)
+        except Exception:
+            logger.exception("Reporting the engine's activity failed")
 
     def _await_work(self) -> bool:
         """False when it is time to stop."""

@@ -1,6 +1,6 @@
 """The engine's statistics as Prometheus metrics, read when they are scraped."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.metrics_core import (
@@ -13,20 +13,28 @@ from prometheus_client.registry import Collector
 
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.engine.engine import Engine
+from tgi_eagle.learn.status import LearningStatus
 
 _NODE_BUCKETS = (0, 1, 2, 3, 4, 5, 6, 7, 11, 15, 31, 63)
 
 
-def engine_registry(engine: Engine) -> CollectorRegistry:
+def engine_registry(
+    engine: Engine, learning_status: Callable[[], LearningStatus | None] = lambda: None
+) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_EngineCollector(engine))
+    registry.register(_EngineCollector(engine, learning_status))
     return registry
 
 
-def serve_metrics(engine: Engine, hostname: str, port: int) -> int:
+def serve_metrics(
+    engine: Engine,
+    hostname: str,
+    port: int,
+    learning_status: Callable[[], LearningStatus | None] = lambda: None,
+) -> int:
     """Serves them over HTTP for as long as the process lives. Returns the port."""
     try:
-        server, _ = start_http_server(port, hostname, engine_registry(engine))
+        server, _ = start_http_server(port, hostname, engine_registry(engine, learning_status))
     except OSError as error:
         raise SetupError(
             f"cannot serve metrics on {hostname} port {port}: {error.strerror}"
@@ -35,8 +43,11 @@ def serve_metrics(engine: Engine, hostname: str, port: int) -> int:
 
 
 class _EngineCollector(Collector):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(
+        self, engine: Engine, learning_status: Callable[[], LearningStatus | None]
+    ) -> None:
         self._engine = engine
+        self._learning_status = learning_status
 
     def collect(self) -> Iterator[Metric]:
         engine, totals, pool = self._engine, self._engine.statistics, self._engine.kv_cache.pool

@@ -9,8 +9,8 @@ logger = logging.getLogger(__name__)
 
 
 class CircuitBreaker:
-    def __init__(self) -> None:
-        self.failures = 0
+    def __init__(self, failures: int = 0) -> None:
+        self.failures = failures
         # Hashes of the prompts that failed since the last good tree. A request's choices, its
         # retries and its recomputation after a preemption so count once.
         self._failed_prompts: set[int] = set()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
+from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.options import MAX_SPECULATE
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.inputs.prompt import Prompt
@@ -36,6 +37,9 @@ class DraftState:
     """What drafters keep for one sequence. It is replaced when the sequence loses its pages."""
 
     is_stale: bool = False  # the drafter failed for it, and cannot catch up
+    # The drafter was swapped in when the sequence had pages, whose entries are thus not its own.
+    predates_drafter: bool = False
+    awaits_aux: bool = False  # and it has nothing to propose from before the next commit
     # The aux states that the drafter has yet to see, and their logical positions.
     pending_aux: list[Tensor] = field(default_factory=list)  # each [tokens, aux width]
     pending: range = range(0)
@@ -90,6 +94,18 @@ class Drafter(Protocol):
     def allocate(self, slots: int) -> None:
         """Makes its own KV cache, which the target's page tables index."""
         return
+
+    def bind(self, cache: KVCache) -> None:
+        """Gives it the target's KV cache, which replaces any that it was given before."""
+        return
+
+    def take_cache(self, previous: "Drafter") -> bool:
+        """At a swap, in place of `allocate`: goes on with that one's KV cache, if it suits."""
+        return False
+
+    def zero_entries(self, slots: Tensor) -> bool:
+        """At a swap, for running sequences. If it cannot join those, it returns False."""
+        return not self.slot_bytes
 
     def lookahead(self, nodes: int) -> int:
         """The slots after the root that it may write while it builds a tree of this size."""

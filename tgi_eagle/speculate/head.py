@@ -54,6 +54,11 @@ class SpeculativeHead:
     def aux_layer_ids(self) -> tuple[int, ...]:
         return () if self.drafter is None else self.drafter.aux_layer_ids
 
+    def follow(self, previous: "SpeculativeHead") -> None:
+        """At a swap. The count of failures goes on, but they do not pause this drafter."""
+        self.rows_per_pass = previous.rows_per_pass
+        self._breaker = CircuitBreaker(previous.failures)
+
     def lookahead(self, nodes: int) -> int:
         """The slots after the root that drafting and verifying a tree of this size may write."""
         drafted = nodes if self.planner is None else min(nodes, tuning.MAX_DRAFTED)
@@ -109,6 +114,7 @@ class SpeculativeHead:
             first = state.pending.start if state.pending else start
             state.pending = range(first, start + aux.shape[0])
             state.pending_aux.append(aux)
+            state.awaits_aux = False
             (prompts if start < len(sequence.prompt.tokens) else answers).append(sequence)
         if any(len(each.draft.pending) >= tuning.MAX_PENDING_TOKENS for each in answers):
             self._catch_up(answers)
@@ -150,6 +156,7 @@ class SpeculativeHead:
                 self._guarded_extend([item])
 
     def _draft(self, budgets: Sequence[TreeBudget]) -> StepTrees:
+        budgets = [budget for budget in budgets if not budget.sequence.draft.awaits_aux]
         self.draft_extend(budget.sequence for budget in budgets)
         return self._proposed_trees(budgets)
 

@@ -11,9 +11,11 @@ from torch import Tensor
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.options import default_graph_sizes
-from tgi_eagle.engine.engine import CommitObserver, Engine
+from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import GPU_PREFILL_TOKENS, Limits, default_cache_tokens
+from tgi_eagle.engine.observer import CommitObserver
 from tgi_eagle.engine.request import Request, SamplingParams
+from tgi_eagle.engine.sequence import Sequence
 from tgi_eagle.engine.states import hidden_states
 from tgi_eagle.inputs.chat import Message
 from tgi_eagle.inputs.dataset.row_reader import Source
@@ -29,7 +31,7 @@ _MOST_WAITING_VIDEO_BYTES = 256 << 20  # of frames that the tower has yet to enc
 _MOST_CACHE_TOKENS = 65_536
 # Answers take these in turn, so the draft meets both greedy and sampled text. 0 is greedy.
 _TEMPERATURES = (0.0, 0.7, 0.5, 0.9)
-_UNRUN_TOKENS = 2  # of a finished answer, whose last step is not committed
+_UNRUN_TOKENS = 2  # of a finished answer, that are left out of its features
 
 
 class Task(NamedTuple):
@@ -44,13 +46,16 @@ class StateRecorder:
 
     def __init__(self, aux_layer_ids: tuple[int, ...]) -> None:
         self.aux_layer_ids = aux_layer_ids
-        # By request id, each [rows, aux layers * hidden_size]. An answer's last step has none.
+        # By request id, each [rows, aux layers * hidden_size]. An answer's last token has none.
         self.states: dict[int, list[Tensor]] = {}
 
-    def on_commit(self, request_id: int, start: int, aux: Tensor) -> None:
+    def on_commit(self, sequence: Sequence, start: int, aux: Tensor) -> None:
         if start == 0:  # also when a sequence is recomputed
-            self.states[request_id] = []
-        self.states[request_id].append(aux)
+            self.states[sequence.id] = []
+        self.states[sequence.id].append(aux)
+
+    def on_end(self, sequence: Sequence) -> None:
+        """Its states stay until they are taken."""
 
 
 class _Running(NamedTuple):
@@ -133,6 +138,9 @@ class Capturer:
     ) -> Iterator[tuple[Task, Features]]:
         task, prompt, answer = running.pop(request_id)
         states = self._recorder.states.pop(request_id, [])
+        rows = len(prompt.tokens) + len(answer) - _UNRUN_TOKENS
+        if not error and self._settings.keep_states and sum(map(len, states)) < rows:
+            error = "its states need more GPU memory than is free"
         if error:
             self._skips.note(task.row.location, "refused by the target", error)
         elif len(answer) <= _UNRUN_TOKENS:

@@ -19,7 +19,7 @@ from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
 from tgi_eagle.drafts.kinds.growing import GrowingDrafter, Growth
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.drafter import Committed, DraftOutput, SequenceData
+from tgi_eagle.speculate.drafter import Committed, Drafter, DraftOutput, SequenceData
 from tgi_eagle.speculate.tree_search import Paths, max_expanded
 
 
@@ -39,6 +39,18 @@ class EagleDrafter(GrowingDrafter):
     def allocate(self, slots: int) -> None:
         backend = self._backend
         self._cache = KVCache(self._config.cache_shape, slots, backend.device, backend.dtype)
+
+    def take_cache(self, previous: Drafter) -> bool:
+        if not isinstance(previous, EagleDrafter):
+            return False
+        if previous._config.cache_shape != self._config.cache_shape:
+            return False
+        self._cache = previous._cache
+        return True
+
+    def zero_entries(self, slots: Tensor) -> bool:
+        self._cache.entries.index_fill_(3, slots, 0)
+        return True
 
     def lookahead(self, nodes: int) -> int:
         return max_expanded(nodes)
