@@ -72,8 +72,8 @@ _LEARNING: flags.Flags = {
     "batch_tokens": _learning(int, "Answer tokens an update, over all ranks.", min=1),
     "mixed_precision": _learning(
         bool | None,
-        "Multiply in bfloat16; also for CPUs that have it.",
-        show_default="only with a GPU",
+        "Multiply in bfloat16.",
+        show_default="if the processor has it",
     ),
     "speculate": _learning(int, "The tree size to judge it at.", min=1, max=MAX_SPECULATE),
     "seed": _learning(int, "For the weights and the order.", min=0, max=2**63 - 1),

@@ -17,6 +17,7 @@ from tgi_eagle.train.checkpoint import CheckpointFile
 from tgi_eagle.train.corpus import Corpus, FeatureFiles
 from tgi_eagle.train.evaluator import Evaluator
 from tgi_eagle.train.loop import Loop
+from tgi_eagle.train.mixed_precision import fast_products, with_chosen_precision
 from tgi_eagle.train.settings import (
     CaptureSettings,
     DraftShape,
@@ -96,7 +97,9 @@ class Run:
         return CheckpointFile.for_recipe(self.work_dir, recipe)
 
     def _learn(self, files: FeatureFiles, checkpoint: CheckpointFile) -> TrainReport:
-        target, settings = self.target, self.settings
+        target = self.target
+        # Only now, so that a checkpoint has the same name on any processor.
+        settings = with_chosen_precision(self.settings, target.backend.device)
         if saved := checkpoint.load():
             names = saved["files"].numpy()
             files = replace(files, names=names.view(f"S{names.shape[1]}").ravel())
@@ -114,7 +117,8 @@ class Run:
         loop = Loop(
             trainer, corpus, evaluator, settings, self.replicas, self.out, checkpoint, self.progress
         )
-        state = loop.run(saved, self.deadline)
+        with fast_products(settings, target.backend.device):
+            state = loop.run(saved, self.deadline)
         if not self.replicas.rank:
             checkpoint.path.unlink(missing_ok=True)
         return TrainReport(

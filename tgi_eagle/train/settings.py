@@ -67,6 +67,6 @@ class TrainSettings:
     epochs: int = 6
     learning_rate: float = 2e-3
     batch_tokens: int = 1024  # answer tokens an update, over all ranks
-    mixed_precision: bool | None = None  # None: on a GPU
+    mixed_precision: bool | None = None  # None: where it pays
     speculate: int = USUAL_SPECULATE  # at which checkpoints are compared
     seed: int = 0
