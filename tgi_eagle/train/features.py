@@ -80,9 +80,12 @@ class Features:
         images = [PlacedImage(image, positions)] if positions else []
         return Prompt(tokens, images, rotary, target.input_processor.bidirectional_spans(positions))
 
-    def save(self, path: Path) -> None:
+    def to_bytes(self) -> bytes:
         tensors = {name: getattr(self, name).contiguous() for name in _TENSORS}
-        write_atomically(path, save(tensors, metadata={**_HEADER, "subject": self.subject}))
+        return save(tensors, metadata={**_HEADER, "subject": self.subject})
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.to_bytes())
 
     @classmethod
     def load(cls, path: Path) -> Self:
