@@ -10,7 +10,9 @@ from torch import Tensor
 
 from tgi_eagle.backends.base import Backend
 from tgi_eagle.backends.rounding import (
+    INT4_BYTES,
     INT4_GROUP_SIZE,
+    INT8_BYTES,
     INT8_GROUP_SIZE,
     round_to_fp8,
     round_to_int4,
@@ -69,13 +71,13 @@ INT8 = Precision(
 # so it would gain nothing.
 _WEIGHT_ONLY: dict[str, dict[str, Any]] = {
     "int4": {
-        "weight_bytes": 4.5 / 8,
+        "weight_bytes": INT4_BYTES,
         "decoder": round_to_int4,
         "head": round_to_int8,
         "rounded_together": INT4_GROUP_SIZE,
     },
     "int8": {
-        "weight_bytes": 8.25 / 8,
+        "weight_bytes": INT8_BYTES,
         "decoder": round_to_int8,
         "head": round_to_int8,
         "rounded_together": INT8_GROUP_SIZE,

@@ -9,11 +9,14 @@ from torch.nn import functional
 from tgi_eagle.backends.scaled_weights import COLUMN_BLOCK, Fp8Weight, Int4Weight, ScaledInt8Weight
 
 INT4_GROUP_SIZE = 32
+INT4_BYTES = 4.5 / 8  # of a weight, with its share of the scale
 INT8_GROUP_SIZE = 128
+INT8_BYTES = 8.25 / 8
 _INT4_EXTREMES = (-7.2, -7.8, -8.4)  # where a group's largest value is tried; -8 is the last code
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 _TINY = 1e-30  # stands in for a divisor of 0
 _ELEMENTS_AT_ONCE = 1 << 17  # so that the float32 copies stay in the cache
+_GPU_ELEMENTS_AT_ONCE = 1 << 24  # so that launches are few
 
 # From float32 `[rows, groups, group_size]` to packed codes `[rows, ...]` and `[rows, groups]`.
 Rounder = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -39,7 +42,8 @@ def round_to_fp8(values: Tensor) -> Fp8Weight:
 
 def _in_blocks(values: Tensor, group_size: int, rounder: Rounder) -> tuple[Tensor, Tensor]:
     outputs, inputs = values.shape
-    columns, rows = inputs + -inputs % COLUMN_BLOCK, 1 + _ELEMENTS_AT_ONCE // inputs
+    at_once = _ELEMENTS_AT_ONCE if values.is_cpu else _GPU_ELEMENTS_AT_ONCE
+    columns, rows = inputs + -inputs % COLUMN_BLOCK, 1 + at_once // inputs
     for start in range(0, outputs, rows):
         block = functional.pad(values[start : start + rows].float(), (0, -inputs % group_size))
         own_codes, own_scales = rounder(block.view(len(block), -1, group_size))

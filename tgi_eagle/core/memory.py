@@ -3,14 +3,26 @@
 import ctypes
 import resource
 import sys
+from pathlib import Path
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8  # glibc's malloc.h
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def peak_memory_bytes() -> int:
     """The peak resident set size."""
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def container_headroom() -> int:
+    """What cgroup v2's limit leaves, which psutil does not see. Cached files can be dropped."""
+    try:
+        limit = int((_CGROUP / "memory.max").read_text())
+        counts = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+        return limit - int(counts["anon"]) - int(counts["shmem"])
+    except (OSError, KeyError, ValueError):  # with no limit, the file says "max"
+        return sys.maxsize
 
 
 def release_free_memory() -> None:

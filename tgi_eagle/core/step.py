@@ -55,6 +55,9 @@ class Step:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
+    def uploaded(self, upload: Callable[[Tensor], Tensor]) -> "Step":
+        return Step(**vars(self) | {name: upload(each) for name, each in self.tensors.items()})
+
 
 class _Row(NamedTuple):
     token: int
@@ -105,10 +108,16 @@ class StepBuilder:
         self._branches += [[]] * len(tokens)
 
     def add_nodes(
-        self, table: PageTable, rotary: RotaryLayout, root_position: int, tree: Tree, first: int
+        self,
+        table: PageTable,
+        rotary: RotaryLayout,
+        root_position: int,
+        tree: Tree,
+        first: int,
+        adapter: int = 0,
     ) -> None:
         """Adds a tree's nodes from `first` on. Node i is stored i entries after the root."""
-        owner = self._owner(table)
+        owner = self._owner(table, adapter)
         for node in range(first, len(tree)):
             position = root_position + tree.depth(node)
             slot = table.slot(root_position + node)
@@ -133,7 +142,7 @@ class StepBuilder:
             chains=tuple(self._chains),
         )
 
-    def _owner(self, table: PageTable, adapter: int = 0) -> int:
+    def _owner(self, table: PageTable, adapter: int) -> int:
         if not self._tables or self._tables[-1] is not table:
             self._tables.append(table)
             self._adapters.append(adapter)

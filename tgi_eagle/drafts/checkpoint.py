@@ -1,6 +1,7 @@
 """Finds, reads and writes drafts. docs/draft-formats.md describes the files."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,18 @@ from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.files import make_writable_folder, write_together
+from tgi_eagle.core.options import LOOKUP, NO_DRAFT, SELF_DRAFT
 from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION, DraftConfig
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds import KINDS
-from tgi_eagle.drafts.layouts import Source, ours, recognise
+from tgi_eagle.drafts.layouts import LAYOUTS, Source, eagle, ours, recognise
 from tgi_eagle.drafts.overrides import check_overrides
 from tgi_eagle.layers.weights import Weights
-from tgi_eagle.loading.checkpoint import Checkpoint
+from tgi_eagle.loading.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoint
 from tgi_eagle.loading.stored import StoredModel
+from tgi_eagle.shims import SHIMS
 
+KEYWORDS = (SELF_DRAFT, LOOKUP, NO_DRAFT)  # the values of `--draft` that name no files
 _CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 # In order of preference. Each may also be sharded.
@@ -56,13 +60,42 @@ def write_files(
 
 def locate_draft(name: str, revision: str | None = None) -> Path:
     """The folder of a draft, given as a folder or a Hub id. This needs no target."""
+    if name in KEYWORDS and not Path(name).is_dir():
+        raise SetupError(f"{name} is a value for --draft, and no trained draft with files")
+    if locate_language_model(name, revision):
+        raise SetupError(
+            f"{name} is a whole language model; --draft takes one, but this needs a trained draft"
+        )
     checkpoint = Checkpoint.locate(name, revision, ("*.json",))
     recognise(checkpoint.require(_CONFIG), checkpoint.read_json(_CONFIG))
+    return _with_weights(name, revision).folder
+
+
+def locate_language_model(name: str, revision: str | None = None) -> Path | None:
+    """The folder of a whole model that could serve as a draft. None for anything else."""
+    settings = Checkpoint.locate(name, revision, ("*.json",)).read_json(_CONFIG)
+    named = str(settings.get("architectures"))
+    is_model = re.search("ForCausalLM|ForConditionalGeneration", named) and "Eagle" not in named
+    if not is_model or settings.get("model_type") not in list(SHIMS):
+        return None
+    if layout := next((layout for layout in LAYOUTS if layout.claims(settings)), None):
+        # EAGLE's config is that of a model with a layer or two, so only the tensors tell.
+        if layout is not eagle.LAYOUT:
+            return None
+        checkpoint = _with_weights(name, revision)
+        file_name = _weight_file(checkpoint)
+        names = checkpoint.weights(file_name=file_name).stored if file_name else {}
+        if "model.norm.weight" not in names or any(n.endswith("fc.weight") for n in names):
+            return None
+    return Checkpoint.locate(name, revision, SETTINGS_FILES + WEIGHT_FILES).folder
+
+
+def _with_weights(name: str, revision: str | None) -> Checkpoint:
     for file_name in _WEIGHT_FILES:
         checkpoint = Checkpoint.locate(name, revision, (file_name.replace(".", "*."),))
         if _weight_file(checkpoint):
             break
-    return checkpoint.folder
+    return checkpoint
 
 
 def load_draft(

@@ -3,8 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,14 +11,18 @@ from tgi_eagle.backends.base import Backend
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.core.memory import release_free_memory
-from tgi_eagle.core.options import AUTO_SPECULATE, LOOKUP, NO_DRAFT, ModelOptions
-from tgi_eagle.core.shipped import SHIPPED_PREFIX, shipped_drafts
-from tgi_eagle.drafts.checkpoint import load_draft, locate_draft
+from tgi_eagle.core.options import AUTO_SPECULATE, LOOKUP, NO_DRAFT, SELF_DRAFT, ModelOptions
+from tgi_eagle.drafts.checkpoint import KEYWORDS, load_draft, locate_draft
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds import create_drafter
-from tgi_eagle.drafts.layouts import medusa, mlp
+from tgi_eagle.drafts.language_model.drafter import LanguageModelDrafter
+from tgi_eagle.drafts.language_model.self_drafter import SelfDrafter
+from tgi_eagle.drafts.language_model.small_model import SmallModelDrafter
 from tgi_eagle.drafts.matching import is_draft_for
 from tgi_eagle.drafts.overrides import parse_overrides
+from tgi_eagle.engine.default_draft import choose_default_drafter
+from tgi_eagle.engine.draft_options import FALLBACK, language_model_folder
+from tgi_eagle.engine.draft_options import resolved as resolved
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.kv_cache_manager import token_bytes
 from tgi_eagle.engine.limits import (
@@ -31,10 +33,10 @@ from tgi_eagle.engine.limits import (
     default_cache_tokens,
 )
 from tgi_eagle.engine.observer import CommitObserver
+from tgi_eagle.engine.pass_timing import measure_and_report
 from tgi_eagle.engine.step_timing import create_planner
 from tgi_eagle.engine.warm_up import fill_memory
-from tgi_eagle.loading.checkpoint import Checkpoint
-from tgi_eagle.loading.stored import StoredModel, open_model
+from tgi_eagle.loading.stored import StoredModel
 from tgi_eagle.loading.target import Target, load_target
 from tgi_eagle.speculate.drafter import Drafter
 from tgi_eagle.speculate.lookup import LookupDrafter
@@ -42,8 +44,6 @@ from tgi_eagle.speculate.tree_search import parse_paths
 from tgi_eagle.speculate.tuning import MAX_DRAFTED
 
 logger = logging.getLogger(__name__)
-
-_FALLBACK = "lookup, for want of a draft"  # as a `draft_name`: the user did not ask for lookup
 
 
 def load_engine(
@@ -60,38 +60,13 @@ def load_engine(
     return build_engine(options, target, draft, observer, aside)
 
 
-def resolved(options: ModelOptions) -> ModelOptions:
-    """With the target's own id, and with `draft` as a folder, LOOKUP or NO_DRAFT."""
-    parse_overrides(options.draft_override)
-    if options.tree is not None:
-        nodes = len(parse_paths(options.tree))
-        if options.speculate not in (None, nodes):
-            raise SetupError(f"--tree has {nodes} nodes, but --speculate is {options.speculate}")
-        options = replace(options, speculate=nodes)
-    if options.draft and options.draft not in (LOOKUP, NO_DRAFT):
-        name = options.draft_name or options.draft
-        options = replace(options, draft=str(_draft_folder(options.draft)), draft_name=name)
-    checkpoint = Checkpoint.locate(options.model_id, options.revision, ("config.json",))
-    settings = checkpoint.read_json("config.json") if checkpoint.has("config.json") else {}
-    if medusa.LAYOUT.claims(settings) or mlp.LAYOUT.claims(settings):
-        options = _with_base_model(options, checkpoint, settings)
-    if not options.draft:
-        options = _with_default_draft(options, settings)
-
-    if options.draft == NO_DRAFT and options.speculate:
-        raise SetupError("--speculate and --tree need a draft, but --draft is none")
-    if options.draft in (LOOKUP, NO_DRAFT) and (options.tree or options.draft_override):
-        raise SetupError("--tree and --draft-override need a trained draft; name one with --draft")
-    return options
-
-
 def open_target(options: ModelOptions, group: ProcessGroup = SINGLE_PROCESS) -> Target:
     return load_target(options, create_backend(options.backend, options), group)
 
 
 def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
-    """Logs how it was read."""
-    if options.draft in (None, LOOKUP, NO_DRAFT):
+    """Logs how it was read. None unless it is a trained one."""
+    if not options.draft or options.draft in KEYWORDS or language_model_folder(options):
         return None
     folder = locate_draft(options.draft)
     draft = load_draft(folder, target, parse_overrides(options.draft_override))
@@ -130,23 +105,13 @@ def build_engine(
     set_aside: SetAside = NOTHING_ASIDE,
 ) -> Engine:
     is_off = options.speculate == 0 or options.draft == NO_DRAFT
-    drafter = None if is_off else serving_drafter(options, target, draft)
+    drafter = None if is_off else _first_drafter(options, target, draft)
     slot_bytes = token_bytes(target.decoder, drafter, set_aside.draft_slot_bytes)
     nodes = 0 if is_off else options.speculate or AUTO_SPECULATE
     limits = _limits(options, target, slot_bytes, nodes, set_aside)
-    draft_name = NO_DRAFT
+    draft_name = NO_DRAFT if is_off else _announce(options, drafter)
     if is_off:
         logger.info("No draft: decoding is plain")
-    else:
-        draft_name = LOOKUP if draft is None else options.draft_name or str(options.draft)
-        if draft is None and options.draft_name == _FALLBACK:
-            _advise_on_drafts(target)
-        sources = "lookup" if draft is None else "the draft"
-        if options.speculate is None:
-            sources = "lookup" if draft is None else "the draft and lookup"
-            logger.info("Speculating as far as it pays, by %s", sources)
-        else:
-            logger.info("Speculating with %d nodes a step, by %s", limits.speculate, sources)
     try:
         engine = Engine(
             target, drafter, replace(limits, cuda_graphs=()), None, observer, draft_name
@@ -168,7 +133,7 @@ def build_engine(
             "--max-batch-total-tokens, --max-batch-prefill-tokens or the largest of --cuda-graphs"
         ) from error
     if not is_off and options.speculate is None:
-        engine.head.planner = create_planner(target, engine.runner)
+        engine.head.planner = create_planner(target, engine.runner, drafter)
     release_free_memory()  # what loading has left in the heap
     return engine
 
@@ -203,6 +168,37 @@ def _default_prefill_tokens(backend: Backend) -> int:
     return Limits.max_prefill_tokens if backend.threads >= 4 else Limits.max_prefill_tokens // 2
 
 
+def _first_drafter(options: ModelOptions, target: Target, draft: Draft | None) -> Drafter | None:
+    drafter: LanguageModelDrafter | None = None
+    if draft is not None:
+        return serving_drafter(options, target, draft)
+    if options.draft == SELF_DRAFT:
+        drafter = SelfDrafter(target, options)
+    elif folder := language_model_folder(options):
+        drafter = SmallModelDrafter(folder, target, options)
+    elif options.draft_name == FALLBACK:
+        drafter = choose_default_drafter(options, target)
+    if drafter is None:
+        return serving_drafter(options, target, None)
+    if drafter.costs is None:
+        measure_and_report(target, drafter)
+    return drafter
+
+
+def _announce(options: ModelOptions, drafter: Drafter | None) -> str:
+    """Logs how it will speculate, and returns the draft's name."""
+    is_lookup = drafter is None or isinstance(drafter, LookupDrafter)
+    if options.speculate is None:
+        sources = "lookup" if is_lookup else "the draft and lookup"
+        logger.info("Speculating as far as it pays, by %s", sources)
+    else:
+        source = "lookup" if is_lookup else "the draft"
+        logger.info("Speculating with %d nodes a step, by %s", options.speculate, source)
+    if isinstance(drafter, SelfDrafter):
+        return SELF_DRAFT
+    return LOOKUP if is_lookup else options.draft_name or str(options.draft)
+
+
 def serving_drafter(options: ModelOptions, target: Target, draft: Draft | None) -> Drafter | None:
     if draft is None:
         return LookupDrafter() if options.speculate else None  # the planner has its own
@@ -213,61 +209,3 @@ def serving_drafter(options: ModelOptions, target: Target, draft: Draft | None) 
             f"--tree is {len(paths[-1])} deep, but this draft sees {drafter.max_depth} ahead"
         )
     return drafter
-
-
-def _draft_folder(name: str) -> Path:
-    if not name.startswith(SHIPPED_PREFIX):
-        return locate_draft(name)
-    folders = {draft.name: draft.folder for draft in shipped_drafts()}
-    if name not in folders:
-        raise SetupError(f"{name}: no such draft; these are shipped: {', '.join(folders)}")
-    return folders[name]
-
-
-def _with_default_draft(options: ModelOptions, settings: dict[str, Any]) -> ModelOptions:
-    """The shipped draft for this Hub id, or for these weights, even quantised; else lookup."""
-    text = settings.get("text_config")
-    text = text if isinstance(text, dict) else settings
-    shape = text.get("num_hidden_layers"), text.get("hidden_size"), text.get("vocab_size")
-    for draft in shipped_drafts():
-        is_its_target = draft.target_model_id.lower() == options.model_id.lower()
-        if not is_its_target and draft.target_shape == shape:  # a fingerprint needs the weights
-            model = open_model(options.model_id, options.revision)
-            is_its_target = bool(is_draft_for(model, draft.target_fingerprint, draft.folder))
-        if is_its_target:
-            return replace(options, draft=str(draft.folder), draft_name=draft.name)
-    return replace(options, draft=LOOKUP, draft_name=_FALLBACK)
-
-
-def _advise_on_drafts(target: Target) -> None:
-    spec = target.spec
-    advice = "Name a draft with --draft, or train one with `tgi-eagle train`"
-    for draft in shipped_drafts():
-        if draft.target_shape == (len(spec.layers), spec.hidden_size, spec.vocab_size):
-            advice += (
-                f". It has the shape of {draft.target_model_id} but other weights; "
-                f"if it is a fine-tune, try --draft {draft.name}"
-            )
-    logger.warning(
-        "This model has no draft, so lookup is at work, which speeds up only text that repeats "
-        "the prompt or the answer. %s",
-        advice,
-    )
-
-
-def _with_base_model(
-    options: ModelOptions, checkpoint: Checkpoint, settings: dict[str, Any]
-) -> ModelOptions:
-    """As in TGI, a Medusa or MLP repository may stand for the model that it names."""
-    if not options.draft:
-        folder = locate_draft(options.model_id, options.revision)
-        options = replace(options, draft=str(folder), draft_name=options.model_id)
-    if "medusa" in settings:  # ModelOpt saves the heads inside their model
-        return options
-    base = settings.get("base_model_name_or_path")
-    if not base or not isinstance(base, str):
-        raise SetupError(
-            f"{checkpoint.require('config.json')}: base_model_name_or_path is missing; "
-            "give this as --draft, and its target as --model-id"
-        )
-    return replace(options, model_id=base, revision=None)

@@ -7,10 +7,12 @@ import torch
 
 from tgi_eagle.core.pages import PageTable
 from tgi_eagle.core.step import StepBuilder
-from tgi_eagle.engine.model_runner import ModelRunner
+from tgi_eagle.drafts.language_model.drafter import LanguageModelDrafter
+from tgi_eagle.engine.model_runner import ModelRunner, PassSeconds
 from tgi_eagle.inputs.prompt import linear_layout
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.costs import SIZES, DraftPassCosts, StepCosts
+from tgi_eagle.speculate.drafter import Drafter
 from tgi_eagle.speculate.planner import TreePlanner
 
 logger = logging.getLogger(__name__)
@@ -21,12 +23,16 @@ _ATTENTION_SLOWNESS = 3  # of a multiplication in attention, against one in a li
 _CACHE_SLOWNESS = 1.3  # of reading a byte of the KV cache, against one of the weights
 
 
-def create_planner(target: Target, runner: ModelRunner) -> TreePlanner:
+def create_planner(
+    target: Target, runner: ModelRunner, drafter: Drafter | None = None
+) -> TreePlanner:
     """On a GPU, from the very graphs that will serve."""
     if (passes := runner.time_passes()) is None:
-        return TreePlanner(_step_costs(target, _time_steps(target)))
-    draft_passes = DraftPassCosts(passes.draft) if passes.draft else None
-    return TreePlanner(_step_costs(target, passes.verify), draft_passes)
+        passes = PassSeconds(verify=_time_steps(target), draft={})
+    costs = _step_costs(target, passes.verify)
+    if isinstance(drafter, LanguageModelDrafter):
+        return TreePlanner(costs, drafter.costs)
+    return TreePlanner(costs, DraftPassCosts(passes.draft) if passes.draft else None)
 
 
 @torch.inference_mode()

@@ -42,6 +42,11 @@ class Decoder:
         self._driver = Driver(self.group)
         self._unapplied: WeakKeyDictionary[KVCache, list[Edits]] = WeakKeyDictionary()
 
+    @property
+    def stack(self) -> DecoderStack:
+        """This rank's layers. A call on them does not reach the other ranks."""
+        return self._stack
+
     def embed(self, tokens: Tensor, scaled: bool = True) -> Tensor:
         """`[rows]` to `[rows, hidden_size]`."""
         embeddings = self._lookup(tokens)

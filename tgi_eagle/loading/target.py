@@ -94,7 +94,7 @@ def load_target(
     model, stack, adapters = load_stack(options, backend, group, model)
     checkpoint, config = model.checkpoint, model.config
     check_vision_options(model, options)
-    tokenizer, precision = _load_tokenizer(checkpoint), target_precision(model, options, backend)
+    tokenizer, precision = load_tokenizer(checkpoint), target_precision(model, options, backend)
     log_precision(model, precision, backend)
 
     vision = load_vision(model, options, tokenizer, backend, precision)
@@ -115,7 +115,7 @@ def load_target(
     )
 
 
-def _load_tokenizer(checkpoint: Checkpoint) -> Any:
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
     # Without this file, transformers may quietly build a tokenizer that has no vocabulary.
     path = checkpoint.require("tokenizer.json")
     try:

@@ -42,6 +42,34 @@ class DraftPassCosts:
         return by_batch[padded] * max(1.0, batch / padded)
 
 
+class PassCosts(NamedTuple):
+    """The seconds of a language model's draft pass and of the target's pass, by their rows."""
+
+    draft: Mapping[int, float]
+    target: Mapping[int, float]
+
+    def share(self, rows: int = 1) -> float:
+        """Of the target's time that the draft takes for as many rows."""
+        return _interpolated(self.draft, rows) / _interpolated(self.target, rows)
+
+    def speed_up(self, agreement: float) -> float:
+        """Of one stream with the best chain, if each of its tokens is right this often."""
+        speed_ups, tokens = [], 1.0
+        for depth in range(1, tuning.MAX_DRAFTED + 1):
+            tokens += agreement**depth
+            seconds = depth * self.draft[1] + _interpolated(self.target, 1 + depth)
+            speed_ups.append(tokens * self.target[1] / seconds)
+        return max(speed_ups)
+
+    def __str__(self) -> str:
+        draft, target = 1e3 * self.draft[1], 1e3 * self.target[1]
+        return f"its pass takes {draft:.1f} ms, against the model's {target:.1f} ms"
+
+
+def _interpolated(seconds: Mapping[int, float], rows: int) -> float:
+    return float(np.interp(rows, list(seconds), list(seconds.values())))
+
+
 class StepCosts:
     """A step takes `pace * (by_size(rows) + (rows * key + sequences * read) * context)`.
 

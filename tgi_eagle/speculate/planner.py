@@ -24,10 +24,11 @@ from tgi_eagle.speculate.calibration import (
     path_probs_of,
     tree_of,
 )
-from tgi_eagle.speculate.costs import DraftPass, DraftPassCosts, Load, StepCosts
+from tgi_eagle.speculate.costs import DraftPass, DraftPassCosts, Load, PassCosts, StepCosts
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.proposers import (
     Clock,
+    CostlyDraftProposer,
     DeviceDraftProposer,
     DraftProposer,
     LookupProposer,
@@ -66,15 +67,14 @@ class TreePlanner:
     def __init__(
         self,
         costs: StepCosts,
-        draft_passes: DraftPassCosts | None = None,
+        draft_passes: DraftPassCosts | PassCosts | None = None,
         clock: Clock = time.perf_counter,
     ) -> None:
-        """`draft_passes` is for a draft whose loop is one graph on a GPU."""
-        self._costs, self._draft_passes = costs, draft_passes
+        """`draft_passes` is for a draft whose loop is one graph on a GPU, or a language model."""
+        self._costs = costs
+        self._draft_passes = draft_passes if isinstance(draft_passes, DraftPassCosts) else None
         self._lookup = LookupProposer(clock)
-        self._draft = (
-            DeviceDraftProposer(clock, draft_passes) if draft_passes else DraftProposer(clock)
-        )
+        self._draft = _draft_proposer(clock, draft_passes)
         self._probes = Backoff()
         self._last_probe = _Probe.LARGER_TREES
         self._speed_up = 1.0  # over plain decoding, of late
@@ -171,7 +171,7 @@ class TreePlanner:
     def _without_long_matches(
         self, budgets: list[TreeBudget], chains: Mapping[SequenceData, Tree]
     ) -> list[TreeBudget]:
-        enough = tuning.LOOKUP_SUFFICES * self._draft.expected_tokens(tuning.LOOKUP_SUFFICES_NODES)
+        enough = self._draft.sufficient_match()
         matched = {
             sequence
             for sequence, chain in chains.items()
@@ -222,6 +222,12 @@ class TreePlanner:
             )
             for sequence, tree in unread.items()
         }
+
+
+def _draft_proposer(clock: Clock, passes: DraftPassCosts | PassCosts | None) -> DraftProposer:
+    if isinstance(passes, PassCosts):
+        return CostlyDraftProposer(clock, passes)
+    return DraftProposer(clock) if passes is None else DeviceDraftProposer(clock, passes)
 
 
 def _trees_of(candidates: list[Candidate]) -> dict[SequenceData, Tree]:

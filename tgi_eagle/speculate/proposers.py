@@ -13,7 +13,7 @@ from tgi_eagle.core.tree import Tree
 from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.backoff import Backoff
 from tgi_eagle.speculate.calibration import Calibration, NodeProbs, node_probs_of, path_probs_of
-from tgi_eagle.speculate.costs import DraftPassCosts
+from tgi_eagle.speculate.costs import DraftPassCosts, PassCosts
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.selection import select_nodes
@@ -71,6 +71,8 @@ class _DraftCost:
 
 
 class DraftProposer:
+    _spare_nodes = tuning.SPARE_NODES
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._backoff = Backoff()
@@ -83,6 +85,10 @@ class DraftProposer:
     def expected_tokens(self, nodes: int) -> float:
         """That a usual tree of this size adds."""
         return sum(self.expected_probs(nodes))
+
+    def sufficient_match(self) -> float:
+        """The tokens that lookup's chain must promise for the draft not to be asked."""
+        return tuning.LOOKUP_SUFFICES * self.expected_tokens(tuning.LOOKUP_SUFFICES_NODES)
 
     def expected_probs(self, nodes: int) -> list[float]:
         """Of the nodes of a usual tree, the likeliest first."""
@@ -111,10 +117,10 @@ class DraftProposer:
             return Offer()
 
         best = select_nodes(probs, seconds, step.token_rate, min_nodes=1).nodes
-        nodes = min(best + tuning.SPARE_NODES, tuning.MAX_DRAFTED)
+        nodes = min(best + self._spare_nodes, tuning.MAX_DRAFTED)
         # A node is worth expanding if its first child repays its row and its share of the pass.
         child_seconds = ((seconds[best] - seconds[0]) / best + cost.level) / count
-        floor = step.token_rate * child_seconds / tuning.FIRST_CHILD_PROB
+        floor = step.token_rate * child_seconds / self._child_prob()
         wanted = [TreeBudget(b.sequence, min(b.nodes, nodes), b.depth, floor) for b in budgets]
 
         started = self._clock()
@@ -147,9 +153,17 @@ class DraftProposer:
     def _cost(self, count: int, plain_seconds: float) -> _DraftCost:
         magnitude = count.bit_length()
         if magnitude not in self._costs:
-            guess = tuning.DRAFT_COST_GUESS * plain_seconds
-            self._costs[magnitude] = _DraftCost(step=guess, level=guess / 2)
+            level = self._level_share(count) * plain_seconds
+            self._costs[magnitude] = _DraftCost(step=2 * level, level=level)
         return self._costs[magnitude]
+
+    def _level_share(self, count: int) -> float:
+        """Of a plain step, until a level has been timed in serving."""
+        return tuning.DRAFT_COST_GUESS / 2
+
+    def _child_prob(self) -> float:
+        """That expanding a node adds a token, once the target has reached it."""
+        return tuning.FIRST_CHILD_PROB
 
     def _record_cost(self, step: StepEstimate, cost: _DraftCost, offer: Offer) -> None:
         is_retiming = self._backoff.retry
@@ -163,6 +177,30 @@ class DraftProposer:
         levels = max([1, *(max(map(len, tree.paths)) for tree in offer.trees.on_host.values())])
         cost.step += rate * (seconds - cost.step)
         cost.level += rate * (seconds / levels - cost.level)
+
+
+class CostlyDraftProposer(DraftProposer):
+    """For a language model, whose levels cost much and are mostly right.
+
+    The floor alone sets the depth, so a sure chain runs on and a doubtful one ends after a pass.
+    """
+
+    _spare_nodes = tuning.MAX_DRAFTED
+
+    def __init__(self, clock: Clock, passes: PassCosts) -> None:
+        super().__init__(clock)
+        self._passes = passes
+        self._mean_probs = [tuning.SELF_AGREEMENT**rank for rank in range(1, self._spare_nodes + 1)]
+
+    def sufficient_match(self) -> float:
+        """Lookup's chain is free, so it need only beat what the draft gains after its cost."""
+        return tuning.LOOKUP_SUFFICES * max(self._passes.speed_up(self._child_prob()) - 1, 0.5)
+
+    def _level_share(self, count: int) -> float:
+        return self._passes.share(count)
+
+    def _child_prob(self) -> float:
+        return max(self._mean_probs[0], tuning.CALIBRATION_MIN_CLAIM)
 
 
 class DeviceDraftProposer(DraftProposer):

@@ -61,12 +61,10 @@ class TreeSearch:
         promising = [
             candidate
             for candidate in self._best[: self._nodes - 1]
-            if candidate.path[:-1] in parents
-            and len(candidate.path) < self._depth
-            and candidate.score >= self._min_score
+            if candidate.path[:-1] in parents and len(candidate.path) < self._depth
         ]
         first = len(self.expanded)
-        for candidate in promising[: tuning.MAX_EXPANDED]:
+        for candidate in self._worth_a_pass(promising[: tuning.MAX_EXPANDED]):
             self.expanded.add(parents[candidate.path[:-1]], candidate.path[-1])
             self._expanded_candidates.append(candidate)
         self.frontier = range(first, len(self.expanded))
@@ -77,6 +75,24 @@ class TreeSearch:
         for score, path in self._best:
             nodes[path] = tree.add(nodes[path[:-1]], path[-1], score)
         return tree
+
+    def _worth_a_pass(self, candidates: list[_Candidate]) -> list[_Candidate]:
+        return [candidate for candidate in candidates if candidate.score >= self._min_score]
+
+
+class ThriftySearch(TreeSearch):
+    """For a costly draft. The nodes of a level must reach the floor together.
+
+    It expands no more nodes than the tree may have, so it writes only that tree's slots.
+    """
+
+    def __init__(self, root_token: int, nodes: int, depth: int, floor: float | None = None) -> None:
+        super().__init__(root_token, nodes, depth, floor or tuning.MIN_LEVEL_PROB)
+
+    def _worth_a_pass(self, candidates: list[_Candidate]) -> list[_Candidate]:
+        floor, room = math.exp(self._min_score), self._nodes + 1 - len(self.expanded)
+        level = [c for c in candidates[:room] if math.exp(c.score) >= tuning.MIN_NODE_SHARE * floor]
+        return level if sum(math.exp(candidate.score) for candidate in level) >= floor else []
 
 
 class FixedSearch:

@@ -1,0 +1,73 @@
+"""A language model as the draft on the cuda backend, where each level is a graph."""
+
+import pytest
+import torch
+
+from tests.support.driving import add, finish, make_engine, make_request, token_ids
+from tests.support.gpu import PLACES, cuda_target
+from tests.support.language_drafts import tokens_per_step
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.drafts.language_model.network import Passes
+from tgi_eagle.drafts.language_model.self_drafter import SelfDrafter
+from tgi_eagle.drafts.language_model.small_model import SmallModelDrafter
+from tgi_eagle.engine.builder import build_engine, resolved
+
+SAMPLINGS = [{}, {"temperature": 0.8, "seed": 2**64 - 1}]
+
+
+def answers(engine, tokens):
+    requests = [
+        make_request(engine.target, [f"{seed}?"], tokens, sampling=sampling)
+        for seed, sampling in enumerate(SAMPLINGS)
+    ]
+    running = [add(engine, request) for request in requests]
+    finish(engine, *running)
+    return running
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    ("family", "kind", "cache_dtype"), [("gemma3", "self", "fp8_e4m3fn"), ("llama", "small", None)]
+)
+def test_a_levels_graph_guesses_what_an_eager_pass_does(
+    zoo, monkeypatch, place, family, kind, cache_dtype
+):
+    monkeypatch.setattr("tgi_eagle.drafts.language_model.drafter._GRAPH_ROWS", (4,))
+    target = cuda_target(zoo, family, place, kv_cache_dtype=cache_dtype)
+    options = ModelOptions(tree="[[0],[1],[0,0]]")
+    if kind == "self":
+        drafter = SelfDrafter(target, options)
+    else:
+        drafter = SmallModelDrafter(zoo.folder(family), target, options)
+    engine = make_engine(target, drafter, 3, cache_tokens=256)
+    passes, replays = drafter._passes, []
+    replay, run = passes._graphs.replay, passes.run
+
+    def compared(step, queries):
+        guesses = run(step, queries)
+        if place == "gpu" or len(replays) in (1, 2):  # the interpreter is slow
+            for ours, eager in zip(guesses, Passes.run(passes, step, queries), strict=True):
+                assert [p for _, p in ours] == pytest.approx([p for _, p in eager], abs=0.2)
+                assert ours[0][0] in dict(eager)
+        return guesses
+
+    monkeypatch.setattr(passes._graphs, "replay", lambda *a: replays.append(a) or replay(*a))
+    monkeypatch.setattr(passes, "run", compared)
+    running = answers(engine, 40 if place == "gpu" else 6)
+    assert len(replays) > 2 and tokens_per_step(running) > 1.5 and not engine.head.failures
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_vl"])
+@pytest.mark.parametrize("speculate", [None, 4], ids=["auto", "fixed"])
+def test_self_serves_beside_the_targets_graphs(zoo, family, speculate):
+    target, folder = cuda_target(zoo, family, "gpu"), str(zoo.folder(family))
+    options = resolved(ModelOptions(folder, draft="self", speculate=speculate, max_batch_size=4))
+    engine = build_engine(options, target, None)
+    running = answers(engine, 40)
+    for ours, plain in zip(running, answers(make_engine(target), 40), strict=True):
+        pairs = enumerate(zip(token_ids(ours), token_ids(plain), strict=True))
+        alike = next((index for index, (a, b) in pairs if a != b), 39) + 1  # a tie may flip
+        logits = [torch.stack(each.logits[:alike]).cpu() for each in (ours, plain)]
+        torch.testing.assert_close(*logits, atol=0.1, rtol=0)
+    assert not engine.head.failures and (speculate is None or tokens_per_step(running) > 1.5)
