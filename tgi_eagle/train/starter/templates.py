@@ -12,7 +12,12 @@ Table = dict[str, Any]
 _Item = TypeVar("_Item")
 
 _DATA = Path(__file__).parent / "data"
-_GAP = re.compile(r"\{(?:(?P<low>\d+)-(?P<high>\d+)|(?P<name>(?P<pool>[a-z_]+)\d?))\}")
+_GAP = re.compile(
+    r"""\{ (?: (?P<low>\d+) - (?P<high>\d+)
+             | (?P<name> (?P<pool>[a-z_]+) \d? )
+             | (?P<options> [^{}]+ / [^{}]+ ) ) \}""",
+    re.VERBOSE,
+)
 
 
 @cache
@@ -20,13 +25,17 @@ def read_table(name: str) -> Table:
     return tomllib.loads((_DATA / f"{name}.toml").read_text(encoding="utf-8"))
 
 
-def choices(text: str) -> list[str]:
-    """The data files part them with " | " or with a line's end."""
-    return [choice for line in text.splitlines() for choice in line.split(" | ")]
+@cache
+def _words(pool: str) -> list[str]:
+    """A list of them, or a text that parts them with " | " or with a line's end."""
+    words: list[str] | str = read_table("words")[pool]
+    if isinstance(words, list):
+        return words
+    return [word for line in words.splitlines() for word in line.split(" | ")]
 
 
 class Filler:
-    """Turns `{3-9}` into a number, and `{city}` into one of the cities in `words.toml`.
+    """Turns `{3-9}` into a number, `{a/b}` into either, and `{city}` into one from `words.toml`.
 
     Every `{city}` that one filler meets is the same city, and `{city2}` is another.
     """
@@ -49,9 +58,10 @@ class Filler:
     def _fill_gap(self, gap: re.Match[str]) -> str:
         if gap["low"]:
             return str(self._rng.randint(int(gap["low"]), int(gap["high"])))
+        if gap["options"]:
+            return self._rng.choice(gap["options"].split("/"))
         if gap["name"] not in self._chosen:
-            pool = choices(read_table("words")[gap["pool"]])
-            unused = [word for word in pool if word not in self._chosen.values()]
+            unused = [word for word in _words(gap["pool"]) if word not in self._chosen.values()]
             self._chosen[gap["name"]] = self.fill(self._rng.choice(unused))
         return self._chosen[gap["name"]]
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from PIL import Image
 
 from tgi_eagle.train.starter.pictures.charts import draw_chart
+from tgi_eagle.train.starter.pictures.diagrams import draw_diagram
 from tgi_eagle.train.starter.pictures.documents import draw_document
+from tgi_eagle.train.starter.pictures.scenes import draw_scene
 from tgi_eagle.train.starter.pictures.screenshots import draw_screenshot
 from tgi_eagle.train.starter.templates import Filler, Table, read_table, shuffled_forever
 
@@ -15,8 +17,10 @@ DRAWERS: dict[str, Callable[[Table, Random], Image.Image]] = {
     "chart": draw_chart,
     "document": draw_document,
     "screenshot": draw_screenshot,
+    "diagram": draw_diagram,
+    "photo": draw_scene,
 }
-_MIX = {"chart": 3, "document": 3, "screenshot": 1}
+_MIX = {"photo": 10, "chart": 3, "document": 4, "screenshot": 2, "diagram": 1}
 
 
 class Drawing(NamedTuple):

@@ -3,16 +3,19 @@
 from itertools import accumulate
 from random import Random
 
+import numpy as np
 from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.patches import Circle
 from PIL import Image
 
 from tgi_eagle.train.starter.pictures.canvas import ACCENTS
 from tgi_eagle.train.starter.templates import Table
 
 STYLES = ("default", "ggplot", "bmh", "seaborn-v0_8-whitegrid", "Solarize_Light2")
+_RAMPS = ("viridis", "Blues", "YlOrRd", "coolwarm")
 
 
 def draw_chart(spec: Table, rng: Random) -> Image.Image:
@@ -82,10 +85,52 @@ def _scatter(axes: Axes, spec: Table, rng: Random) -> None:
     axes.set_ylabel(spec["unit"])
 
 
+def _ring(axes: Axes, spec: Table, rng: Random) -> None:
+    _pie(axes, spec, rng)
+    axes.add_patch(Circle((0, 0), 0.4, color="white"))
+
+
+def _stacked_bars(axes: Axes, spec: Table, rng: Random) -> None:
+    labels = _labels(spec)
+    bottom = np.zeros(len(labels))
+    for name in spec["series"]:
+        values = _values(spec, rng)
+        axes.bar(labels, values, bottom=bottom, label=name)
+        bottom += values
+    axes.set_ylabel(spec["unit"])
+
+
+def _areas(axes: Axes, spec: Table, rng: Random) -> None:
+    layers = [sorted(_values(spec, rng)) for _ in spec["series"]]
+    axes.stackplot(_labels(spec), layers, labels=spec["series"], alpha=0.8)
+    axes.set_ylabel(spec["unit"])
+
+
+def _histogram(axes: Axes, spec: Table, rng: Random) -> None:
+    values = [spec["right"] * rng.betavariate(3, 4) for _ in range(rng.randint(100, 600))]
+    axes.hist(values, rng.randint(8, 20), color=rng.choice(ACCENTS), edgecolor="white")
+    axes.set_xlabel(spec["across"])
+    axes.set_ylabel(spec["unit"])
+
+
+def _heatmap(axes: Axes, spec: Table, rng: Random) -> None:
+    days = ("Mon", "Tue", "Wed", "Thu", "Fri")
+    cells = axes.imshow([_values(spec, rng) for _ in days], rng.choice(_RAMPS), aspect="auto")
+    axes.set_xticks(range(len(_labels(spec))), _labels(spec))
+    axes.set_yticks(range(len(days)), days)
+    axes.grid(visible=False)
+    axes.figure.colorbar(cells, label=spec["unit"])
+
+
 LAYOUTS = {
     "bar": _bars,
     "barh": _horizontal_bars,
     "line": _lines,
     "pie": _pie,
     "scatter": _scatter,
+    "ring": _ring,
+    "stacked": _stacked_bars,
+    "area": _areas,
+    "histogram": _histogram,
+    "heatmap": _heatmap,
 }

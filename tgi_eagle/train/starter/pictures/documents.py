@@ -1,10 +1,10 @@
-"""Draw letters, bills, tables, slides and signs."""
+"""Draw letters, bills, tables, slides, signs, forms and cards."""
 
 from random import Random
 
 from PIL import Image
 
-from tgi_eagle.train.starter.pictures.canvas import ACCENTS, BOLD, MONO, SANS, SERIF, Canvas
+from tgi_eagle.train.starter.pictures.canvas import ACCENTS, BOLD, MONO, SANS, SERIF, Canvas, font
 from tgi_eagle.train.starter.templates import Table
 
 PAPERS = ("white", "#fbf8ef", "#f4f6f8")
@@ -100,6 +100,35 @@ def _sign(title: str, lines: list[str], rng: Random) -> Canvas:
     return page
 
 
+def _form(title: str, lines: list[str], rng: Random) -> Canvas:
+    """A line is "label|value", or the text beside a tick box."""
+    page = Canvas(420, 140 + 42 * len(lines), rng.choice(PAPERS))
+    page.write(title, BOLD, 21, centred=True)
+    page.y += 20
+    for line in lines:
+        if "|" in line:
+            label, value = line.split("|")
+            page.draw.text((150, page.y), value, "#1d3f8f", font(SERIF, 16))
+            page.write(f"{label}:", BOLD, 15)
+            page.rule()
+        else:
+            page.write(f"{rng.choice('☐☑')} {line}", SANS, 16)
+        page.y += 10
+    return page
+
+
+def _card(title: str, lines: list[str], rng: Random) -> Canvas:
+    name, *details = lines
+    page, is_centred = Canvas(480, 280, rng.choice(PAPERS)), rng.random() < 0.5
+    page.y = 0
+    page.banner(title, rng.choice(ACCENTS), 22)
+    page.write(name, SERIF, 30, centred=is_centred)
+    for line in details:
+        page.y += 10
+        page.write(line, SANS, 18, centred=is_centred)
+    return page
+
+
 LAYOUTS = {
     "letter": _letter,
     "invoice": _invoice,
@@ -107,4 +136,6 @@ LAYOUTS = {
     "table": _table,
     "slide": _slide,
     "sign": _sign,
+    "form": _form,
+    "card": _card,
 }
