@@ -29,15 +29,21 @@ class KVCacheManager:
         self._statistics = statistics
         self._prefix_caching = False
         self._prefill_tokens = 0
+        self._most_slot_bytes: int | None = None  # where the caches fill the memory
 
     @property
     def slot_bytes(self) -> int:
         return token_bytes(self._decoder, self._head.drafter)
 
+    def budgeted_slot_bytes(self, limits: Limits) -> int:
+        """With room for a later draft's KV cache."""
+        return token_bytes(self._decoder, self._head.drafter, limits.set_aside.draft_slot_bytes)
+
     def configure(self, limits: Limits) -> None:
         """A new size starts over with empty caches."""
         self._prefix_caching = limits.prefix_caching
         self._prefill_tokens = limits.max_prefill_tokens
+        self._most_slot_bytes = self.budgeted_slot_bytes(limits) if limits.fills_memory else None
         pages = -(-limits.cache_tokens // self.page_size)
         if pages * self.page_size != self.pool.capacity:
             self._create_caches(0)  # the old memory must be free before the new is taken
@@ -135,9 +141,17 @@ class KVCacheManager:
     def check_room(self, drafter: Drafter | None) -> None:
         """Fails unless its KV cache fits in the place of the present drafter's."""
         growth = (token_bytes(self._decoder, drafter) - self.slot_bytes) * self.pool.capacity
-        if growth > 0 and growth > (free := self._decoder.memory()[0]):
+        if growth <= 0:
+            return
+        if self._most_slot_bytes is None:
+            room, advice = self._decoder.memory()[0], ""
+        else:  # what is free now belongs to the largest step
+            room = (self._most_slot_bytes - self.slot_bytes) * self.pool.capacity
+            advice = "; restart the server with it"
+        if growth > room:
             raise SetupError(
-                f"its KV cache needs {growth / 1e9:.2f} GB more, and {free / 1e9:.2f} GB are free"
+                f"its KV cache needs {growth / 1e6:.0f} MB more than the old draft's, and there is "
+                f"room for {room / 1e6:.0f}{advice}"
             )
 
     def swap_head(self, head: SpeculativeHead, sequences: list[Sequence]) -> None:

@@ -18,12 +18,7 @@ class SetAside:
 
     draft_slot_bytes: int = 0  # a later draft's `slot_bytes`, in place of the first one's
     draft_weight_bytes: int = 0  # the most that a later draft's weights may take on a GPU
-    learner_bytes: int = 0  # on a GPU
-
-    @property
-    def device_bytes(self) -> int:
-        """Two drafts are loaded during a swap."""
-        return 2 * self.draft_weight_bytes + self.learner_bytes
+    device_bytes: int = 0  # for the learner, and for two drafts' weights during a swap
 
 
 NOTHING_ASIDE = SetAside()

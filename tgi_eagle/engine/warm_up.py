@@ -38,14 +38,17 @@ def fill_memory(engine: Engine, wanted: Limits) -> None:
     tower_bytes = _tower_bytes(target)
     free, _ = target.decoder.memory()
     images = target.input_processor.image_cache.capacity_bytes if target.vision else 0
-    room = free - step_bytes - graph_bytes - images
+    room = free - step_bytes - graph_bytes - images - wanted.set_aside.device_bytes
 
-    slot_bytes = engine.kv_cache.slot_bytes
+    slot_bytes = engine.kv_cache.budgeted_slot_bytes(wanted)
     least_cache = min(room / 2, min(context, USUAL_CACHE_TOKENS) * slot_bytes)
     tokens = int(max(room - tower_bytes, least_cache)) // slot_bytes
     if tokens < 2 * engine.kv_cache.page_size:
+        aside = wanted.set_aside.device_bytes
+        drafts = f", beside {aside / 1e9:.1f} GB for learning or swapping drafts" if aside else ""
         raise SetupError(
-            f"the model leaves {max(free, 0) / 1e9:.1f} GB, too little for a cache and a step; "
+            f"the model leaves {max(free, 0) / 1e9:.1f} GB, too little for a cache and a step"
+            f"{drafts}; "
             "lower --max-batch-prefill-tokens, or raise --cuda-memory-fraction or --num-shard"
         )
     if room - tower_bytes < least_cache:
@@ -69,7 +72,7 @@ def _step_bytes(engine: Engine, prompt_tokens: int) -> float:
     """Runs the largest step."""
     target, sampling = engine.target, SamplingParams(top_p=0.9, typical_p=0.9)
     target.decoder.memory()  # so that the scratch is counted from here
-    request = Request(Prompt([0] * prompt_tokens), 4, sampling, ignore_eos=True)
+    request = Request(Prompt([0] * prompt_tokens), 4, sampling, ignore_eos=True, store=False)
     (completion,) = engine.generate([request])
     if completion.error:
         raise SetupError(f"warm-up failed: {completion.error}; lower --max-batch-prefill-tokens")

@@ -56,12 +56,14 @@ def run_shard(
     """Loads the model, and serves it until SIGTERM or SIGINT."""
     share_one_heap()  # before the libraries start their threads
     from tgi_eagle.engine.builder import load_engine, resolved
+    from tgi_eagle.shard.draft_updates import DraftUpdates
     from tgi_eagle.shard.metrics import serve_metrics
     from tgi_eagle.shard.server import marked_ready, serving
 
-    options = resolved(options)
+    given, options = options, resolved(options)
     with tensor_parallel_leader(options, lambda rank: marked_ready(uds_path, rank)) as ranks:
-        engine = load_engine(options, ranks.shards)
+        updates = DraftUpdates(given, options)
+        engine = load_engine(options, ranks.shards, set_aside=updates.set_aside)
         if is_behind_tgi and (family := engine.target.config.model_type) in _TEXT_ONLY_IN_TGI:
             logger.warning(
                 "TGI's router does not know %s, so it sends an image's URL as text and the model "
@@ -74,7 +76,7 @@ def run_shard(
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with (
             suppress(KeyboardInterrupt),
-            serving(engine, uds_path, options, tcp_address) as breakdown,
+            serving(engine, uds_path, options, tcp_address, updates) as breakdown,
         ):
             logger.info("Ready, with a cache of %d tokens", engine.kv_cache.pool.capacity)
             # Python runs a handler on this thread, and does not wake it if another got the signal.

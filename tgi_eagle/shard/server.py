@@ -13,6 +13,7 @@ from tgi_eagle.core.errors import RankLostError, SetupError
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.request import Watermark
+from tgi_eagle.shard.draft_updates import DraftUpdates
 from tgi_eagle.shard.eagle_service import EagleService
 from tgi_eagle.shard.generate_service import GenerateService
 from tgi_eagle.shard.reader import RequestReader
@@ -27,7 +28,11 @@ _GRACE_SECONDS = 5
 
 @contextmanager
 def serving(
-    engine: Engine, uds_path: str, options: ModelOptions, tcp_address: str | None = None
+    engine: Engine,
+    uds_path: str,
+    options: ModelOptions,
+    tcp_address: str | None = None,
+    updates: DraftUpdates | None = None,
 ) -> Iterator[Future[RankLostError]]:
     """Yields what tells of a breakdown. The socket's file is the sign that launchers await."""
     path = Path(socket_path(uds_path))
@@ -52,12 +57,16 @@ def serving(
         raise SetupError(
             f"{path}: cannot listen there; its folder must exist, and the path must be short"
         ) from error
-    server.start()
     try:
+        if updates is not None:
+            updates.start(engine, generate.loop)
+        server.start()
         yield generate.loop.breakdown
     finally:
         server.stop(_GRACE_SECONDS).wait()
         path.unlink(missing_ok=True)
+        if updates is not None:
+            updates.close()
         generate.close()
 
 

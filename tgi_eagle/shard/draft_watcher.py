@@ -1,0 +1,133 @@
+"""Watches the folder that `--draft` names, and serves each new draft that appears there."""
+
+import logging
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import psutil
+
+from tgi_eagle.core.errors import RankLostError, SetupError, one_line
+from tgi_eagle.core.options import LOOKUP, NO_DRAFT, SELF_DRAFT, ModelOptions
+from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.overrides import parse_overrides
+from tgi_eagle.engine.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0
+_CLOSE_SECONDS = 5
+# A trainer may keep its logs and its optimizer's state in the same folder.
+_DRAFT_FILES = (
+    "config.json",
+    "*.index.json",
+    "model*.safetensors",
+    "pytorch_model*.bin",
+    "medusa_lm_head*",
+)
+
+Swap = Callable[[Draft, str], None]
+
+
+class _FileVersion(NamedTuple):
+    path: Path  # in the folder that a link leads to
+    inode: int
+    size: int
+    changed_ns: int  # which, unlike the time of modification, `cp -p` cannot carry over
+
+
+class DraftWatcher:
+    """It polls, since notifications miss network mounts, and a link that is pointed elsewhere."""
+
+    def __init__(self, options: ModelOptions) -> None:
+        """Make it before the draft is first read, or it would miss a change during start-up."""
+        self._name = str(options.draft)
+        self._folder = Path(self._name).expanduser().absolute()
+        self._overrides = parse_overrides(options.draft_override)
+        self._seen = self._tried = self._versions()
+        self._closed = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    @classmethod
+    def if_local(cls, options: ModelOptions) -> Self | None:
+        """`options` are as the user gave them, before a Hub id has become a folder."""
+        if not options.draft or options.draft in (LOOKUP, NO_DRAFT, SELF_DRAFT):
+            return None
+        is_local = options.draft_name is None and Path(options.draft).expanduser().is_dir()
+        return cls(options) if is_local and options.speculate != 0 else None
+
+    def start(self, engine: Engine, swap: Swap) -> None:
+        def watch() -> None:
+            with suppress(RankLostError):  # which ends the shard
+                while not self._closed.wait(_POLL_SECONDS):
+                    self.poll(engine, swap)
+
+        self._thread = threading.Thread(target=watch, name="draft watcher", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread is not None:
+            self._thread.join(_CLOSE_SECONDS)
+
+    def poll(self, engine: Engine, swap: Swap) -> None:
+        """Tries each version of the files once, when it is the same as at the last poll."""
+        versions = self._versions()
+        is_settled, self._seen = versions == self._seen, versions
+        if not is_settled or versions == self._tried:
+            return
+        try:
+            draft = self._read(versions, engine)
+            if self._versions() != versions:
+                return
+            swap(draft, self._name)
+        except RankLostError:
+            raise
+        except Exception as error:  # a damaged file can raise nearly anything
+            if self._versions() != versions:
+                return  # its writer had only paused
+            engine.statistics.draft_refusals += 1
+            logger.warning(
+                "Refused the draft in %s, so the old one stays: %s", self._name, one_line(error)
+            )
+        else:
+            logger.info("Swapped in the draft in %s: %s", self._name, draft.config.kind)
+        self._tried = versions
+
+    def _versions(self) -> list[_FileVersion]:
+        versions = []
+        with suppress(OSError, RuntimeError):  # the second is for a loop of links
+            folder = self._folder.resolve()
+            for path in sorted({path for files in _DRAFT_FILES for path in folder.glob(files)}):
+                status = path.stat()
+                versions.append(
+                    _FileVersion(path, status.st_ino, status.st_size, status.st_ctime_ns)
+                )
+        return versions
+
+    def _read(self, versions: list[_FileVersion], engine: Engine) -> Draft:
+        """From copies: weights are mapped as they are read, and truncating them would kill us."""
+        if not self._folder.is_dir():
+            raise SetupError("the folder is gone")
+        _check_size(versions)
+        with tempfile.TemporaryDirectory(prefix="tgi-eagle-draft-") as copies:
+            try:
+                for version in versions:
+                    shutil.copyfile(version.path, Path(copies, version.path.name))
+                return load_draft(Path(copies), engine.target, self._overrides)
+            except SetupError as error:
+                raise SetupError(str(error).replace(copies, self._name)) from error
+
+
+def _check_size(versions: Iterable[_FileVersion]) -> None:
+    size, available = sum(each.size for each in versions), psutil.virtual_memory().available
+    if 2 * size > available:  # as it is read, and as it is served
+        raise SetupError(
+            f"its files have {size / 1e9:.1f} GB, and reading them takes twice that, but "
+            f"{available / 1e9:.1f} GB of memory are free"
+        )
