@@ -2,12 +2,12 @@
 
 import itertools
 import threading
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import torch
 
+from tests.support.adapters import save_adapter
 from tests.support.checkpoints import chat_parts, picture
 from tests.support.driving import (
     add,
@@ -18,45 +18,24 @@ from tests.support.driving import (
     make_request,
     random_draft,
 )
-from tests.support.gpu import cuda_target
 from tests.support.scripted import ScriptedDrafter
+from tests.support.traffic import Shard, assert_is_oracles
+from tests.support.video_chats import frame_list
+from tests.support.video_oracle import VideoOracle
+from tests.support.zoo import TINY_TRAINING
 from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.builder import open_target
-from tgi_eagle.engine.engine import Engine
-from tgi_eagle.engine.limits import Limits
+from tgi_eagle.engine.grammar import GrammarCompiler
 from tgi_eagle.learn import recorder as recorder_module
 from tgi_eagle.learn import recorder_writer
-from tgi_eagle.learn.recorder import TrafficRecorder
 from tgi_eagle.learn.state_cache import StateCache
-from tgi_eagle.learn.traffic import LOOKBACK, MAX_ANSWER_TOKENS, TrafficStore
-from tgi_eagle.learn.traffic_files import list_samples, read_sample
+from tgi_eagle.learn.traffic import LOOKBACK, MAX_ANSWER_TOKENS
+from tgi_eagle.train.run import Run
+from tgi_eagle.train.settings import DraftShape
 
-AUX = (1, 3)
 SYSTEM = "You read invoices, and answer with their totals. "
-
-
-class Shard:
-    """An engine that records its traffic."""
-
-    def __init__(self, folder, target, drafter=None, speculate=12, cache_tokens=4096, **limits):
-        self.store = TrafficStore(folder / "traffic", target, AUX, 1 << 30, 3600)
-        self.recorder = TrafficRecorder(target, self.store)
-        longest = min(cache_tokens, target.spec.max_positions)
-        limits = Limits(cache_tokens, longest, speculate if drafter else 0, **limits)
-        self.engine = Engine(target, drafter, limits, observer=self.recorder)
-
-    def ask(self, parts, max_new_tokens=24, **options):
-        request = make_request(self.engine.target, parts, max_new_tokens, **options)
-        return answer(self.engine, request)
-
-    def samples(self):
-        assert self.recorder.flush(60)
-        return [read_sample(self.store.folder, each) for each in list_samples(self.store.folder)]
-
-    def close(self):
-        self.recorder.close()
-        self.store.close()
 
 
 @pytest.fixture
@@ -83,32 +62,6 @@ def text_of(target, tokens):
     return SYSTEM * (tokens // len(target.tokenizer.encode(SYSTEM)) + 1)
 
 
-def assert_is_oracles(sample, oracle, parts, sequence, answer=None, before=LOOKBACK, noise=1e-3):
-    """`answer` is in logical positions, and by default all that has run."""
-
-    def assert_close(ours, theirs):
-        """The final state is rounded twice: before its norm, and after."""
-        assert ours.dtype == torch.bfloat16
-        atol = noise * float(theirs.std())
-        torch.testing.assert_close(ours.float(), theirs, rtol=2**-7, atol=atol)
-
-    prompt = len(sequence.prompt.tokens)
-    answer = answer or range(prompt, len(sequence.tokens) - 1)
-    start = max(0, answer.start - before)
-    rows, expected = slice(start, answer.stop), oracle.run(parts, sequence.tokens[prompt:])
-    assert sample.tokens.tolist() == sequence.tokens[rows]
-    assert (sample.answer_positions + start).tolist() == list(answer)
-    assert torch.equal(sample.rotary_positions, expected.positions[:, rows])
-    aux = torch.cat([expected.residuals[layer] for layer in AUX], dim=1)
-    assert_close(sample.aux, aux[rows])
-    assert_close(sample.final, expected.final[rows])
-    images = [p for placed in sequence.prompt.images for p in placed.positions if p >= start]
-    assert (sample.image_positions + start).tolist() == images
-    if images:
-        theirs = expected.residuals[0][images]
-        assert_close(sample.image_embeddings[:, : theirs.shape[1]], theirs)
-
-
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen2_5_vl", "qwen3_vl"])
 def test_a_sample_is_what_transformers_computes_and_no_answer_changes(zoo, shard, family):
     target, parts = zoo.target(family), chat_parts(0 if family == "llama" else 2)
@@ -128,6 +81,36 @@ def test_a_sample_is_what_transformers_computes_and_no_answer_changes(zoo, shard
         answer(make_engine(target), replace(request, prompt=prompt, max_new_tokens=1)).tokens
         == (plain.tokens[: len(prompt.tokens) + 1])
     )
+
+
+def test_a_video_an_adapter_and_a_grammar(zoo, shard, tmp_path):
+    folder = zoo.folder("qwen2_5_vl")
+    oracle = VideoOracle(folder, "qwen2_5_vl")
+    adapted = save_adapter(oracle, tmp_path / "lora", seed=0)
+    options = ModelOptions(str(folder), dtype="bfloat16", lora_adapters=f"a={tmp_path / 'lora'}")
+    served, parts = shard(open_target(options)), [frame_list(4), "What happens?"]
+    grammar = GrammarCompiler(served.engine.target).compile("regex", "[0-9]{40}")
+    sequences = [served.ask(parts, 20, adapter=1, grammar=grammar), served.ask(parts, 20)]
+    assert sequences[0].text.isdigit()
+    samples = served.samples()
+    for sample, model, sequence in zip(samples, (adapted, oracle), sequences, strict=True):
+        assert_is_oracles(sample, model, parts, sequence)
+    assert samples[0].subject == samples[1].subject
+
+
+def test_train_learns_from_the_store(zoo, shard, tmp_path):
+    target = zoo.target("qwen2_5_vl")
+    served = shard(target)
+    # Each window begins inside its prompt.
+    chats = [[text_of(target, LOOKBACK), *chat_parts(seed % 2, seed)] for seed in range(40)]
+    served.engine.generate(make_request(target, parts, 24) for parts in chats)
+    assert [len(sample.tokens) for sample in served.samples()] == [LOOKBACK + 23] * 40
+    shape = DraftShape(draft_vocab_size=240, image_rows="vision", lookback=LOOKBACK)
+    out, settings = tmp_path / "draft", replace(TINY_TRAINING, epochs=6, batch_tokens=128)
+    Run(target, shape, settings, out, out / "work").from_features(served.store.folder)
+    engine = make_engine(target, create_drafter(load_draft(out, target), target), speculate=7)
+    stats = answer(engine, make_request(target, [chats[0][0], *chat_parts(1, seed=99)])).stats
+    assert stats.accepted > 0.3 * stats.steps
 
 
 def test_a_long_answer_is_cut_into_samples_that_overlap(zoo, shard, llama):
@@ -307,39 +290,3 @@ def test_pages_that_had_a_hit_outlast_a_flood():
         cache.put(bytes([number]), page)
     assert len(cache) == 8 and len(cache.last_pages(system)) == 3
     assert cache.last_pages([*system, bytes([0])]) == []
-
-
-@pytest.mark.gpu
-def test_a_gpus_samples_are_what_transformers_computes(zoo, shard):
-    target, oracle = cuda_target(zoo, "qwen2_5_vl", "gpu"), zoo.oracle("qwen2_5_vl")
-    drafter = create_drafter(random_draft(target), target)
-    served = shard(target, drafter, speculate=3, cache_tokens=512, cuda_graphs=(1,))
-    chats = [[picture(1), "Look at this picture. ", question] for question in ("What?", "Why?")]
-    sequences = [served.ask(parts, 40) for parts in chats]
-    assert sequences[1].reused_prompt_tokens
-    for sample, parts, sequence in zip(served.samples(), chats, sequences, strict=True):
-        assert_is_oracles(sample, oracle, parts, sequence, noise=0.05)  # of float16's sums
-
-
-@pytest.mark.interpreted
-def test_recording_adds_no_wait_for_the_gpu(zoo, tmp_path):
-    pytest.importorskip("triton")
-    from tests.support.fake_cuda import fake_cuda
-    from tests.test_cuda_devices import TREE_KERNELS, gpu_target
-
-    with fake_cuda(TREE_KERNELS.__contains__) as gpu:
-        target = gpu_target(zoo, "qwen2_5_vl")
-        drafter = create_drafter(random_draft(target), target)
-        with closing(Shard(tmp_path, target, drafter, 3, 512, cuda_graphs=(1,))) as served:
-            pending = []
-            served.recorder._writer.submit = pending.append  # the fake knows only one thread
-            gpu.calls.clear()
-            served.ask(chat_parts(1), 40)
-            (sample,) = pending
-            assert {kind for kind, caller in gpu.calls if caller == "to_host"} == {"download"}
-            ours = ("StateWindow", "PendingSample", "TrafficRecorder")
-            assert not [call for call in gpu.calls if call.caller.startswith(ours)]
-            assert not any(rows.is_cuda for rows in sample.states + sample.image_embeddings)
-            # The fake fails this if it reads a copy that has not arrived.
-            features = sample.features(torch.ones(target.spec.hidden_size).numpy(), 1e-6)
-            assert len(features.answer_positions) == 39 and len(features.image_embeddings)

@@ -16,6 +16,12 @@ def make_private_folder(folder: Path) -> None:
     """One that exists already must be this user's own, and is closed to others."""
     with suppress(FileExistsError):
         folder.mkdir(_FOLDER_MODE, parents=True)
+    check_own_folder(folder)
+    if stat.S_IMODE(folder.stat().st_mode) != _FOLDER_MODE:
+        folder.chmod(_FOLDER_MODE)
+
+
+def check_own_folder(folder: Path) -> None:
     found = folder.lstat()
     if stat.S_ISLNK(found.st_mode):
         raise SetupError(f"{folder} is a symbolic link, so it cannot be kept private")
@@ -23,8 +29,6 @@ def make_private_folder(folder: Path) -> None:
         raise SetupError(f"{folder} is not a folder")
     if found.st_uid != os.geteuid():
         raise SetupError(f"{folder} belongs to another user, so it cannot be kept private")
-    if stat.S_IMODE(found.st_mode) != _FOLDER_MODE:
-        folder.chmod(_FOLDER_MODE)
 
 
 def write_private_file(path: Path, content: bytes) -> None:
@@ -48,19 +52,34 @@ def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, _FILE_MODE)
 
 
-def lock_folder(folder: Path) -> int:
-    """Returns a descriptor. The lock lasts until that is closed, or the process ends.
+class FolderLock:
+    """It ends with its process. It is on the folder itself, so it needs no room on the disk."""
 
-    It is on the folder itself, so it needs no room on the disk and leaves no file.
-    """
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        os.close(descriptor)
-        if isinstance(error, BlockingIOError):
-            raise SetupError(
-                f"another server is learning in {folder}; give each its own --learn"
-            ) from None
-        raise SetupError(f"{folder} cannot be locked: {error.strerror}") from error
-    return descriptor
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._descriptor: int | None = None
+
+    def hold(self) -> None:
+        """Makes the folder if it is missing. Call it again in case it has been deleted."""
+        folder = self._folder
+        if not folder.exists():
+            make_private_folder(folder)
+        held = self._descriptor
+        if held is not None and os.path.samestat(os.fstat(held), folder.stat()):
+            return
+        self.release()
+        self._descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self.release()
+            if isinstance(error, BlockingIOError):
+                raise SetupError(
+                    f"another server is learning in {folder}; give each its own --learn"
+                ) from None
+            raise SetupError(f"{folder} cannot be locked: {error.strerror}") from error
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None

@@ -78,7 +78,8 @@ class PendingSample:
 
     @cached_property
     def size_bytes(self) -> int:
-        return sum(rows.nbytes for rows in self.states + self.image_embeddings)
+        tensors = self.states + self.image_embeddings
+        return sum(rows.nbytes for rows in tensors) + 8 * len(self.tokens)
 
     @property
     def subject(self) -> str:

@@ -9,6 +9,7 @@ from tgi_eagle.learn.traffic import LOOKBACK
 
 # Of a prompt's last tokens. Another prompt may share its start, and have its window there.
 _CACHED_PROMPT_TOKENS = 4 * LOOKBACK
+_HELD_STEPS = 4  # Rows are views, which keep their whole step's alive until they are copied.
 
 
 def to_host(rows: Tensor) -> Tensor:
@@ -39,9 +40,9 @@ class StateWindow:
         if stop > self.stop:
             self._tail.append(aux if start == self.stop else aux[self.stop - start :])
             self.stop = stop
-            # A prompt's rows are a view of a whole step's, which they must not keep alive.
-            is_prompt = start < len(self._sequence.prompt.tokens)
-            if is_prompt or stop - self.start >= (len(self.pages) + 1) * self._page_size:
+            is_prompt = start < len(self._sequence.prompt.tokens)  # and so from a large step
+            has_full_page = stop - self.start >= (len(self.pages) + 1) * self._page_size
+            if has_full_page or len(self._tail) > _HELD_STEPS or is_prompt:
                 self._move_full_pages()
         self.offer_pages()
 

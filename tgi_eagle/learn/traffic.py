@@ -19,7 +19,12 @@ from typing import NamedTuple
 
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.layers.spec import DecoderSpec
-from tgi_eagle.learn.private_files import lock_folder, make_private_folder, write_private_file
+from tgi_eagle.learn.private_files import (
+    FolderLock,
+    check_own_folder,
+    make_private_folder,
+    write_private_file,
+)
 from tgi_eagle.learn.traffic_files import StoredSample, list_samples
 from tgi_eagle.learn.traffic_manifest import check_manifest, traffic_manifest
 from tgi_eagle.loading.target import Target
@@ -31,6 +36,7 @@ logger = logging.getLogger(__name__)
 LOOKBACK = 256  # a sample has at most this many tokens before its answer
 MAX_ANSWER_TOKENS = 512  # of a sample; a longer answer goes on in the next
 
+_REPORT_SECONDS = 600
 _SPARE_BYTES = 64 << 20
 _BYTES_PER_DRAFT_WEIGHT = 24  # a draft and its optimiser's state, the old beside the new
 
@@ -71,9 +77,11 @@ class TrafficStore:
         self._files: OrderedDict[StoredSample, _File] = OrderedDict()  # the oldest first
         self._keys: set[str] = set()
         self._serial = 0
-        self._is_failing = False
+        self._is_failing = False  # as far as the log has said
+        self._next_report = 0.0
         self._counting = threading.Lock()
-        self._lock: int | None = None
+        self._lock = FolderLock(folder.parent)
+        self._is_closed = False
         try:
             self._open(target)
         except BaseException as error:
@@ -83,16 +91,15 @@ class TrafficStore:
             raise
 
     def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        self._is_closed = True
+        self._lock.release()
 
     def __contains__(self, key: str) -> bool:
         return key in self._keys
 
     def add(self, features: Features, key: str, part: int = 0) -> None:
         """A `key` is stored only once. A sample that cannot be written is dropped."""
-        if key in self._keys:
+        if key in self._keys or self._is_closed:
             return
         content = features.to_bytes()
         self._serial = max(self._serial + 1, time.time_ns() // 1000)
@@ -130,11 +137,10 @@ class TrafficStore:
             self._report(error)
 
     def _open(self, target: Target) -> None:
-        if not self.folder.parent.exists():
-            make_private_folder(self.folder.parent)
-        self._lock = lock_folder(self.folder.parent)
-        is_usable = self.folder.is_dir() and check_manifest(self.folder, self._manifest, target)
+        self._lock.hold()
         if os.path.lexists(self.folder):
+            check_own_folder(self.folder)
+            is_usable = check_manifest(self.folder, self._manifest, target)
             make_private_folder(self.folder)
             self._take_stock(is_usable)
         try:
@@ -160,6 +166,7 @@ class TrafficStore:
 
     def _prepare_folder(self) -> None:
         """Before each write, since deleting the folder is how an operator wipes it."""
+        self._lock.hold()
         make_private_folder(self.folder)
         if not (self.folder / MANIFEST).exists():
             content = json.dumps(self._manifest, indent=2).encode()
@@ -206,9 +213,9 @@ class TrafficStore:
             )
 
     def _report(self, error: Exception) -> None:
-        """Once, until a write has worked again."""
-        if not self._is_failing:
-            self._is_failing = True
+        """Once until a write has worked again, and seldom if writes fail and work by turns."""
+        if not self._is_failing and time.monotonic() >= self._next_report:
+            self._is_failing, self._next_report = True, time.monotonic() + _REPORT_SECONDS
             reason = error.strerror if isinstance(error, OSError) else error
             logger.warning("Traffic is not being stored in %s: %s", self.folder, reason)
 
