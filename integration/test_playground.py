@@ -20,6 +20,7 @@ from integration.support.browser import (
     watched_page,
 )
 from integration.support.held_router import held_engine
+from integration.support.learning_double import learning_router
 from integration.support.processes import wait_until
 from integration.support.relay import Relay
 from router_adapter.routes import playground
@@ -27,6 +28,7 @@ from tests.support.checkpoints import picture
 from tests.support.driving import trained_drafter
 from tests.support.videos import clip
 from tgi_eagle.inputs.images import FORMATS
+from tgi_eagle.learn.status import LearningStatus
 from tgi_eagle.speculate.lookup import LookupDrafter
 
 pytestmark = needs_chromium
@@ -43,6 +45,7 @@ TRANSFER = """(encoded) => {
 }"""
 PASTE = """(clipboardData) => document.activeElement.dispatchEvent(
     new ClipboardEvent("paste", { clipboardData, bubbles: true }))"""
+HIDE = "Object.defineProperty(document, 'hidden', { value: true, configurable: true })"
 # Hands the page the server's own events a tenth of a second apart, by its clock.
 PACE = """(together) => {
     let now = 0;
@@ -428,3 +431,41 @@ def test_a_text_model_with_lookup_takes_no_picture_and_says_how_to_get_a_draft(z
         expect_status(page, "This model reads text only")
         page.get_by_label("Question").press("Control+Enter")
         expect_status(page, "The same answer")
+
+
+def test_a_server_that_learns_says_so_and_its_chart_follows_swaps_by_itself(zoo, browser):
+    with learning_router(zoo, None) as (engine, http, learner), watched_page(browser) as page:
+        page.add_init_script(HIDE)  # a hidden page does not refresh
+        visit(page, str(http.base_url).rstrip("/"))
+        expect(page.locator("#storing")).to_be_hidden()
+        expect(page.locator("#chart")).to_contain_text("No traffic yet")
+
+        # As if it were restarted with --learn, just as the visitor asks.
+        learner.status = LearningStatus("paused", stored_answers=1, stored_bytes=2_500_000_000)
+        ask(page, "Why?")
+        expect_status(page, "This server stores prompts")
+        assert not learner.added
+        page.evaluate("delete document.hidden")
+        expect(page.locator("#storing")).to_contain_text("stores your prompts")
+        expect(page.locator("#learning")).to_contain_text("with 1 answer (2.5 GB) stored")
+
+        ask(page, "Why?")
+        expect_answers(page, zoo, ["Why?"])
+        page.get_by_label("Do not store mine").check()
+        ask(page, "How?")
+        expect_answers(page, zoo, ["How?"])
+        assert [request.store for request in learner.added] == [True, True, False, False]
+        expect(page.locator("#chart circle")).not_to_have_count(0)
+
+        engine.swap_drafter(trained_drafter(zoo, "gemma3"), MARKUP)
+        learner.status = LearningStatus(learnt_tokens=12_345, held_out_tokens_per_step=1.8)
+        expect(page.locator("#draft")).to_contain_text(f"Draft: {MARKUP}")
+        expect(page.locator("#chart .swap")).to_have_text(f"Swapped to {MARKUP}")
+        expect(page.locator("#learning")).to_contain_text("from 12,345 tokens, and makes 1.80")
+        body = {"inputs": "a", "parameters": {"max_new_tokens": 24, "details": True}}
+        counts = http.post("/generate", json=body).json()["details"]["speculation"]
+        tau = 1 + counts["accepted"] / counts["steps"]
+        latest = page.locator("#chart circle").last
+        expect(latest).to_contain_text(re.compile(f"over {counts['steps']} steps, .*, <img"))
+        assert float(latest.text_content().split()[0]) == pytest.approx(tau, abs=0.006)
+        assert page.locator("img:not(#preview), b").count() == 0

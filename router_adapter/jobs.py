@@ -109,6 +109,7 @@ class Job:
     prompt_top_tokens: bool = False  # `top_n_tokens` of them
     adapter: str | None = None
     speculate: int | None = None  # None: the shard's setting
+    store: bool = True  # a shard that learns from its traffic may keep it
     received: float = field(default_factory=time.monotonic)
 
     @property

@@ -92,6 +92,7 @@ def write_check(job: Job, shard_revision: int) -> eagle.CheckRequest:
         for field, _ in (*check.ListFields(), *check.options.ListFields()):
             if field.number > _LAST_FIELD_OF_REVISION_0:
                 raise InvalidRequestError(f"`{field.name}` needs a newer shard")
+    check.options.no_store = not job.store  # a shard that does not know it does not learn
     return check
 
 

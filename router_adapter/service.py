@@ -1,14 +1,14 @@
 """What the routes call: the operator's limits, then images and videos, then the batcher."""
 
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from router_adapter.admission import Admission
 from router_adapter.batcher import Batcher
-from router_adapter.errors import InvalidRequestError
+from router_adapter.errors import InvalidRequestError, RouterError
 from router_adapter.jobs import Answer, Job, Update
 from router_adapter.media import image_urls, video_urls, with_media
 from router_adapter.settings import Settings
@@ -17,6 +17,7 @@ from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire.transport import VIDEO_REVISION
 
 MAX_CHARACTERS = 2_000_000  # the shard's limit, which is cheaper to hold before the text is sent
+_STATUS_SECONDS = 1
 
 
 class Service:
@@ -28,13 +29,27 @@ class Service:
         self.sampling_defaults = dict(sampling_defaults)  # for OpenAI's routes
         self.metrics = batcher.metrics
         # Kept, so that they can be told while the shard restarts.
-        self.model = batcher.shard.model
+        self.model = self._latest_status = batcher.shard.model
         self.limits = batcher.shard.limits
         self.payload_limit, bytes_in_flight = settings.byte_limits(self.model.takes_videos)
         self.admission = Admission(settings.max_concurrent_requests, bytes_in_flight)
         self.names = list(dict.fromkeys(settings.served_model_name)) or [self.model.model_id]
         if shared := set(settings.served_model_name) & set(self.model.adapters):
             raise InvalidRequestError(f"--served-model-name {min(shared)} is an adapter's name")
+
+    @property
+    def learns(self) -> bool:
+        """Whether the shard stores its traffic. One that has restarted may have other flags."""
+        with suppress(RouterError):
+            return self.batcher.shard.model.HasField("learning")
+        return self._latest_status.HasField("learning")
+
+    async def status(self) -> eagle.StatusResponse:
+        """As it is now, or as it last was if the shard is stuck or restarting."""
+        with suppress(RouterError):
+            shard = self.batcher.shard
+            self._latest_status = await shard.status(with_history=True, seconds=_STATUS_SECONDS)
+        return self._latest_status
 
     def adapter_named(self, name: str) -> str | None:
         """As in TGI, any name means the one model. Beside adapters, a typo must not."""

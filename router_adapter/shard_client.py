@@ -99,9 +99,12 @@ class ShardClient:
         if time.monotonic() >= self._healthy_until:
             await self.health()
 
-    async def status(self) -> eagle.StatusResponse:
+    async def status(
+        self, with_history: bool = False, seconds: float | None = None
+    ) -> eagle.StatusResponse:
+        request = eagle.StatusRequest(with_history=with_history)
         with _as_router_errors():
-            status: eagle.StatusResponse = await self._eagle.Status(eagle.StatusRequest())
+            status: eagle.StatusResponse = await self._eagle.Status(request, timeout=seconds)
         return status
 
     async def metrics(self) -> bytes:

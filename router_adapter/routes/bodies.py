@@ -34,6 +34,13 @@ StopSequences = Annotated[
     Items[Annotated[str, Field(max_length=1000)]], BeforeValidator(_as_stop_sequences)
 ]
 
+# Only a plain yes permits storing, so a client that writes its no as "false" or 0 is heard too.
+Store = Annotated[
+    bool,
+    BeforeValidator(lambda value: value is True),
+    Field(description="If false, a server that learns from its traffic keeps nothing of this."),
+]
+
 
 def _whole(value: Any) -> Any:
     """Sliders, and languages with one kind of number, write 10 as 10.0."""

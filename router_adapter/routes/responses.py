@@ -1,4 +1,4 @@
-"""OpenAI's responses route. Nothing is stored, so a request carries its whole conversation."""
+"""OpenAI's responses route. No response can be recalled, so a request carries all its turns."""
 
 import time
 import uuid
@@ -31,7 +31,7 @@ def routes(service: Service) -> APIRouter:
 
     @post(router, service, "/v1/responses", ResponsesBody)
     async def responses(body: ResponsesBody, ticket: Ticket) -> Response:
-        """The next turn of a conversation, which is not stored"""
+        """The next turn of a conversation, which the request must carry whole"""
         body = body.with_defaults(service.sampling_defaults)
         job = await in_worker(_job, service, body)
         reply = await in_worker(_Reply, service, ticket, body)
@@ -89,7 +89,7 @@ class _Reply:
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "store": False,
+            "store": body.store and service.learns,
             **_echoed_settings(body),
         }
 

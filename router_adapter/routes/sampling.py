@@ -60,6 +60,7 @@ class SamplingBody(bodies.Body):
     min_tokens: bodies.CountOrZero = 0
     skip_special_tokens: bool = True
     speculate: bodies.CountOrZero | None = None
+    store: bodies.Store = True
 
     def with_defaults(self, defaults: Json) -> Self:
         unset = defaults.keys() - self.model_fields_set
@@ -75,6 +76,7 @@ class SamplingBody(bodies.Body):
             min_tokens=self.min_tokens,
             skip_special_tokens=self.skip_special_tokens,
             speculate=self.speculate,
+            store=self.store,
         )
 
     def _sampling(self) -> Sampling:

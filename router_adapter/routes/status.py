@@ -9,6 +9,7 @@ from prometheus_client import generate_latest
 
 from router_adapter.errors import GenerationError, NotFoundError, RouterError, UnhealthyError
 from router_adapter.routes.bodies import Json
+from router_adapter.routes.draft_info import draft_info
 from router_adapter.service import Service
 
 
@@ -26,7 +27,7 @@ def routes(service: Service) -> APIRouter:
             raise UnhealthyError(str(error)) from error
         return Response()
 
-    @router.get("/info", summary="The model and the limits")
+    @router.get("/info", summary="The model, the limits, the draft in use and its history")
     async def info() -> Json:
         return {
             "model_id": model.model_id,
@@ -43,11 +44,10 @@ def routes(service: Service) -> APIRouter:
             "version": version("tgi-eagle"),
             "sha": None,
             "docker_label": None,
-            "speculate": model.speculate,
-            "draft": model.draft or None,
             "precision": model.precision or None,
             "payload_limit": service.payload_limit,
             "takes_videos": model.takes_videos,
+            **draft_info(await service.status()),
         }
 
     entry = {"object": "model", "created": started, "owned_by": "tgi-eagle"}

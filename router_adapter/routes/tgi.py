@@ -49,6 +49,7 @@ class Parameters(bodies.Body):
     grammar: OutputFormat | None = None
     best_of: bodies.Count = 1
     speculate: bodies.CountOrZero | None = None
+    store: bodies.Store = True
     adapter_id: str | None = None
     details: bool = False
     decoder_input_details: bool = False
@@ -76,6 +77,7 @@ class GenerateBody(bodies.Body):
     inputs: str
     parameters: Parameters = Parameters(do_sample=True)  # as in TGI
     stream: bool = False  # TGI's clients send it to every route
+    store: bodies.Store = True  # here or in `parameters`, so that no opt-out is overlooked
 
 
 def routes(service: Service) -> APIRouter:
@@ -197,6 +199,7 @@ def _job(service: Service, body: GenerateBody) -> Job:
         prompt_logprobs=given.decoder_input_details,
         adapter=given.adapter_id,
         speculate=given.speculate,
+        store=body.store and given.store,
     )
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 
 import grpc
 from prometheus_client import generate_latest
@@ -17,6 +18,7 @@ from tgi_eagle.inputs.text_encoder import token_spans
 from tgi_eagle.learn.status import LearningStatus
 from tgi_eagle.shard.batches import Batches
 from tgi_eagle.shard.chunks import read_parts, write_without_videos
+from tgi_eagle.shard.draft_history import DraftHistory, draft_name
 from tgi_eagle.shard.metrics import engine_registry
 from tgi_eagle.shard.preparation import Preparer
 from tgi_eagle.shard.reader import RequestReader
@@ -41,7 +43,9 @@ class EagleService:
         self._vocabulary = Vocabulary(engine.target.tokenizer)
         self._checks: set[grpc.ServicerContext] = set()
         self._learning_status = learning_status
-        self._registry = engine_registry(engine, learning_status)
+        self._history = DraftHistory(engine, learning_status)
+        self._history.start()
+        self._registry = engine_registry(engine, learning_status, self._history)
 
     def Check(
         self, request: eagle.CheckRequest, context: grpc.ServicerContext
@@ -102,6 +106,8 @@ class EagleService:
         self, request: eagle.StatusRequest, context: grpc.ServicerContext
     ) -> eagle.StatusResponse:
         engine, target = self._engine, self._engine.target
+        learning = self._learning_status()
+        points = self._history.points() if request.with_history else []
         return eagle.StatusResponse(
             model_id=target.model_id,
             model_sha=target.checkpoint.commit or "",
@@ -123,7 +129,11 @@ class EagleService:
             free_cache_tokens=engine.kv_cache.pool.free_slots,
             peak_memory_bytes=peak_memory_bytes(),
             revision=REVISION,
-            draft=engine.draft_name,
+            draft=draft_name(engine),
+            draft_swaps=engine.statistics.draft_swaps,
+            draft_refusals=engine.statistics.draft_refusals,
+            learning=None if learning is None else eagle.Learning(**asdict(learning)),
+            draft_history=[eagle.DraftPoint(**asdict(point)) for point in points],
             generation_config_json=json.dumps(target.generation_config),
             abandoned_checks=sum(not check.is_active() for check in self._checks.copy()),
         )

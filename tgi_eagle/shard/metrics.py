@@ -14,15 +14,18 @@ from prometheus_client.registry import Collector
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.learn.status import LearningStatus
+from tgi_eagle.shard.draft_history import DraftHistory
+from tgi_eagle.shard.draft_metrics import DraftCollector
 
 _NODE_BUCKETS = (0, 1, 2, 3, 4, 5, 6, 7, 11, 15, 31, 63)
 
 
 def engine_registry(
-    engine: Engine, learning_status: Callable[[], LearningStatus | None] = lambda: None
+    engine: Engine, learning_status: Callable[[], LearningStatus | None], history: DraftHistory
 ) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_EngineCollector(engine, learning_status))
+    registry.register(_EngineCollector(engine))
+    registry.register(DraftCollector(engine, learning_status, history))
     return registry
 
 
@@ -33,8 +36,11 @@ def serve_metrics(
     learning_status: Callable[[], LearningStatus | None] = lambda: None,
 ) -> int:
     """Serves them over HTTP for as long as the process lives. Returns the port."""
+    history = DraftHistory(engine, learning_status, logs=False)  # the gRPC service's one logs
+    history.start()
+    registry = engine_registry(engine, learning_status, history)
     try:
-        server, _ = start_http_server(port, hostname, engine_registry(engine, learning_status))
+        server, _ = start_http_server(port, hostname, registry)
     except OSError as error:
         raise SetupError(
             f"cannot serve metrics on {hostname} port {port}: {error.strerror}"
@@ -43,11 +49,8 @@ def serve_metrics(
 
 
 class _EngineCollector(Collector):
-    def __init__(
-        self, engine: Engine, learning_status: Callable[[], LearningStatus | None]
-    ) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._learning_status = learning_status
 
     def collect(self) -> Iterator[Metric]:
         engine, totals, pool = self._engine, self._engine.statistics, self._engine.kv_cache.pool

@@ -15,6 +15,7 @@ from tgi_eagle.wire import eagle_pb2 as eagle
 from tgi_eagle.wire import generate_pb2 as v3
 
 _NOTATIONS: dict[int, Notation] = {v3.GRAMMAR_TYPE_JSON: "json", v3.GRAMMAR_TYPE_REGEX: "regex"}
+_HEALTH_PROBE_ID = 2**64 - 1  # TGI's router checks health by generating a token under this id
 
 
 class RequestReader:
@@ -65,6 +66,7 @@ class RequestReader:
             min_tokens=options.min_tokens,
             stop_token_ids=frozenset(options.stop_token_ids),
             skip_special_tokens=not options.keep_special_tokens,
+            store=not options.no_store and message.id != _HEALTH_PROBE_ID,
         )
 
     def read_prompt(

@@ -82,6 +82,7 @@ class Options(google.protobuf.message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     PROMPT_TOP_TOKENS_FIELD_NUMBER: builtins.int
     PREPARED_ID_FIELD_NUMBER: builtins.int
+    NO_STORE_FIELD_NUMBER: builtins.int
     speculate: builtins.int
     """Draft nodes a step, up to the shard's own setting."""
     answer_count_penalty: builtins.float
@@ -103,6 +104,10 @@ class Options(google.protobuf.message.Message):
     prepared_id: builtins.int
     """From CheckResponse, so that the prompt is not prepared again. Of the requests in one Prefill
     that have the same id, only the first needs its input.
+    """
+    no_store: builtins.bool
+    """From revision 3. A shard that learns from its traffic keeps nothing of this request. It may be
+    sent to any shard, since one that does not know the field does not learn.
     """
     @property
     def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]: ...
@@ -127,9 +132,10 @@ class Options(google.protobuf.message.Message):
         prompt_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         prompt_top_tokens: builtins.bool = ...,
         prepared_id: builtins.int = ...,
+        no_store: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_speculate", b"_speculate", "speculate", b"speculate"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_speculate", b"_speculate", "answer_count_penalty", b"answer_count_penalty", "answer_presence_penalty", b"answer_presence_penalty", "keep_special_tokens", b"keep_special_tokens", "lark_grammar", b"lark_grammar", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "prepared_id", b"prepared_id", "prompt_token_ids", b"prompt_token_ids", "prompt_top_tokens", b"prompt_top_tokens", "speculate", b"speculate", "stop_token_ids", b"stop_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_speculate", b"_speculate", "answer_count_penalty", b"answer_count_penalty", "answer_presence_penalty", b"answer_presence_penalty", "keep_special_tokens", b"keep_special_tokens", "lark_grammar", b"lark_grammar", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "no_store", b"no_store", "prepared_id", b"prepared_id", "prompt_token_ids", b"prompt_token_ids", "prompt_top_tokens", b"prompt_top_tokens", "speculate", b"speculate", "stop_token_ids", b"stop_token_ids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_speculate", b"_speculate"]) -> typing.Literal["speculate"] | None: ...
 
 global___Options = Options
@@ -441,11 +447,97 @@ global___StepReports = StepReports
 class StatusRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    WITH_HISTORY_FIELD_NUMBER: builtins.int
+    with_history: builtins.bool
+    """From revision 3. Asks for `draft_history`."""
     def __init__(
         self,
+        *,
+        with_history: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["with_history", b"with_history"]) -> None: ...
 
 global___StatusRequest = StatusRequest
+
+@typing.final
+class Learning(google.protobuf.message.Message):
+    """What a shard has stored of its traffic, and learnt from it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: builtins.int
+    STORED_ANSWERS_FIELD_NUMBER: builtins.int
+    STORED_TOKENS_FIELD_NUMBER: builtins.int
+    STORED_BYTES_FIELD_NUMBER: builtins.int
+    DROPPED_ANSWERS_FIELD_NUMBER: builtins.int
+    LEARNT_TOKENS_FIELD_NUMBER: builtins.int
+    HELD_OUT_TOKENS_PER_STEP_FIELD_NUMBER: builtins.int
+    CANDIDATES_FIELD_NUMBER: builtins.int
+    PROMOTIONS_FIELD_NUMBER: builtins.int
+    state: builtins.str
+    """"waiting" for more traffic, "training", "paused" for an idle processor, or "stopped"."""
+    stored_answers: builtins.int
+    stored_tokens: builtins.int
+    stored_bytes: builtins.int
+    dropped_answers: builtins.int
+    """Those that could not be written."""
+    learnt_tokens: builtins.int
+    """The answer tokens behind the learnt draft, and its τ. Both are zero if there is none."""
+    held_out_tokens_per_step: builtins.float
+    candidates: builtins.int
+    """Drafts that were judged since the shard started, and those that were faster."""
+    promotions: builtins.int
+    def __init__(
+        self,
+        *,
+        state: builtins.str = ...,
+        stored_answers: builtins.int = ...,
+        stored_tokens: builtins.int = ...,
+        stored_bytes: builtins.int = ...,
+        dropped_answers: builtins.int = ...,
+        learnt_tokens: builtins.int = ...,
+        held_out_tokens_per_step: builtins.float = ...,
+        candidates: builtins.int = ...,
+        promotions: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "dropped_answers", b"dropped_answers", "held_out_tokens_per_step", b"held_out_tokens_per_step", "learnt_tokens", b"learnt_tokens", "promotions", b"promotions", "state", b"state", "stored_answers", b"stored_answers", "stored_bytes", b"stored_bytes", "stored_tokens", b"stored_tokens"]) -> None: ...
+
+global___Learning = Learning
+
+@typing.final
+class DraftPoint(google.protobuf.message.Message):
+    """A stretch of traffic under one draft."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: builtins.int
+    DRAFT_FIELD_NUMBER: builtins.int
+    SWAPS_FIELD_NUMBER: builtins.int
+    LEARNT_TOKENS_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    ACCEPTED_FIELD_NUMBER: builtins.int
+    time: builtins.float
+    """Of its last step, or of the swap while it has none; in Unix seconds."""
+    draft: builtins.str
+    swaps: builtins.int
+    """How many came before it. This tells apart two drafts of one name."""
+    learnt_tokens: builtins.int
+    steps: builtins.int
+    """As in Report."""
+    accepted: builtins.int
+    def __init__(
+        self,
+        *,
+        time: builtins.float = ...,
+        draft: builtins.str = ...,
+        swaps: builtins.int = ...,
+        learnt_tokens: builtins.int = ...,
+        steps: builtins.int = ...,
+        accepted: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "draft", b"draft", "learnt_tokens", b"learnt_tokens", "steps", b"steps", "swaps", b"swaps", "time", b"time"]) -> None: ...
+
+global___DraftPoint = DraftPoint
 
 @typing.final
 class StatusResponse(google.protobuf.message.Message):
@@ -490,6 +582,10 @@ class StatusResponse(google.protobuf.message.Message):
     TAKES_VIDEOS_FIELD_NUMBER: builtins.int
     MAX_VIDEOS_FIELD_NUMBER: builtins.int
     CONTROL_TOKENS_FIELD_NUMBER: builtins.int
+    DRAFT_SWAPS_FIELD_NUMBER: builtins.int
+    DRAFT_REFUSALS_FIELD_NUMBER: builtins.int
+    LEARNING_FIELD_NUMBER: builtins.int
+    DRAFT_HISTORY_FIELD_NUMBER: builtins.int
     model_id: builtins.str
     takes_images: builtins.bool
     backend: builtins.str
@@ -511,7 +607,7 @@ class StatusResponse(google.protobuf.message.Message):
     revision: builtins.int
     """Of this file. A shard would ignore the fields of a later one, so a router must not send them."""
     draft: builtins.str
-    """"none", "lookup", or the draft's name."""
+    """"none", "lookup", or the name of the draft in use."""
     generation_config_json: builtins.str
     """The checkpoint's generation_config.json, or an empty object."""
     abandoned_checks: builtins.int
@@ -520,6 +616,9 @@ class StatusResponse(google.protobuf.message.Message):
     """Of the target's matrix products, such as "int16"."""
     takes_videos: builtins.bool
     max_videos: builtins.int
+    draft_swaps: builtins.int
+    """From here on, revision 3. Drafts that took over while the shard served, and those that did not."""
+    draft_refusals: builtins.int
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The names that `adapter_id` may have."""
@@ -527,6 +626,14 @@ class StatusResponse(google.protobuf.message.Message):
     @property
     def control_tokens(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """The ids of those tokens for tool calls and thinking that the chat template writes."""
+
+    @property
+    def learning(self) -> global___Learning:
+        """Absent unless the shard learns from its traffic."""
+
+    @property
+    def draft_history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DraftPoint]:
+        """The oldest first."""
 
     def __init__(
         self,
@@ -554,7 +661,12 @@ class StatusResponse(google.protobuf.message.Message):
         takes_videos: builtins.bool = ...,
         max_videos: builtins.int = ...,
         control_tokens: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        draft_swaps: builtins.int = ...,
+        draft_refusals: builtins.int = ...,
+        learning: global___Learning | None = ...,
+        draft_history: collections.abc.Iterable[global___DraftPoint] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abandoned_checks", b"abandoned_checks", "adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "control_tokens", b"control_tokens", "draft", b"draft", "draft_failures", b"draft_failures", "free_cache_tokens", b"free_cache_tokens", "generation_config_json", b"generation_config_json", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "max_videos", b"max_videos", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "precision", b"precision", "requests", b"requests", "revision", b"revision", "speculate", b"speculate", "takes_images", b"takes_images", "takes_videos", b"takes_videos", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["learning", b"learning"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandoned_checks", b"abandoned_checks", "adapters", b"adapters", "backend", b"backend", "cache_tokens", b"cache_tokens", "control_tokens", b"control_tokens", "draft", b"draft", "draft_failures", b"draft_failures", "draft_history", b"draft_history", "draft_refusals", b"draft_refusals", "draft_swaps", b"draft_swaps", "free_cache_tokens", b"free_cache_tokens", "generation_config_json", b"generation_config_json", "learning", b"learning", "max_batch_size", b"max_batch_size", "max_images", b"max_images", "max_videos", b"max_videos", "model_id", b"model_id", "model_sha", b"model_sha", "peak_memory_bytes", b"peak_memory_bytes", "precision", b"precision", "requests", b"requests", "revision", b"revision", "speculate", b"speculate", "takes_images", b"takes_images", "takes_videos", b"takes_videos", "template_takes_tools", b"template_takes_tools", "threads", b"threads"]) -> None: ...
 
 global___StatusResponse = StatusResponse

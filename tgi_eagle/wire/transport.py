@@ -7,7 +7,7 @@ from dataclasses import dataclass
 OPTIONS_KEY = "eagle-options-bin"
 REPORTS_KEY = "eagle-reports-bin"
 
-REVISION = 2  # of proto/eagle.proto
+REVISION = 3  # of proto/eagle.proto
 VIDEO_REVISION = 2
 
 VIDEO_MIMETYPE = "video/x-eagle"  # of an image chunk that holds eagle.proto's Video

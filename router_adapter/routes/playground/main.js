@@ -1,6 +1,7 @@
 // The form: its picture or video, its question, and the two answers to it.
 
 import { clearAnswer, showAnswer } from "./answer.js";
+import { showDraft } from "./draft.js";
 import { formatBytes, readMedium } from "./picture.js";
 import { checkPicture, getInfo, getSample, streamChat } from "./server.js";
 
@@ -10,6 +11,7 @@ const takesPictures = () => info.model_pipeline_tag !== "text-generation";
 const takesVideos = () => Boolean(info?.takes_videos);
 const mediumName = () => takesVideos() ? "picture or video" : "picture";
 const PICTURE_TYPES = $("#file").accept;
+const REFRESH_MS = 2000;
 
 let info = null;  // the server's /info
 let picture = null;  // { uri, isVideo, blob, name, isSample }
@@ -34,8 +36,7 @@ function sayError(error) {
 async function loadInfo(signal) {
   info = await getInfo(signal);
   $("#model").textContent = `Model: ${info.model_id}`;
-  $("#draft").textContent = draftLabel();
-  $("#lookup").hidden = info.draft !== "lookup";
+  showDraft(info);
   $("#picture-box").hidden = !takesPictures();
   if (!takesPictures()) $("#question").defaultValue = "Explain how tides work.";
   $("#file").accept = PICTURE_TYPES + (takesVideos() ? ",video/*,.mkv" : "");
@@ -43,11 +44,14 @@ async function loadInfo(signal) {
   if (!picture) showInvitation();
 }
 
-function draftLabel() {
-  if (!info.speculate) return "Speculation is off, so both answers are plain";
-  const size = `up to ${info.speculate} ${info.speculate === 1 ? "guess" : "guesses"} a step`;
-  if (info.draft === "lookup") return `No draft, so lookup makes ${size}`;
-  return `Draft: ${info.draft ?? "unnamed"}, ${size}`;  // an older shard gives no name
+// The draft can change while the page is open. Not during a question, whose answers are timed.
+async function refreshDraft() {
+  try {
+    if (info && !running && !document.hidden) showDraft(await getInfo());
+  } catch {
+    // The next question will say why.
+  }
+  setTimeout(refreshDraft, REFRESH_MS);
 }
 
 // The picture or video
@@ -192,6 +196,7 @@ function chatRequest() {
     temperature: $("#temperature").valueAsNumber,
     seed: Math.floor(Math.random() * 2 ** 32),  // one for both answers
     logprobs: true,  // they say which tokens were drafted
+    store: !$("#no-store").checked,
     stream: true,
     stream_options: { include_usage: true },
   };
@@ -211,7 +216,11 @@ function answer(panel, request, signal) {
 
 async function compare(signal) {
   say("Asking for the plain answer…");
+  const wasWarned = !$("#storing").hidden;
   await loadInfo(signal);  // the server may have been restarted with another model
+  if (info.learning && !wasWarned && !$("#no-store").checked) {
+    throw new Error("This server stores prompts, as the notice above says. Ask again to go on.");
+  }
   const request = chatRequest();
   clearAnswers();
   const plain = await answer($("#plain"), { ...request, speculate: 0 }, signal);
@@ -258,3 +267,4 @@ document.onkeydown = (event) => {
 
 setPicture(null);
 loadInfo().catch(sayError);
+setTimeout(refreshDraft, REFRESH_MS);

@@ -20,7 +20,7 @@ const VIDEO_FORMATS = ["MP4", "MOV", "WebM"];
 const SPARE_BYTES = 1000;  // of a request, for a short question and the settings
 
 export function formatBytes(bytes) {
-  const [unit, size] = bytes < 1e6 ? ["kB", 1e3] : ["MB", 1e6];
+  const [unit, size] = bytes < 1e6 ? ["kB", 1e3] : bytes < 1e9 ? ["MB", 1e6] : ["GB", 1e9];
   return `${(bytes / size).toFixed(1)} ${unit}`;
 }
 
