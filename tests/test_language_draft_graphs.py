@@ -32,7 +32,7 @@ def answers(engine, tokens):
 def test_a_levels_graph_guesses_what_an_eager_pass_does(
     zoo, monkeypatch, place, family, kind, cache_dtype
 ):
-    monkeypatch.setattr("tgi_eagle.drafts.language_model.drafter._GRAPH_ROWS", (4,))
+    monkeypatch.setattr("tgi_eagle.drafts.language_model.drafter._GRAPH_ROWS", (8,))
     target = cuda_target(zoo, family, place, kv_cache_dtype=cache_dtype)
     options = ModelOptions(tree="[[0],[1],[0,0]]")
     if kind == "self":
@@ -43,18 +43,20 @@ def test_a_levels_graph_guesses_what_an_eager_pass_does(
     passes, replays = drafter._passes, []
     replay, run = passes._graphs.replay, passes.run
 
+    tolerance = 0.2 if place == "gpu" else 1e-3
+
     def compared(step, queries):
         guesses = run(step, queries)
-        if place == "gpu" or len(replays) in (1, 2):  # the interpreter is slow
+        if place == "gpu" or len(replays) == 2:  # the interpreter is slow
             for ours, eager in zip(guesses, Passes.run(passes, step, queries), strict=True):
-                assert [p for _, p in ours] == pytest.approx([p for _, p in eager], abs=0.2)
+                assert [p for _, p in ours] == pytest.approx([p for _, p in eager], abs=tolerance)
                 assert ours[0][0] in dict(eager)
         return guesses
 
     monkeypatch.setattr(passes._graphs, "replay", lambda *a: replays.append(a) or replay(*a))
     monkeypatch.setattr(passes, "run", compared)
     running = answers(engine, 40 if place == "gpu" else 6)
-    assert len(replays) > 2 and tokens_per_step(running) > 1.5 and not engine.head.failures
+    assert len(replays) > 1 and tokens_per_step(running) > 1.5 and not engine.head.failures
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""`--draft self`: its guesses, what it may write in the target's KV cache, and when it is chosen."""
+"""`--draft self`: its guesses, its writes to the target's KV cache, and when it is chosen."""
 
 import copy
 import logging
@@ -78,10 +78,8 @@ def test_its_logits_are_the_rounded_models_on_the_targets_keys(zoo, monkeypatch,
 def test_no_bit_changes_with_pictures_prefix_hits_and_preemption(zoo, family):
     target, images = zoo.target(family), 0 if family == "llama" else 1
     requests = [
-        make_request(
-            target, chat_parts(images, seed // 2), 40, sampling=SAMPLED if seed % 2 else {}
-        )
-        for seed in range(4)
+        make_request(target, chat_parts(images, seed // 2), 40, sampling=sampling)
+        for seed, sampling in enumerate([{}, SAMPLED] * 2)
     ]
     tight = len(requests[0].prompt.tokens) + 110
     engine, running = self_engine(target, cache_tokens=tight), []

@@ -59,9 +59,10 @@ def measure_passes(target: Target, drafter: LanguageModelDrafter) -> PassCosts:
                 least[key] = min(least[key], time_call(call, backend))
             if done > 1 and done * sum(least.values()) > _TIMING_SECONDS:
                 break
+    # Fewer rows never take longer, so such a time was a stall.
     return PassCosts(
-        draft={rows: least[True, rows] for rows in _ROWS},
-        target={rows: least[False, rows] for rows in _ROWS},
+        draft={rows: min(least[True, n] for n in _ROWS if n >= rows) for rows in _ROWS},
+        target={rows: min(least[False, n] for n in _ROWS if n >= rows) for rows in _ROWS},
     )
 
 

@@ -5,12 +5,14 @@ tree will be. The target writes every slot that it reads there again, so no answ
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from tgi_eagle.backends.base import Backend
 from tgi_eagle.backends.rounding import INT4_BYTES, INT8_BYTES, round_to_int4, round_to_int8
 from tgi_eagle.backends.scaled_weights import ScaledWeight
 from tgi_eagle.core.errors import SetupError
@@ -28,6 +30,7 @@ from tgi_eagle.speculate.drafter import SequenceData
 from tgi_eagle.speculate.tree_search import Children
 
 ONE_RANK_ONLY = "--draft self needs --num-shard 1; name a smaller model or a trained draft instead"
+_MOST_ROUNDING_THREADS = 4  # more would wait for the interpreter's lock
 
 
 class SelfDrafter(LanguageModelDrafter):
@@ -93,28 +96,42 @@ def _has_four_bits(target: Target) -> bool:
 
 
 def _load_copy(target: Target, options: ModelOptions) -> DecoderStack:
-    device = target.backend.device
+    backend = target.backend
+    located = locate_adapters(options.lora_adapters if target.adapters else None)
+    adapters = [load_adapter(name, checkpoint, target) for name, checkpoint in located.items()]
+    rounding = _Rounding(backend)
     # Without `quantized`, a checkpoint's 8-bit matrices are read as floats, and rounded again.
     weights = replace(
         target.weights,
-        weight_type=partial(_rounded_on, device, round_to_int4),
-        head_type=partial(_rounded_on, device, round_to_int8),  # 4 bits miss too many tokens
+        weight_type=partial(rounding.apply, round_to_int4),
+        head_type=partial(rounding.apply, round_to_int8),  # 4 bits miss too many tokens
         quantized={},
     )
-    located = locate_adapters(options.lora_adapters if target.adapters else None)
-    adapters = [load_adapter(name, checkpoint, target) for name, checkpoint in located.items()]
-    loader = LayerLoader(target.spec, weights, target.backend, target.decoder.group, adapters)
+    loader = LayerLoader(target.spec, weights, backend, target.decoder.group, adapters)
     try:
-        return DecoderStack(loader)
+        with rounding.pool, backend.stepping():
+            return DecoderStack(loader)
     except torch.OutOfMemoryError as error:
         raise SetupError(
             f"--draft self needs {copy_bytes(target) / 1e9:.1f} GB, which the GPU does not have"
         ) from error
 
 
-def _rounded_on(
-    device: torch.device, rounded: Callable[[Tensor], ScaledWeight], values: Tensor
-) -> ScaledWeight:
-    """A GPU rounds billions of weights in seconds. Weights are stacked and packed on the host."""
-    weight = rounded(values.to(device))
-    return replace(weight, codes=weight.codes.cpu(), scales=weight.scales.cpu())
+class _Rounding:
+    """On the backend's device, since a GPU rounds billions of weights in seconds.
+
+    On a CPU each thread takes whole rows. PyTorch's own would meet after every small operation,
+    which takes minutes on a busy machine.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._device = backend.device
+        self._threads = min(backend.threads, _MOST_ROUNDING_THREADS)
+        self.pool = ThreadPoolExecutor(self._threads)
+
+    def apply(self, rounded: Callable[[Tensor], ScaledWeight], values: Tensor) -> ScaledWeight:
+        if self._device.type == "cpu":
+            parts = list(self.pool.map(rounded, values.chunk(self._threads)))
+            return parts[0].concat(parts)
+        weight = rounded(values.to(self._device))
+        return replace(weight, codes=weight.codes.cpu(), scales=weight.scales.cpu())
