@@ -52,8 +52,26 @@ def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, _FILE_MODE)
 
 
+def lock_folder(folder: Path) -> int:
+    """Returns a descriptor. The lock lasts until that is closed, or the process ends.
+
+    It is on the folder itself, so it needs no room on the disk and leaves no file.
+    """
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(descriptor)
+        if isinstance(error, BlockingIOError):
+            raise SetupError(
+                f"another server is learning in {folder}; give each its own --learn"
+            ) from None
+        raise SetupError(f"{folder} cannot be locked: {error.strerror}") from error
+    return descriptor
+
+
 class FolderLock:
-    """It ends with its process. It is on the folder itself, so it needs no room on the disk."""
+    """A lock that follows its folder, if that is deleted and made anew."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -68,16 +86,7 @@ class FolderLock:
         if held is not None and os.path.samestat(os.fstat(held), folder.stat()):
             return
         self.release()
-        self._descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            self.release()
-            if isinstance(error, BlockingIOError):
-                raise SetupError(
-                    f"another server is learning in {folder}; give each its own --learn"
-                ) from None
-            raise SetupError(f"{folder} cannot be locked: {error.strerror}") from error
+        self._descriptor = lock_folder(folder)
 
     def release(self) -> None:
         if self._descriptor is not None:
