@@ -1,0 +1,104 @@
+"""The speed that a draft promises, from its tokens a step and from what a step then costs.
+
+Costs are in plain steps of the target. A replayed draft's are estimated from sizes, since the
+learner's clock also counts its pauses and the time that other processes take from it.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from tgi_eagle.drafts.config import HEAD, DraftConfig
+from tgi_eagle.engine.statistics import EngineStats, TreeCounts
+from tgi_eagle.loading.target import Target
+
+MARGIN = 1.03  # a candidate must be this much faster, since a swap empties the prefix cache
+
+# On a CPU, a step of 8 rows takes 1.2 to 1.4 times as long as one of a single row.
+_CPU_NODE_COST = 0.04
+_GPU_NODE_COST = 0.01
+_LEVEL_OVERHEAD_LAYERS = 0.5  # ranking a level's guesses and building its step
+_LEAST_LAYERS = 24  # a shallower target's step is mostly such overhead too
+_LEAST_LIVE_STEPS = 200
+
+
+class Score(NamedTuple):
+    tokens_per_step: float
+    speed: float  # against plain decoding
+
+    def __str__(self) -> str:
+        return f"τ {self.tokens_per_step:.2f} ({self.speed:.2f}x plain decoding)"
+
+
+# For a draft that has not served enough to tell: about what a model's 4-bit copy does.
+_UNMEASURED = Score(tokens_per_step=2.4, speed=1.3)
+
+
+@dataclass(frozen=True)
+class CostModel:
+    node: float  # of verifying one more
+    target_bytes: float  # that a step reads on each rank
+    target_layers: int
+    draft_weight_bytes: int
+
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        backend, spec = target.backend, target.spec
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        layer = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
+        layers = max(len(spec.layers), _LEAST_LAYERS)
+        weights = layers * layer + spec.vocab_size * spec.hidden_size
+        is_int8 = backend.has_integer_kernels and target.dtype != "float32"
+        return cls(
+            node=_GPU_NODE_COST if backend.is_async else _CPU_NODE_COST,
+            target_bytes=weights * target.precision.weight_bytes / target.decoder.group.size,
+            target_layers=layers,
+            draft_weight_bytes=1 if is_int8 else backend.dtype.itemsize,
+        )
+
+    def level(self, config: DraftConfig) -> float:
+        """One pass of an EAGLE draft, which is bound by reading its weights."""
+        shapes = config.tensor_shapes()
+        weights = sum(math.prod(s) for name, s in shapes.items() if name.startswith("layers."))
+        weights += math.prod(config.optional_shapes()[HEAD])
+        reading = weights * self.draft_weight_bytes / self.target_bytes
+        return reading + _LEVEL_OVERHEAD_LAYERS / self.target_layers
+
+    def verifying(self, counts: TreeCounts) -> float:
+        nodes = sum(size * steps for size, steps in counts.by_nodes.items())
+        return 1 + self.node * nodes / max(1, counts.by_nodes.total())
+
+
+@dataclass(frozen=True)
+class LiveCounts:
+    """For a draft that cannot be replayed without the target, such as `self`."""
+
+    trees: TreeCounts
+    drafting_seconds: float
+    verifying_seconds: float
+
+    @classmethod
+    def of(cls, statistics: EngineStats) -> Self:
+        """A copy, made on the engine's thread."""
+        images, texts = statistics.image_trees, statistics.text_trees
+        trees = TreeCounts(
+            by_nodes=images.by_nodes + texts.by_nodes,
+            by_accepted=images.by_accepted + texts.by_accepted,
+        )
+        return cls(trees, statistics.drafting_seconds, statistics.verifying_seconds)
+
+    def since(self, earlier: "LiveCounts") -> "LiveCounts":
+        by_nodes: Counter[int] = self.trees.by_nodes - earlier.trees.by_nodes
+        by_accepted: Counter[int] = self.trees.by_accepted - earlier.trees.by_accepted
+        return LiveCounts(
+            TreeCounts(by_nodes=by_nodes, by_accepted=by_accepted),
+            self.drafting_seconds - earlier.drafting_seconds,
+            self.verifying_seconds - earlier.verifying_seconds,
+        )
+
+    def score(self, costs: CostModel) -> Score:
+        if self.trees.by_nodes.total() < _LEAST_LIVE_STEPS or self.verifying_seconds <= 0:
+            return _UNMEASURED
+        step = costs.verifying(self.trees) * (1 + self.drafting_seconds / self.verifying_seconds)
+        return Score(self.trees.tokens_per_step, self.trees.tokens_per_step / step)
