@@ -91,7 +91,10 @@ async def serve(
     try:
         await asyncio.wait([supervising, started], return_when=asyncio.FIRST_COMPLETED)
         if supervisor.started.is_set() and not started.cancelled():
-            server = HttpServer(_service(batcher, settings))
+            service = _service(batcher, settings)
+            if service.learns and isinstance(source, str):  # a shard of our own has said so itself
+                logger.warning("The shard learns from its traffic, so it stores users' prompts")
+            server = HttpServer(service)
             _on_signals(lambda: _wind_down(server))
             _on_hang_up(lambda: setattr(server, "should_exit", True))  # a terminal may send two
             supervising.add_done_callback(lambda _: _wind_down(server))

@@ -55,6 +55,7 @@ class DraftHistory:
         self._points: list[Point] = []  # of the stretches that have ended
         self._plain: set[Sequence] = set()  # running at the last sample, without speculation
         self._ended_plain_steps = 0
+        self._counted = (0, 0)  # the steps and accepted tokens that are in no later point
         self._begin_draft()
 
     def start(self) -> None:
