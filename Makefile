@@ -4,7 +4,6 @@ TORCH_INDEX_URL ?=
 BIN := .venv/bin
 INSTALLED := .venv/installed
 DEFAULT := models/smolvlm-256m-instruct
-TRAIN := $(BIN)/tgi-eagle train --work-dir build/draft-work --mixed-precision
 
 .PHONY: run test lint bench gpu-check draft peers proto
 
@@ -33,13 +32,17 @@ gpu-check:
 	@$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tgi_eagle.bench.gpu_check $(PARTS) \
 		$(if $(REPORT),--report '$(REPORT)') $(if $(MINUTES),--minutes $(MINUTES))
 
-# Rebuilds the default draft. Run it again to resume.
-draft: $(INSTALLED)
-	$(BIN)/python $(DEFAULT)/recipe/build_corpus.py --out build/corpus
-	test -e build/first-draft/finished || { $(TRAIN) --data build/corpus/whole.jsonl \
-		--lookback 256 --out build/first-draft && touch build/first-draft/finished; }
-	$(TRAIN) --data build/corpus/all.jsonl --init build/first-draft --out $(DEFAULT)/draft \
-		--epochs 3 --batch-tokens 2048 --learning-rate 0.0015
+# Rebuilds the default draft. Run it again to resume. Only its last step touches models/.
+draft: build/draft/finished
+	cp build/draft/config.json build/draft/model.safetensors $(DEFAULT)/draft/
+
+build/draft/finished: build/corpus/corpus.jsonl | $(INSTALLED)
+	$(BIN)/tgi-eagle train --data $< --out build/draft --work-dir build/draft-work \
+		--lookback 256 --loss acceptance --epochs 4 --batch-tokens 3072
+	touch $@
+
+build/corpus/corpus.jsonl: | $(INSTALLED)
+	$(BIN)/python $(DEFAULT)/recipe/build_corpus.py --out $(@D)
 
 # Compares drafts with speculators, SpecForge and ModelOpt, and serves lm-eval and guidellm, in an
 # environment of its own.

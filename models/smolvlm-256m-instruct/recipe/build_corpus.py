@@ -2,13 +2,13 @@
 
 import argparse
 import sys
-from collections import Counter
 from pathlib import Path
 
 from corpus import held_out, leaks, training
 from corpus.common import RecipeError
 from corpus.debian import PackageCache
-from corpus.request_file import write_requests
+
+from tgi_eagle.core.errors import SetupError
 
 HELD_OUT_FOLDER = Path(__file__).resolve().parent.parent / "held-out"
 
@@ -32,17 +32,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def build_training_corpus(out: Path, packages: PackageCache) -> None:
-    everything = []
-    for part in training.PARTS:
-        pictures = training.collect_pictures(packages, part)
-        requests = training.compose_requests(pictures, part)
-        leaks.check_against_held_out(pictures, requests, HELD_OUT_FOLDER)
-        training.write_part(out, part, pictures, requests)
-        everything += requests
-        kinds = Counter(picture.kind for picture in pictures)
-        counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
-        print(f"{part.name}: {len(requests)} requests, {len(pictures)} pictures ({counts})")
-    write_requests(out / "all.jsonl", everything)
+    counts = training.write_corpus(out, packages, leaks.HeldOutSet(HELD_OUT_FOLDER))
+    kinds = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
+    print(f"Wrote {out / training.ROWS_FILE}, about {counts.total()} pictures: {kinds}")
 
 
 def main() -> None:
@@ -53,7 +45,7 @@ def main() -> None:
             held_out.write_held_out(HELD_OUT_FOLDER, packages)
         if arguments.out is not None:
             build_training_corpus(arguments.out, packages)
-    except (RecipeError, OSError) as error:
+    except (RecipeError, SetupError, OSError) as error:
         sys.exit(f"error: {error}")
 
 

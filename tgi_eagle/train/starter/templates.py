@@ -18,6 +18,7 @@ _GAP = re.compile(
              | (?P<options> [^{}]+ / [^{}]+ ) ) \}""",
     re.VERBOSE,
 )
+_A_BEFORE_VOWEL = re.compile(r"\ba (?=[aeio])")
 
 
 @cache
@@ -45,7 +46,7 @@ class Filler:
         self._chosen = given
 
     def fill(self, text: str) -> str:
-        return _GAP.sub(self._fill_gap, text)
+        return _A_BEFORE_VOWEL.sub("an ", _GAP.sub(self._fill_gap, text))
 
     def fill_table(self, table: Table) -> Table:
         return {key: self._fill_value(value) for key, value in table.items()}

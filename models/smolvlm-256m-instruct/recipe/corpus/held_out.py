@@ -6,10 +6,11 @@ from random import Random
 
 from PIL import Image
 
+from tgi_eagle.train.starter.pictures import DRAWERS
+
 from .common import RecipeError, read_toml
 from .debian import PackageCache
 from .request_file import Request, write_requests
-from .training import DRAWERS
 
 MAX_FILE_BYTES = 50_000  # These pictures are committed, so they stay small.
 

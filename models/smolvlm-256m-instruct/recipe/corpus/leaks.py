@@ -7,31 +7,35 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from .common import Picture, RecipeError
-from .request_file import Request, read_requests
+from .common import RecipeError
+from .request_file import read_requests
 
 THUMBNAIL_SIZE = (96, 96)
 # Rescaled or recompressed copies score close to 1; different pages in one layout score lower.
 SAME_PICTURE_CORRELATION = 0.9
 
 
-def check_against_held_out(pictures: list[Picture], requests: list[Request], folder: Path) -> None:
-    training_wordings = {_wording(request.prompt) for request in requests}
-    training_thumbnails = np.stack([_thumbnail(picture.image) for picture in pictures])
-    for request in [
-        *read_requests(folder / "requests.jsonl"),
-        *read_requests(folder / "text.jsonl"),
-        *read_requests(folder / "batch.jsonl"),
-    ]:
-        if _wording(request.prompt) in training_wordings:
-            raise RecipeError(f"held-out prompt {request.prompt!r} is also in training")
-        if request.picture_path is None:
-            continue
-        with Image.open(folder / request.picture_path) as image:
-            correlations = training_thumbnails @ _thumbnail(image)
-        if correlations.max() >= SAME_PICTURE_CORRELATION:
-            twin = pictures[int(correlations.argmax())]
-            raise RecipeError(f"held-out {request.picture_path} looks like training {twin.path}")
+class HeldOutSet:
+    def __init__(self, folder: Path) -> None:
+        requests = [each for path in folder.glob("*.jsonl") for each in read_requests(path)]
+        self._prompts = {_wording(request.prompt): request.prompt for request in requests}
+        self._thumbnails = {}
+        for path in folder.glob("*.jpg"):
+            with Image.open(path) as image:
+                self._thumbnails[path.name] = _thumbnail(image)
+
+    def check_prompt(self, prompt: str) -> None:
+        """Refuses it even if a held-out prompt is only a part of it."""
+        wording = _wording(prompt)
+        for held_out_wording, held_out_prompt in self._prompts.items():
+            if held_out_wording in wording:
+                raise RecipeError(f"held-out prompt {held_out_prompt!r} is also in training")
+
+    def check_picture(self, image: Image.Image, name: str) -> None:
+        thumbnail = _thumbnail(image)
+        for held_out_name, held_out_thumbnail in self._thumbnails.items():
+            if thumbnail @ held_out_thumbnail >= SAME_PICTURE_CORRELATION:
+                raise RecipeError(f"held-out {held_out_name} looks like training {name}")
 
 
 def _wording(prompt: str) -> str:

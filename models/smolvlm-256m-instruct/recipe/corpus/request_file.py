@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from .common import Table
+from tgi_eagle.train.starter.templates import Table
 
 
 @dataclass(frozen=True)

@@ -1,65 +1,74 @@
 """Assemble and write the training corpus."""
 
+import json
+from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from random import Random
 
-from PIL import Image
+from PIL import Image, ImageOps
 
-from tgi_eagle.train.starter.pictures import DRAWERS
+from tgi_eagle.core.files import write_atomically
+from tgi_eagle.train.starter.pictures import Drawing, drawings
 from tgi_eagle.train.starter.questions import choose_questions
-from tgi_eagle.train.starter.templates import read_table
 from tgi_eagle.train.starter.text_prompts import text_rows
 
-from .common import Part, Picture, read_toml
+from .common import read_toml
 from .debian import PackageCache
-from .request_file import Request, write_requests
+from .leaks import HeldOutSet
 
-PARTS = (
-    Part("whole", seed=0, is_cropped=False, questions_per_picture=8, long_answer_share=0.7),
-    Part("cropped", seed=1, is_cropped=True, questions_per_picture=12, long_answer_share=1.0),
-)
+ROWS_FILE = "corpus.jsonl"
+
+_SEED = 0
+_QUESTIONS_PER_PICTURE = 7
+_CROPPED_KINDS = ("photo", "illustration")
+_CROP_SHARES = ((0.65, 0.9), (0.4, 0.65))  # of each side, for a wide crop and a close one
+# Fewer scenes than the starter data has, since here there are real photographs.
+_DRAWN_MIX = {"photo": 4, "chart": 6, "document": 6, "screenshot": 3, "diagram": 1}
+_DRAWN_PICTURES = 1000
+_TEXT_ROWS = 1400
 
 
-def collect_pictures(packages: PackageCache, part: Part) -> list[Picture]:
-    images: list[tuple[str, Image.Image]] = []
-    crops = Random(f"crops {part.seed}")
+def write_corpus(folder: Path, packages: PackageCache, held_out: HeldOutSet) -> Counter[str]:
+    """Returns how many pictures of each kind it wrote. The rows come last, and whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / ROWS_FILE).unlink(missing_ok=True)
+    rng, counts = Random(f"questions {_SEED}"), Counter[str]()
+    groups = [[row] for row in islice(text_rows(_SEED), _TEXT_ROWS)]
+    for origin, (kind, image, caption) in _pictures(packages):
+        name = f"{counts.total():04}-{origin}-{kind}.jpg"
+        held_out.check_picture(image, name)
+        image.save(folder / name, quality=92)
+        counts[f"{origin} {kind}"] += 1
+        questions = choose_questions(kind, _QUESTIONS_PER_PICTURE, rng, caption)
+        groups.append([{"image": name, "prompt": question} for question in questions])
+    rng.shuffle(groups)  # so that any prefix is a fair sample
+    rows = [row for group in groups for row in group]
+    for row in rows:
+        held_out.check_prompt(row["prompt"])
+    write_atomically(folder / ROWS_FILE, "".join(json.dumps(row) + "\n" for row in rows).encode())
+    return counts
+
+
+def _pictures(packages: PackageCache) -> Iterator[tuple[str, Drawing]]:
+    rng = Random(f"crops {_SEED}")
     for source in read_toml("packaged_pictures.toml")["sources"]:
+        kind = source["kind"]
         for name in source["files"]:
             image = packages.read_picture(source["package"], source["folder"], name)
-            images.append((source["kind"], _cropped(image, crops) if part.is_cropped else image))
-    rng = Random(f"pictures {part.seed}")
-    for kind, draw in DRAWERS.items():
-        images += [(kind, draw(spec, rng)) for spec in read_table(f"{kind}s")["pictures"]]
-    return [
-        Picture(f"{part.name}/{kind}-{number:03}.jpg", kind, image)
-        for number, (kind, image) in enumerate(images)
-    ]
+            yield "whole", Drawing(kind, image)
+            for shares in _CROP_SHARES if kind in _CROPPED_KINDS else ():
+                yield "cropped", Drawing(kind, _cropped(image, shares, rng))
+    for drawing in islice(drawings(_SEED, _DRAWN_MIX), _DRAWN_PICTURES):
+        yield "drawn", drawing
 
 
-def _cropped(image: Image.Image, rng: Random) -> Image.Image:
+def _cropped(image: Image.Image, shares: tuple[float, float], rng: Random) -> Image.Image:
     """A part of a picture draws another description from the model than the whole does."""
-    width, height = (round(side * rng.uniform(0.5, 0.8)) for side in image.size)
+    width, height = (round(side * rng.uniform(*shares)) for side in image.size)
     left, top = rng.randint(0, image.width - width), rng.randint(0, image.height - height)
-    return image.crop((left, top, left + width, top + height))
-
-
-def compose_requests(pictures: list[Picture], part: Part) -> list[Request]:
-    """Keep each picture's requests adjacent, in an order that makes any prefix a fair sample."""
-    rng = Random(f"requests {part.seed}")
-    text_prompts = [row["prompt"] for row in islice(text_rows(part.seed), 250)]
-    requests: list[Request] = []
-    for position, picture in enumerate(rng.sample(pictures, len(pictures))):
-        questions = choose_questions(picture.kind, part.questions_per_picture, rng)
-        requests += [Request(text, picture.path) for text in questions]
-        start = position * len(text_prompts) // len(pictures)
-        stop = (position + 1) * len(text_prompts) // len(pictures)
-        requests += [Request(text) for text in text_prompts[start:stop]]
-    return requests
-
-
-def write_part(folder: Path, part: Part, pictures: list[Picture], requests: list[Request]) -> None:
-    (folder / part.name).mkdir(parents=True, exist_ok=True)
-    for picture in pictures:
-        picture.image.save(folder / picture.path, quality=92)
-    write_requests(folder / f"{part.name}.jsonl", requests)
+    part = image.crop((left, top, left + width, top + height))
+    if rng.random() < 0.3:
+        part = ImageOps.mirror(part)
+    return ImageOps.grayscale(part).convert("RGB") if rng.random() < 0.06 else part
