@@ -28,6 +28,8 @@ from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds import create_drafter
+from tgi_eagle.drafts.language_model.self_drafter import SelfDrafter
+from tgi_eagle.drafts.language_model.small_model import SmallModelDrafter
 from tgi_eagle.engine import warm_up
 from tgi_eagle.engine.builder import build_engine
 from tgi_eagle.engine.engine import Engine
@@ -95,6 +97,8 @@ def test_swaps_between_any_drafters_at_any_moment_change_no_bit(zoo, poisoned_ca
         for n in range(14)
     ]
     expected = [answer(make_engine(target), request) for request in requests]
+    own_copy = SelfDrafter(target, ModelOptions())
+    small_model = SmallModelDrafter(zoo.folder("llama"), target, ModelOptions())
     drafters = [
         lambda: trained_drafter(zoo, FAMILY),
         lambda: random_drafter(target, aux_boundaries=(1, 3)),
@@ -103,6 +107,9 @@ def test_swaps_between_any_drafters_at_any_moment_change_no_bit(zoo, poisoned_ca
         lambda: trained_drafter(zoo, FAMILY),
         lambda: None,
         lambda: random_drafter(target, "eagle1"),
+        lambda: own_copy,
+        lambda: trained_drafter(zoo, FAMILY),
+        lambda: small_model,
     ]
     planner = TreePlanner(StepCosts({1: 1.0, 64: 1.1})) if planned else None
     engine = Engine(target, None, Limits(256, 256, 4, max_prefill_tokens=24), planner)
@@ -126,12 +133,14 @@ def test_swaps_between_any_drafters_at_any_moment_change_no_bit(zoo, poisoned_ca
     assert engine.kv_cache.pool.free_slots == engine.kv_cache.pool.capacity
 
 
-@pytest.mark.parametrize("old", ["same shape", "other shape", "lookup"])
+@pytest.mark.parametrize("old", ["same shape", "other shape", "lookup", "self"])
 def test_a_running_answer_gains_from_the_new_draft(zoo, poisoned_caches, old):
     target = zoo.target(FAMILY)
     engine = make_engine(target, random_drafter(target, **TWO_LAYERS if "other" in old else {}))
     if old == "lookup":
         engine.swap_drafter(None, "lookup")
+    elif old == "self":
+        engine.swap_drafter(SelfDrafter(target, ModelOptions()), "self")
     running = [add(engine, make_request(target, chat_parts(0, seed), 40)) for seed in range(4)]
     while min(len(sequence.answer) for sequence in running) < 3:
         engine.step()
@@ -306,9 +315,11 @@ def test_a_gpu_captures_its_graphs_again_and_observes_without_a_wait(zoo, place,
     target, observer = cuda_target(zoo, "llama", place), Observer(3, 1)
     trained = load_draft(zoo.trained_draft("llama"), target)
     other = random_draft(target, aux_boundaries=(1, 2), **TWO_LAYERS)
-    drafts = [trained, other, None, trained, trained] * 2 if is_real else [other, trained]
     options = ModelOptions(speculate=2, cuda_graphs=(1,), max_batch_total_tokens=256)
-    engine = build_engine(options, target, trained if is_real else None, observer)
+    drafts = [other, trained]
+    if is_real:  # it starts with a 4-bit copy, whose graphs are its own
+        options, drafts = replace(options, draft="self"), [trained, other, None, trained] * 2
+    engine = build_engine(options, target, None, observer)
     sequence = add(engine, make_request(target, ["abc"], 120 if is_real else 10))
     engine.step()
     accepted = [0]

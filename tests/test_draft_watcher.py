@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import chat_parts, edit_json
 from tests.support.driving import answer, make_request, random_draft
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import WEIGHTS, save_draft
+from tgi_eagle.drafts.language_model.small_model import SmallModelDrafter
 from tgi_eagle.engine.builder import build_engine, open_draft
-from tgi_eagle.shard import draft_watcher
 from tgi_eagle.shard.draft_swapper import DraftSwapper
 from tgi_eagle.shard.draft_updates import DraftUpdates
 from tgi_eagle.shard.draft_watcher import DraftWatcher
@@ -36,7 +37,7 @@ class Watched:
         options = ModelOptions(draft=str(folder), **{"speculate": 4} | options)
         self._watcher = DraftWatcher.if_local(options)
         draft = open_draft(options, self.target)
-        set_aside = DraftUpdates(options, options).set_aside(self.target, draft)
+        set_aside = DraftUpdates(options).set_aside(self.target, draft)
         self.engine = build_engine(options, self.target, draft, set_aside=set_aside)
         self.loop = EngineLoop(self.engine)
         self._swapper = DraftSwapper(self.engine, self.loop, options)
@@ -44,7 +45,7 @@ class Watched:
     def poll(self, times=2):
         """Returns the swaps and the refusals so far."""
         for _ in range(times):
-            self._watcher.poll(self.engine, self._swapper.swap)
+            self._watcher.poll(self.engine, self._swapper)
         return self.engine.statistics.draft_swaps, self.engine.statistics.draft_refusals
 
     def accepted(self):
@@ -149,18 +150,33 @@ def test_a_bad_draft_is_refused_once_and_the_old_one_stays(watch, cause, caplog,
 
 
 def test_files_that_change_while_they_are_read_are_read_again(watch, monkeypatch):
-    watched, load = watch(), draft_watcher.load_draft
+    watched, copy = watch(), shutil.copyfile
 
-    def load_while_writing(folder, *rest):
-        assert not folder.samefile(watched.folder)  # whose files must never be mapped
-        watched.copy_trained()
-        return load(folder, *rest)
+    def copy_while_writing(source, destination):
+        copy(source, destination)
+        copy(watched.trained / WEIGHTS, watched.folder / WEIGHTS)
 
+    watched.copy_trained()
     cut_short(watched, monkeypatch)
     with monkeypatch.context() as patch:
-        patch.setattr(draft_watcher, "load_draft", load_while_writing)
+        patch.setattr(shutil, "copyfile", copy_while_writing)
         assert watched.poll() == (0, 0)
     assert watched.poll() == (1, 0)
+
+
+def test_a_smaller_model_may_take_a_drafts_place(zoo, watch, caplog):
+    watched = watch()
+    shutil.copytree(zoo.folder("gemma3_text"), watched.folder, dirs_exist_ok=True)
+    assert watched.poll() == (1, 0)
+    assert isinstance(watched.engine.head.drafter, SmallModelDrafter)
+    assert answer(watched.engine, make_request(watched.target, chat_parts(0))).stats.drafted
+    tensors = load_file(watched.folder / WEIGHTS)
+    tensors["model.norm.weight"][0] = torch.inf
+    save_file(tensors, watched.folder / WEIGHTS)
+    assert watched.poll() == (1, 1) and "not finite" in caplog.text
+    watched.copy_trained()
+    assert watched.poll() == (2, 1) and watched.accepted() > 8
+    assert not watched.engine.head.failures
 
 
 def test_a_served_draft_maps_no_file(watch):
@@ -189,7 +205,8 @@ def test_only_a_folder_that_the_user_named_is_watched(tmp_path, monkeypatch):
     assert DraftWatcher.if_local(ModelOptions(draft="mine"))
     for draft in (None, "lookup", "self", "org/on-the-hub", "shipped:smolvlm-256m-instruct"):
         assert DraftWatcher.if_local(ModelOptions(draft=draft)) is None
-    assert DraftWatcher.if_local(ModelOptions(draft="mine", speculate=0)) is None
+    for options in ({"speculate": 0}, {"learn": str(tmp_path / "mine")}):
+        assert DraftWatcher.if_local(ModelOptions(draft="mine", **options)) is None
 
 
 def test_the_loop_tells_when_its_engine_begins_and_ends_work(watch):

@@ -207,12 +207,12 @@ def start_tiny_server(zoo, family, *flags):
 
 
 @contextmanager
-def start_attached_server(model, *shard_flags, router_flags=(), ranks=1):
+def start_attached_server(model, *shard_flags, router_flags=(), ranks=1, **options):
     """A router before a forked shard, for tests that are not about how `serve` runs its shard."""
     address = f"127.0.0.1:{free_port()}"
     shard_flags = (*shard_flags, "--tcp-address", address, "--sharded")
     with (
-        start_shard(model, *shard_flags, ranks=ranks) as shard,
+        start_shard(model, *shard_flags, ranks=ranks, **options) as shard,
         start_server("--shard-address", address, *router_flags) as server,
     ):
         server.attached = shard

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from tgi_eagle.core.errors import RankLostError, SetupError, one_line
+from tgi_eagle.drafts.language_model.drafter import LanguageModelDrafter
 from tgi_eagle.engine.step_timing import create_planner
 from tgi_eagle.speculate.device_head import create_head
 from tgi_eagle.speculate.drafter import Drafter
@@ -38,7 +39,10 @@ def swap_drafter(engine: "Engine", drafter: Drafter | None) -> None:
         is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
         cause = "it does not fit in memory" if is_memory else one_line(error)
     # Outside the handler, whose traceback holds the memory that the old draft needs back.
-    _install(engine, old, planner)
+    try:
+        _install(engine, old, planner)
+    except Exception as error:  # no step could run now, so the shard must end and be restarted
+        raise RankLostError(f"the old draft could not be restored: {one_line(error)}") from error
     raise SetupError(f"the draft could not be started: {cause}")
 
 
@@ -53,6 +57,7 @@ def _install(engine: "Engine", drafter: Drafter | None, planner: TreePlanner | N
     if planner is None:
         return
     if engine.target.backend.is_async:  # the new graphs have other costs
-        head.planner = create_planner(engine.target, engine.runner)
+        head.planner = create_planner(engine.target, engine.runner, drafter)
     else:
-        head.planner = TreePlanner(planner._costs)
+        pass_costs = drafter.costs if isinstance(drafter, LanguageModelDrafter) else None
+        head.planner = TreePlanner(planner._costs, pass_costs)

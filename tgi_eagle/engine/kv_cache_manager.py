@@ -167,6 +167,7 @@ class KVCacheManager:
         else:
             if old is not None:
                 old.allocate(0)  # the old memory must be free before the new is taken
+                old.bind(self._decoder.create_kv_cache(0))  # and its graphs gone before any capture
             if new is not None:
                 new.allocate(self._slots)
                 can_join = new.zero_entries(self.backend.indices(self._held_slots()))

@@ -1,36 +1,74 @@
 """Where a running shard's new drafts come from, and the memory that is set aside for them."""
 
-from tgi_eagle.core.options import ModelOptions
+from typing import cast
+
+from tgi_eagle.core.options import ModelOptions, default_aux_layer_ids
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
+from tgi_eagle.engine.builder import resolved
+from tgi_eagle.engine.draft_options import language_model_folder
 from tgi_eagle.engine.engine import Engine
-from tgi_eagle.engine.limits import SetAside
+from tgi_eagle.engine.limits import NOTHING_ASIDE, SetAside
+from tgi_eagle.engine.observer import CommitObserver
+from tgi_eagle.learn.rounds import NEW_SHAPE
+from tgi_eagle.learn.service import Learning, reserved_bytes
+from tgi_eagle.learn.status import LearningStatus
+from tgi_eagle.loading.stored import open_model
 from tgi_eagle.loading.target import Target
-from tgi_eagle.shard.draft_swapper import DraftSwapper, weight_bytes
+from tgi_eagle.shard.draft_swapper import DraftSwapper, small_model_bytes, weight_bytes
 from tgi_eagle.shard.draft_watcher import DraftWatcher
 from tgi_eagle.shard.engine_loop import EngineLoop
+from tgi_eagle.train.start import draft_config
 
 _WEIGHTS_MARGIN = 1.25  # a draft that is trained again may have a larger vocabulary
 
 
 class DraftUpdates:
-    def __init__(self, given: ModelOptions, options: ModelOptions) -> None:
-        """`given` are the user's, and `options` are those once they are resolved."""
-        self._options = options
+    """From a watched folder and from learning, if the options ask for either."""
+
+    def __init__(self, given: ModelOptions) -> None:
+        """`given` are the user's, not yet resolved."""
         self._watcher = DraftWatcher.if_local(given)
+        self._learning = None if given.learn is None else Learning(given)
+        if self._learning is not None:
+            given = self._learning.starting_options()
+        self.options = resolved(given)  # to load the engine with
+
+    def observe(self, target: Target, draft: Draft | None) -> CommitObserver | None:
+        return None if self._learning is None else self._learning.observe(target, draft)
 
     def set_aside(self, target: Target, draft: Draft | None) -> SetAside:
-        if self._watcher is None or draft is None:
-            return SetAside()
-        loaded = weight_bytes(draft.config, target, draft)
-        most = int(_WEIGHTS_MARGIN * loaded)
-        return SetAside(draft_weight_bytes=most, device_bytes=2 * most - loaded)
+        if self._watcher is None and self._learning is None:
+            return NOTHING_ASIDE
+        loaded = slot_bytes = learnt = 0
+        if draft is not None:
+            loaded = weight_bytes(draft.config, target, draft)
+        elif folder := language_model_folder(self.options):
+            loaded = small_model_bytes(open_model(str(folder)), target)
+        if self._learning is not None:  # it goes on from an EAGLE-3 draft, or starts with this
+            layers = default_aux_layer_ids(len(target.spec.layers))
+            config = cast(EagleConfig, draft_config(target, NEW_SHAPE, layers, unroll_steps=1))
+            slot_bytes = config.cache_shape.slot_elements * target.backend.dtype.itemsize
+            learnt = weight_bytes(config, target)
+        most = int(_WEIGHTS_MARGIN * max(loaded, learnt))
+        learner = reserved_bytes(self.options, target, draft)
+        return SetAside(slot_bytes, most, device_bytes=2 * most - loaded + learner)
 
     def start(self, engine: Engine, loop: EngineLoop) -> None:
-        swapper = DraftSwapper(engine, loop, self._options)
+        swapper = DraftSwapper(engine, loop, self.options)
+        if self._learning is not None:
+            loop.on_activity = self._learning.on_activity
+            self._learning.start(engine, swapper.swap, loop.submit)
         if self._watcher is not None:
-            self._watcher.start(engine, swapper.swap)
+            self._watcher.on_swap = None if self._learning is None else self._learning.on_swap
+            self._watcher.start(engine, swapper)
+
+    def learning_status(self) -> LearningStatus | None:
+        return None if self._learning is None else self._learning.status()
 
     def close(self) -> None:
-        """While the engine's thread still runs, since a swap may be waiting for it."""
-        if self._watcher is not None:
-            self._watcher.close()
+        """Best while the engine's thread runs, which a swap may be waiting for. It may repeat."""
+        sources = self._watcher, self._learning
+        self._watcher = self._learning = None
+        for source in filter(None, sources):
+            source.close()

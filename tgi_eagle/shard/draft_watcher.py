@@ -4,19 +4,21 @@ import logging
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import psutil
 
 from tgi_eagle.core.errors import RankLostError, SetupError, one_line
-from tgi_eagle.core.options import LOOKUP, NO_DRAFT, SELF_DRAFT, ModelOptions
-from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.drafts.checkpoint import KEYWORDS, load_draft, locate_language_model
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.overrides import parse_overrides
 from tgi_eagle.engine.engine import Engine
+from tgi_eagle.loading.checkpoint import SETTINGS_FILES
+from tgi_eagle.shard.draft_swapper import DraftSwapper
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +30,9 @@ _DRAFT_FILES = (
     "*.index.json",
     "model*.safetensors",
     "pytorch_model*.bin",
+    "gptq_model*.safetensors",
     "medusa_lm_head*",
 )
-
-Swap = Callable[[Draft, str], None]
 
 
 class _FileVersion(NamedTuple):
@@ -46,6 +47,7 @@ class DraftWatcher:
 
     def __init__(self, options: ModelOptions) -> None:
         """Make it before the draft is first read, or it would miss a change during start-up."""
+        self.on_swap: Callable[[Draft], None] | None = None
         self._name = str(options.draft)
         self._folder = Path(self._name).expanduser().absolute()
         self._overrides = parse_overrides(options.draft_override)
@@ -56,36 +58,39 @@ class DraftWatcher:
     @classmethod
     def if_local(cls, options: ModelOptions) -> Self | None:
         """`options` are as the user gave them, before a Hub id has become a folder."""
-        if not options.draft or options.draft in (LOOKUP, NO_DRAFT, SELF_DRAFT):
+        if not options.draft or options.draft in KEYWORDS or options.speculate == 0:
             return None
-        is_local = options.draft_name is None and Path(options.draft).expanduser().is_dir()
-        return cls(options) if is_local and options.speculate != 0 else None
+        folder = Path(options.draft).expanduser()
+        if options.learn is not None and folder.resolve() == Path(options.learn).resolve():
+            return None  # the learner swaps in what it puts there
+        return cls(options) if options.draft_name is None and folder.is_dir() else None
 
-    def start(self, engine: Engine, swap: Swap) -> None:
+    def start(self, engine: Engine, swapper: DraftSwapper) -> None:
         def watch() -> None:
             with suppress(RankLostError):  # which ends the shard
                 while not self._closed.wait(_POLL_SECONDS):
-                    self.poll(engine, swap)
+                    self.poll(engine, swapper)
 
         self._thread = threading.Thread(target=watch, name="draft watcher", daemon=True)
         self._thread.start()
+        logger.info("Watching %s for a new draft", self._name)
 
     def close(self) -> None:
         self._closed.set()
         if self._thread is not None:
             self._thread.join(_CLOSE_SECONDS)
 
-    def poll(self, engine: Engine, swap: Swap) -> None:
+    def poll(self, engine: Engine, swapper: DraftSwapper) -> None:
         """Tries each version of the files once, when it is the same as at the last poll."""
         versions = self._versions()
         is_settled, self._seen = versions == self._seen, versions
         if not is_settled or versions == self._tried:
             return
         try:
-            draft = self._read(versions, engine)
-            if self._versions() != versions:
-                return
-            swap(draft, self._name)
+            with self._copied(versions) as copies:
+                if self._versions() != versions:
+                    return
+                kind = self._swap(copies, engine, swapper)
         except RankLostError:
             raise
         except Exception as error:  # a damaged file can raise nearly anything
@@ -96,7 +101,7 @@ class DraftWatcher:
                 "Refused the draft in %s, so the old one stays: %s", self._name, one_line(error)
             )
         else:
-            logger.info("Swapped in the draft in %s: %s", self._name, draft.config.kind)
+            logger.info("Swapped in the draft in %s: %s", self._name, kind)
         self._tried = versions
 
     def _versions(self) -> list[_FileVersion]:
@@ -110,18 +115,33 @@ class DraftWatcher:
                 )
         return versions
 
-    def _read(self, versions: list[_FileVersion], engine: Engine) -> Draft:
-        """From copies: weights are mapped as they are read, and truncating them would kill us."""
+    @contextmanager
+    def _copied(self, versions: list[_FileVersion]) -> Iterator[Path]:
+        """Weights are mapped as they are read, so a writer that cut them short would kill us."""
         if not self._folder.is_dir():
             raise SetupError("the folder is gone")
         _check_size(versions)
+        paths = {version.path for version in versions}
+        for folder in {path.parent for path in paths}:  # a language model needs its tokenizer
+            paths.update(path for files in SETTINGS_FILES for path in folder.glob(files))
         with tempfile.TemporaryDirectory(prefix="tgi-eagle-draft-") as copies:
+            for path in filter(Path.is_file, paths):
+                shutil.copyfile(path, Path(copies, path.name))
             try:
-                for version in versions:
-                    shutil.copyfile(version.path, Path(copies, version.path.name))
-                return load_draft(Path(copies), engine.target, self._overrides)
+                yield Path(copies)
             except SetupError as error:
                 raise SetupError(str(error).replace(copies, self._name)) from error
+
+    def _swap(self, folder: Path, engine: Engine, swapper: DraftSwapper) -> str:
+        """Returns its kind."""
+        if locate_language_model(str(folder)):
+            swapper.swap_small_model(folder, self._name)
+            return "a language model"
+        draft = load_draft(folder, engine.target, self._overrides)
+        swapper.swap(draft, self._name)
+        if self.on_swap is not None:
+            self.on_swap(draft)
+        return draft.config.kind
 
 
 def _check_size(versions: Iterable[_FileVersion]) -> None:

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
 
 from tgi_eagle.core.errors import one_line_errors
@@ -60,10 +60,14 @@ def run_shard(
     from tgi_eagle.shard.metrics import serve_metrics
     from tgi_eagle.shard.server import marked_ready, serving
 
-    given, options = options, resolved(options)
-    with tensor_parallel_leader(options, lambda rank: marked_ready(uds_path, rank)) as ranks:
-        updates = DraftUpdates(given, options)
-        engine = load_engine(options, ranks.shards, set_aside=updates.set_aside)
+    # With --learn, the first rank may find a draft that the others need not know of.
+    given, options = options, resolved(options.without_draft() if options.learn else options)
+    with (
+        tensor_parallel_leader(options, lambda rank: marked_ready(uds_path, rank)) as ranks,
+        closing(DraftUpdates(given)) as updates,
+    ):
+        options = updates.options
+        engine = load_engine(options, ranks.shards, updates.observe, updates.set_aside)
         if is_behind_tgi and (family := engine.target.config.model_type) in _TEXT_ONLY_IN_TGI:
             logger.warning(
                 "TGI's router does not know %s, so it sends an image's URL as text and the model "
@@ -71,7 +75,7 @@ def run_shard(
                 family,
             )
         if metrics_address is not None:
-            port = serve_metrics(engine, *metrics_address)
+            port = serve_metrics(engine, *metrics_address, updates.learning_status)
             logger.info("Metrics are on %s port %d", metrics_address[0], port)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with (

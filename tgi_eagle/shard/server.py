@@ -39,7 +39,8 @@ def serving(
     _refuse_live_socket(path)
     reader = RequestReader(engine, Watermark(options.watermark_gamma, options.watermark_delta))
     generate = GenerateService(engine, reader, f"unix://{path}", options.max_step_seconds)
-    extras = EagleService(engine, reader, generate.batches, generate.preparer)
+    learning_status = (lambda: None) if updates is None else updates.learning_status
+    extras = EagleService(engine, reader, generate.batches, generate.preparer, learning_status)
     server = grpc.server(
         ThreadPoolExecutor(_CALL_THREADS, "call"),
         options=(*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)),
