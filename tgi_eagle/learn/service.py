@@ -1,6 +1,7 @@
 """`--learn` as a shard sees it: the store, the learner's supervision and the promotions."""
 
 import logging
+import pickle
 import secrets
 import threading
 from collections import deque
@@ -157,7 +158,8 @@ class Learning:
                 self._folder.remove_candidate()  # it was compared with what served then
                 with self._process.running() as learner, suppress(EOFError, ConnectionError):
                     self._state = "waiting"
-                    learner.send(self._job(target))
+                    # Not `send`, for which PyTorch would move the tensors to shared memory.
+                    learner.send_bytes(pickle.dumps(self._job(target)))
                     self._attend(learner)
             except RankLostError:  # which ends the shard
                 return

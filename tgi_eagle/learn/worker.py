@@ -56,8 +56,8 @@ def _learn(shard: Connection, duty: DutyCycle) -> None:
     from tgi_eagle.learn.memory import limit_gpu_memory
     from tgi_eagle.learn.messages import Job, Problem
 
-    job: Job = shard.recv()
     try:
+        job: Job = shard.recv()
         backend = create_backend(job.options.backend, job.options)
         if job.gpu_bytes:
             limit_gpu_memory(backend.device, job.gpu_bytes)
