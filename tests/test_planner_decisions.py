@@ -12,13 +12,14 @@ from tgi_eagle.core.tree import Tree
 from tgi_eagle.inputs.prompt import Prompt
 from tgi_eagle.speculate.acceptance import accept
 from tgi_eagle.speculate.calibration import node_probs_of, tree_of
-from tgi_eagle.speculate.costs import DraftPass, DraftPassCosts, Load, StepCosts
+from tgi_eagle.speculate.costs import DraftPass, DraftPassCosts, Load, PassCosts, StepCosts
 from tgi_eagle.speculate.device_search import SearchShape
 from tgi_eagle.speculate.drafter import SequenceData, TreeBudget
 from tgi_eagle.speculate.lookup import LookupDrafter
 from tgi_eagle.speculate.planner import TreePlanner
 from tgi_eagle.speculate.selection import select_nodes
 from tgi_eagle.speculate.step_trees import StepTrees, UnreadTree
+from tgi_eagle.speculate.tree_search import ThriftySearch
 
 
 def roofline(rows):
@@ -189,6 +190,43 @@ def test_selection_looks_past_a_jump_in_cost_and_stops_where_a_row_is_not_repaid
     assert select_nodes([0.75, 0.5, 0.5, 0.25], seconds, token_rate=1) == (3, 0.75)
     assert select_nodes([0.75, 0.5, 0.5, 0.25], seconds, token_rate=2) == (0, 0)
     assert select_nodes([0.75, 0.5, 0.5, 0.25], seconds, token_rate=2, min_nodes=1) == (3, -0.25)
+
+
+class CostlyWorld(World):
+    """Each level is a pass of a third of the target's time, and of all of it for many rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.luck, self._level = 0.9, lambda rows: 1e-3 * max(2.5 + 0.2 * rows, 1.1 * rows)
+        times = [{rows: cost(rows) for rows in (1, 4, 16)} for cost in (self._level, roofline)]
+        costs = StepCosts({rows: roofline(rows) for rows in (1, 2, 4, 8, 16, 32)})
+        self._planner = TreePlanner(costs, PassCosts(*times), clock=lambda: self.now)
+
+    def _draft(self, budgets):
+        searches = {b.sequence: ThriftySearch(0, b.nodes, b.depth, b.floor) for b in budgets}
+        self.drafts += 1
+        while growing := [item for item in searches.items() if item[1].frontier]:
+            self.now += self._level(len(growing))
+            for sequence, search in growing:
+                token = self._texts[sequence][len(sequence.tokens) + search.frontier.start]
+                search.offer([[(token if self._rng.random() < self.luck else -1, math.log(0.9))]])
+        return StepTrees({sequence: search.result() for sequence, search in searches.items()})
+
+
+def test_a_costly_draft_goes_deep_for_one_stream_and_backs_off_under_load():
+    world = CostlyWorld()
+    nodes, speed_up = world.run(1, 300)
+    assert 2 <= nodes <= 6 and speed_up > 1.55  # the best chain has 1.7
+    assert world.run(32, 200)[1] > 0.96 and world.drafts < 12
+    assert world.run(1, 300)[1] > 1.55
+
+
+def test_a_costly_draft_that_is_wrong_costs_little_until_it_is_right_again():
+    world = CostlyWorld()
+    world.luck = 0
+    assert world.run(1, 600)[1] > 0.95
+    world.luck = 0.9
+    assert world.run(1, 1200)[1] > 1.55  # it is tried only now and then, so this takes long
 
 
 class GpuWorld(World):

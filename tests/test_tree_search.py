@@ -4,7 +4,8 @@ from itertools import product
 
 import pytest
 
-from tgi_eagle.speculate.tree_search import TreeSearch, max_expanded
+from tgi_eagle.speculate.costs import PassCosts
+from tgi_eagle.speculate.tree_search import ThriftySearch, TreeSearch, max_expanded, repays_pass
 
 
 def grow(children_of, nodes, depth=99):
@@ -47,3 +48,15 @@ def test_small_trees_hold_the_likeliest_paths(seed):
 
     every_path = [path for length in range(1, 6) for path in product((0, 1), repeat=length)]
     assert grow(children_of, 5) == set(sorted(every_path, key=score)[-5:])
+
+
+def test_a_costly_level_runs_only_if_its_nodes_and_its_batch_repay_it():
+    def search(*probs):
+        found = ThriftySearch(0, nodes=7, depth=7, floor=0.6)
+        found.offer([[(token, math.log(prob)) for token, prob in enumerate(probs)]])
+        return found
+
+    assert [len(search(*p).frontier) for p in ([0.9, 0.1], [0.4, 0.35], [0.5, 0.1])] == [1, 2, 0]
+    costs = PassCosts(draft={1: 1.0, 4: 1.5}, target={1: 3.0, 4: 3.0})
+    assert repays_pass([search(0.9)] * 4, costs)
+    assert not repays_pass([search(0.9), *[search(0.3)] * 3], costs)

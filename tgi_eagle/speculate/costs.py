@@ -52,6 +52,10 @@ class PassCosts(NamedTuple):
         """Of the target's time that the draft takes for as many rows."""
         return _interpolated(self.draft, rows) / _interpolated(self.target, rows)
 
+    def draft_seconds(self, rows: int) -> float:
+        """More rows than were measured cost in proportion."""
+        return _interpolated(self.draft, rows) * max(1, rows / max(self.draft))
+
     def speed_up(self, agreement: float) -> float:
         """Of one stream with the best chain, if each of its tokens is right this often."""
         speed_ups, tokens = [], 1.0

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import MAX_SPECULATE
 from tgi_eagle.core.tree import ROOT, Tree
 from tgi_eagle.speculate import tuning
+from tgi_eagle.speculate.costs import PassCosts
 
 Children = Sequence[tuple[int, float]]  # tokens with their log-probabilities, the likeliest first
 Paths = Sequence[tuple[int, ...]]  # each node as the ranks that lead to it, shorter ones first
@@ -87,12 +88,29 @@ class ThriftySearch(TreeSearch):
     """
 
     def __init__(self, root_token: int, nodes: int, depth: int, floor: float | None = None) -> None:
-        super().__init__(root_token, nodes, depth, floor or tuning.MIN_LEVEL_PROB)
+        self.floor = floor or tuning.MIN_LEVEL_PROB
+        super().__init__(root_token, nodes, depth, self.floor)
+
+    @property
+    def reach(self) -> float:
+        """The probability that the target gets to a node of the frontier."""
+        return sum(math.exp(self._expanded_candidates[node].score) for node in self.frontier)
 
     def _worth_a_pass(self, candidates: list[_Candidate]) -> list[_Candidate]:
-        floor, room = math.exp(self._min_score), self._nodes + 1 - len(self.expanded)
+        floor, room = self.floor, self._nodes + 1 - len(self.expanded)
         level = [c for c in candidates[:room] if math.exp(c.score) >= tuning.MIN_NODE_SHARE * floor]
         return level if sum(math.exp(candidate.score) for candidate in level) >= floor else []
+
+
+def repays_pass(searches: Collection[ThriftySearch], costs: PassCosts) -> bool:
+    """Whether a batch's next level is worth running, for those of its searches that go on.
+
+    Each floor was set for a share of a pass with one row from every search.
+    """
+    rows = sum(len(search.frontier) for search in searches)
+    relative_cost = costs.draft_seconds(rows) / costs.draft_seconds(len(searches))
+    floors = sum(search.floor for search in searches)
+    return sum(search.reach for search in searches) >= floors * relative_cost
 
 
 class FixedSearch:

@@ -19,9 +19,9 @@ DEVICE_TREE_SIZES = (1, 2, 3, 5, 7, 15)  # each has its own graphs, and more lev
 
 # A language model as the draft, whose every level costs a good part of a step
 
-SELF_SHARPNESS = 3.3  # fitted as above; the target's own copy errs only where two logits are close
-MIN_LEVEL_PROB = 0.5  # that the target reaches a level, unless the planner has measured its cost
-MIN_NODE_SHARE = 0.35  # of that, for a node to join the level, since its row is not free
+SELF_SHARPNESS = 2.8  # fitted as above; the target's own copy errs only where two logits are close
+MIN_LEVEL_PROB = 0.7  # that the target reaches a level, unless the planner has measured its cost
+MIN_NODE_SHARE = 0.4  # of that, for a node to join the level, since its row is not free
 SELF_AGREEMENT = 0.88  # how often the copy's first guess is right, until it has been measured
 SELF_MIN_SPEED_UP = 1.15  # a smaller promise does not repay the copy's memory
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from tgi_eagle.core.errors import RequestError, SetupError, one_line
-from tgi_eagle.core.options import USUAL_SPECULATE, ModelOptions
+from tgi_eagle.core.options import LOOKUP, SELF_DRAFT, USUAL_SPECULATE, ModelOptions
 from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.overrides import parse_overrides, spell_override
 from tgi_eagle.engine.builder import build_engine, open_draft, open_target, resolved
@@ -96,9 +96,10 @@ class Verifier:
                     f"{name} rows: {counts.tokens_per_step:.2f} tokens a step;",
                     f"accepted at depth {reach}",
                 )
+        if engine.draft_name != LOOKUP and self._options.speculate is None:
+            named = f"--draft {SELF_DRAFT} " if engine.draft_name == SELF_DRAFT else ""
+            print(f"That includes lookup's guesses; {named}--speculate N measures the draft alone")
         if draft is not None:
-            if self._options.speculate is None:
-                print("That includes lookup's guesses; --speculate N measures the draft alone")
             tokens = torch.tensor([token for _, answer in self._answers for token in answer])
             covered = torch.isin(tokens, draft.token_ids).float().mean()
             print(f"The draft's vocabulary covers {covered:.1%} of the answers' tokens")

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
@@ -20,6 +20,7 @@ from tgi_eagle.speculate.tree_search import (
     Search,
     ThriftySearch,
     parse_paths,
+    repays_pass,
 )
 
 _GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 64)  # by then, a pass costs too much beside the target's
@@ -62,7 +63,7 @@ class LanguageModelDrafter(Drafter):
         searches = {budget.sequence: self._search(budget) for budget in budgets}
         growing, failed = searches, set()
         guesses = self._root_children(list(searches))
-        while growing:
+        while True:
             remaining = iter(guesses)
             for sequence, search in growing.items():
                 children = [next(remaining) for _ in search.frontier]
@@ -71,8 +72,9 @@ class LanguageModelDrafter(Drafter):
                 else:
                     failed.add(sequence)
             growing = {s: each for s, each in growing.items() if each.frontier and s not in failed}
-            if growing:
-                guesses = self._run_frontiers(growing)
+            if not (growing and self._repays_pass(searches.values(), budgets)):
+                break
+            guesses = self._run_frontiers(growing)
         return Proposal.from_trees(
             [_faulty_tree(s) if s in failed else each.result() for s, each in searches.items()]
         )
@@ -97,6 +99,13 @@ class LanguageModelDrafter(Drafter):
         if self._paths is None:
             return ThriftySearch(root, budget.nodes, budget.depth, budget.floor)
         return FixedSearch(root, self._paths[: budget.nodes], budget.depth)
+
+    def _repays_pass(self, searches: Iterable[Search], budgets: Sequence[TreeBudget]) -> bool:
+        """Only the planner sets floors. Without it, a tree does not depend on its batch."""
+        thrifty = [search for search in searches if isinstance(search, ThriftySearch)]
+        if not thrifty or self.costs is None or budgets[0].floor is None:
+            return True
+        return repays_pass(thrifty, self.costs)
 
     def _run_frontiers(self, searches: dict[SequenceData, Search]) -> list[Children]:
         builder = StepBuilder()
