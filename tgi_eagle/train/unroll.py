@@ -168,12 +168,18 @@ def _attend_sample(
     if window is not None:
         masked |= behind + own.shape[1] >= window
         own = own[:, -window:]
-    (keys, values), (own_keys, own_values) = shared.unbind(1), own.unbind(2)
-    grouped = queries.unflatten(1, (keys.shape[1], -1))  # [queries, kv_heads, group, head_dim]
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys).masked_fill(masked, -torch.inf)
-    own_scores = (grouped[:, None] * own_keys[:, :, :, None]).sum(-1).permute(2, 3, 0, 1)
-    weights = torch.cat([scores, own_scores], dim=-1).softmax(-1)
-    weights, own_weights = weights.split([len(shared), own.shape[1]], dim=-1)
-    attended = torch.einsum("hgqk,khd->qhgd", weights, values)
-    own_part: Tensor = own_weights.permute(2, 3, 0, 1)[..., None] * own_values[:, :, :, None]
-    return (attended + own_part.sum(1)).flatten(1)
+    keys, values = shared.permute(1, 2, 0, 3)  # each [kv_heads, rows, head_dim]
+    # [kv_heads, group, queries, head_dim]
+    grouped = queries.unflatten(1, (len(keys), -1)).permute(1, 2, 0, 3).contiguous()
+    scores = (grouped.flatten(1, 2) @ keys.mT).unflatten(1, grouped.shape[1:3])
+    # Added, since a mask that is filled in costs a pass backwards too.
+    scores = scores + torch.where(masked, -torch.inf, 0.0)
+    own_entries = [entry.permute(1, 2, 0, 3)[:, :, None].unbind() for entry in own.unbind(1)]
+    own_scores = [(grouped * key).sum(-1, keepdim=True) for key, _ in own_entries]
+    if own_scores:
+        scores = torch.cat([scores, *own_scores], dim=-1)
+    weights, *own_weights = scores.softmax(-1).split([len(shared)] + [1] * len(own_scores), dim=-1)
+    attended = (weights.flatten(1, 2) @ values).unflatten(1, grouped.shape[1:3])
+    for weight, (_, value) in zip(own_weights, own_entries, strict=True):
+        attended = attended + weight * value
+    return attended.permute(2, 0, 1, 3).flatten(1)
