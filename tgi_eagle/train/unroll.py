@@ -179,7 +179,7 @@ def _attend_sample(
     if own_scores:
         scores = torch.cat([scores, *own_scores], dim=-1)
     weights, *own_weights = scores.softmax(-1).split([len(shared)] + [1] * len(own_scores), dim=-1)
-    attended = (weights.flatten(1, 2) @ values).unflatten(1, grouped.shape[1:3])
+    attended: Tensor = (weights.flatten(1, 2) @ values).unflatten(1, grouped.shape[1:3])
     for weight, (_, value) in zip(own_weights, own_entries, strict=True):
         attended = attended + weight * value
     return attended.permute(2, 0, 1, 3).flatten(1)

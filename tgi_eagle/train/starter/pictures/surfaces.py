@@ -54,16 +54,18 @@ def _mottled(strength: float, across: int, down: int, octaves: int) -> Material:
 
 def _sky(size: Size, rng: Generator) -> Field:
     clouds = noise(size, rng, 160, 50, octaves=5) - rng.uniform(0, 1)
-    return 0.7 * _down(size) + 0.6 * clouds.clip(0)
+    light: Field = 0.7 * _down(size) + 0.6 * clouds.clip(0)
+    return light
 
 
 def _stars(size: Size, rng: Generator) -> Field:
-    return (noise(size, rng, 2, 2, octaves=1) - 2.2).clip(0) * 2 + 0.04 * noise(size, rng, 90, 90)
+    points: Field = (noise(size, rng, 2, 2, octaves=1) - 2.2).clip(0) * 2
+    return points + 0.04 * noise(size, rng, 90, 90)
 
 
 def _grass(size: Size, rng: Generator) -> Field:
     blades = noise(size, rng, 3, 10, octaves=2) * (0.1 + 0.15 * _down(size))
-    return blades + 0.08 * noise(size, rng, 70, 14) - 0.15
+    return (blades + 0.08 * noise(size, rng, 70, 14) - 0.15).astype(np.float32)
 
 
 def _grid(across: int, down: int, shift: float, joint: float) -> Material:
