@@ -133,6 +133,7 @@ def test_training_never_overwrites_a_model(zoo, tmp_path):
     model = shutil.copytree(zoo.folder("llama"), tmp_path / "model")
     data = write_prompts(tmp_path / "prompts.jsonl", "llama", 2)
     result = run_forked("train", "--model-id", model, "--data", data, "--out", model)
+    result.stderr = re.sub(r"\[[\d:]+\] Loading: .*\n", "", result.stderr)
     assert_one_line(result, "holds a model that is not a draft")
 
 

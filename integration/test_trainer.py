@@ -1,5 +1,6 @@
 """The trainer's commands as real processes: several ranks, a kill, and the way out to a server."""
 
+import json
 import re
 import sys
 
@@ -96,7 +97,9 @@ def test_a_killed_run_resumes_to_the_same_draft_whose_exports_serve_alike(
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ((), "give either --data or --features"),
+        (("--data", "a", "--features", "b"), "give either --data or --features"),
+        (("--features", "a", "--starter-rows", 9), "--starter-rows does not apply to --features"),
+        (("--image-dir", "a"), "--image-dir is for a file of chats"),
         (("--features", "a", "--online"), "--online does not apply to --features"),
         (("--data", "a", "--init", "b", "--layers", 2), "--layers does not apply to --init"),
         (
@@ -107,4 +110,16 @@ def test_a_killed_run_resumes_to_the_same_draft_whose_exports_serve_alike(
 )
 def test_flags_that_cannot_be_honoured_are_refused(tmp_path, flags, message):
     result = run_forked("train", "--out", tmp_path, *flags)
-    assert (result.returncode, result.stderr.startswith(f"error: {message}")) == (1, True)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith(f"error: {message}")
+
+
+def test_with_no_data_it_shows_progress_and_owns_up_to_a_poor_draft(zoo, tmp_path):
+    flags = ("--starter-rows", 21, "--max-new-tokens", 8, "--epochs", 1, "--out", tmp_path)
+    result = run_forked("train", "--model-id", zoo.folder("idefics3"), *flags)
+    assert result.returncode == 0, result.stderr
+    phases = re.findall(r"^\[[\d:]+\] (\w+)", result.stderr, re.MULTILINE)
+    assert list(dict.fromkeys(phases)) == ["Loading", "Capturing", "Preparing", "Learning"]
+    assert "expect roughly" in result.stderr
+    assert re.search("too little data: .* more --starter-rows", result.stdout)
+    assert json.loads((tmp_path / "config.json").read_text())["lookback"] == 256

@@ -10,7 +10,7 @@ from tests.support.driving import random_draft
 from tests.support.gpu import PLACES, cuda_target
 from tests.support.zoo import TINY_CAPTURE, TINY_TRAINING, write_prompts
 from tgi_eagle.inputs.dataset.rows import Skips
-from tgi_eagle.train import capture
+from tgi_eagle.train import engines
 from tgi_eagle.train.capture import Capturer, Task
 from tgi_eagle.train.run import Run
 from tgi_eagle.train.settings import DraftShape
@@ -45,7 +45,7 @@ def test_a_gpu_multiplies_in_bfloat16_unless_told_not_to(zoo, tmp_path, place):
     samples = [features for _, features in Capturer(cpu, settings, Skips()).capture(tasks)]
     losses = []
     for target, asked, dtype in (
-        (cpu, None, torch.float32),
+        (cpu, False, torch.float32),
         (gpu, False, torch.float32),
         (gpu, None, torch.bfloat16),
     ):
@@ -58,10 +58,10 @@ def test_a_gpu_multiplies_in_bfloat16_unless_told_not_to(zoo, tmp_path, place):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_gpu_captures_long_chunks_and_whole_batches_in_graphs(zoo, monkeypatch, place):
-    monkeypatch.setattr(capture, "Engine", lambda target, drafter, limits, observer: limits)
-    limits = capture.private_engine(cuda_target(zoo, "llama", place))
-    assert (limits.max_prefill_tokens, max(limits.cuda_graphs)) == (4096, capture._BATCH)
-    assert capture.private_engine(zoo.target("llama")).max_prefill_tokens == 256
+    monkeypatch.setattr(engines, "Engine", lambda target, drafter, limits, observer: limits)
+    limits = engines.private_engine(cuda_target(zoo, "llama", place))
+    assert (limits.max_prefill_tokens, max(limits.cuda_graphs)) == (4096, engines._GPU_BATCH)
+    assert engines.private_engine(zoo.target("llama")).max_prefill_tokens == 256
 
 
 @pytest.mark.gpu

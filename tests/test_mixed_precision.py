@@ -68,5 +68,5 @@ def test_a_checkpoint_resumes_on_another_processor(zoo, tmp_path, monkeypatch):
         a_run(target, tmp_path, progress=interrupting("Learning")).from_data(data, SHORT)
     pretend(monkeypatch, "avx512_bf16")
     a_run(target, tmp_path, progress=lambda *report: seen.append(report)).from_data(data, SHORT)
-    assert all(phase == "Learning" and done > 0.5 for phase, done, _ in seen)
+    assert all(phase == "Learning" and done > 0.5 for phase, done, _ in seen[1:])
     assert load_file(tmp_path / "model.safetensors")

@@ -75,7 +75,8 @@ def test_a_stopped_run_finds_its_features_and_checkpoint_by_their_hashes(target,
         target, SHAPE, TRAINING, Anchored("out"), Path("work"), progress=lambda *r: seen.append(r)
     )
     run.from_data(data, CAPTURE)
-    assert all(phase == "Learning" and done > 0.6 for phase, done, _ in seen)
+    assert seen[0][0] == "Preparing"
+    assert all(phase == "Learning" and done > 0.6 for phase, done, _ in seen[1:])
     assert list(Path("work").iterdir()) == [FEATURES]
     resumed, whole = (load_file(f"{name}/model.safetensors") for name in ("out", "draft"))
     torch.testing.assert_close(resumed, whole, atol=2e-3, rtol=2**-6)
@@ -86,7 +87,7 @@ def test_a_stopped_warm_start_from_features_resumes(target):
     seen, start, work = [], load_draft(Path("draft"), target), Path("warm-work")
     run = Run(target, start, TRAINING, Anchored("out"), work, progress=lambda *r: seen.append(r))
     run.from_features(Anchored("features"))
-    assert seen[0][1] > 0.6
+    assert seen[1][1] > 0.6
     assert not any(work.iterdir())
 
 

@@ -13,7 +13,7 @@ from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.engine.builder import open_target
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import Limits
-from tgi_eagle.train.capture import StateRecorder
+from tgi_eagle.train.state_recorder import StateRecorder
 
 CASES = [
     ("llama", 0),

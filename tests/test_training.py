@@ -19,7 +19,7 @@ from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.export import export_draft
 from tgi_eagle.engine.builder import open_target
 from tgi_eagle.inputs.dataset.rows import Skips
-from tgi_eagle.train import loop, run
+from tgi_eagle.train import budget, loop, run
 from tgi_eagle.train.corpus import Corpus, FeatureFiles
 from tgi_eagle.train.evaluator import Evaluator
 from tgi_eagle.train.losses import acceptance
@@ -216,6 +216,7 @@ def test_an_interrupted_run_resumes_to_the_same_draft(llama, tmp_path, monkeypat
     a_run(
         llama, tmp_path / "resumed", settings, progress=lambda *report: seen.append(report[:2])
     ).from_data(data, SHORT)
+    seen = [report for report in seen if report[0] != "Preparing"]
     assert seen[0][0] == phase
     assert seen[0][1] > 0.5
     drafts = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "resumed")]
@@ -241,7 +242,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(llama, tmp_path, monkeypat
 
 def test_learning_resumes_on_the_rows_that_a_time_limit_left_it(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(run, "_CAPTURE_SHARE", 0)
+    monkeypatch.setattr(budget, "_MOST_SHARE", 0)
+    monkeypatch.setattr(budget, "_GRACE_SHARE", 0)
     data, options = prompts(tmp_path), {"deadline": Deadline(time.monotonic() + 1e6)}
     with pytest.raises(KeyboardInterrupt):
         a_run(

@@ -1,6 +1,9 @@
-"""`tgi-eagle capture`: a target's hidden states for a file of chats, to train on later."""
+"""`tgi-eagle capture`: a target's hidden states for some chats, to train on later."""
 
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,11 +11,17 @@ from typer import Option
 
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.progress import showing_progress
+from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.inputs.dataset.records import read_records
 from tgi_eagle.inputs.dataset.rows import Skips
-from tgi_eagle.train.settings import MOST_ANSWERS_PER_PROMPT, CaptureSettings
+from tgi_eagle.train.settings import (
+    MOST_ANSWERS_PER_PROMPT,
+    STARTER_ROWS,
+    CaptureSettings,
+    Progress,
+)
 
 DATA_HELP = "JSONL, JSON or Parquet, with rows of `messages`, `conversations` or `prompt`."
 
@@ -21,6 +30,19 @@ def _data_flag(meaning: str, *names: str, **options: Any) -> Any:
     return Option(*names, help=meaning, rich_help_panel="Data", **options)
 
 
+Data = Annotated[
+    Path | None,
+    Option(help=f"{DATA_HELP} Or a folder of pictures.", show_default="starter prompts"),
+]
+StarterRows = Annotated[
+    int | None,
+    _data_flag(
+        "How many prompts to make up, without --data or about a folder's pictures.",
+        min=1,
+        max=10**7,
+        show_default=f"{STARTER_ROWS}, or what --max-minutes has room for",
+    ),
+]
 ImageDir = Annotated[
     Path | None,
     _data_flag("What image and video paths start from.", show_default="the data's folder"),
@@ -53,37 +75,61 @@ CAPTURE: flags.Flags = {
 def capture(
     options: ModelOptions,
     settings: CaptureSettings,
-    data: Annotated[Path, Option(help=DATA_HELP)],
     out: Annotated[Path, Option(help="The folder to write to. Repeat a command to resume.")],
+    data: Data = None,
+    starter_rows: StarterRows = None,
     image_dir: ImageDir = None,
     strict: Strict = False,
 ) -> None:
     """Store a target's hidden states, for `train --features`."""
     configure_logging(verbose=False)
-    check_readable(data)
-
-    from tgi_eagle.train.commands import run_capture
-
+    check_data(data, starter_rows, image_dir)
     quiet = is_quiet_rank()
     skips = Skips(strict, quiet)
-    files = run_capture(
-        options,
-        data=data,
-        image_dir=image_dir,
-        skips=skips,
-        settings=settings,
-        out=out,
-        progress=showing_progress(quiet),
-    )
+    with loading(options) as progress:
+        from tgi_eagle.train.commands import run_capture
+
+        files = run_capture(
+            options,
+            data=data,
+            rows=starter_rows,
+            image_dir=image_dir,
+            skips=skips,
+            settings=settings,
+            out=out,
+            progress=progress,
+            tell=tell,
+        )
     if not quiet:
         megabytes = sum(file.stat().st_size for file in files) / 1e6
         print(f"{out} holds {len(files)} answers, in {megabytes:,.1f} MB.")
         report_skips(skips)
 
 
-def check_readable(data: Path) -> None:
+def check_data(data: Path | None, starter_rows: int | None, image_dir: Path | None) -> None:
     """So that a mistyped name is refused before the seconds that importing torch takes."""
+    if data is None or data.is_dir():
+        if image_dir:
+            raise SetupError(
+                "--image-dir is for a file of chats; give a folder of pictures as --data"
+            )
+        return
     next(read_records(data), None)
+    if starter_rows:
+        raise SetupError("--starter-rows does not apply to a file of chats")
+
+
+@contextmanager
+def loading(options: ModelOptions) -> Iterator[Progress]:
+    """Shows progress from before torch is imported."""
+    with showing_progress(is_quiet_rank(), announce=True) as progress:
+        progress("Loading", 0, options.model_id)
+        yield progress
+
+
+def tell(text: str) -> None:
+    if not is_quiet_rank():
+        print(text, file=sys.stderr)
 
 
 def is_quiet_rank() -> bool:

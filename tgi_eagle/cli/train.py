@@ -1,8 +1,8 @@
-"""`tgi-eagle train`: a draft for a target, from chats or from captured features."""
+"""`tgi-eagle train`: a draft for a target, from starter prompts, chats or captured features."""
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import psutil
 from typer import Option
@@ -10,20 +10,25 @@ from typer import Option
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.capture import (
     CAPTURE,
-    DATA_HELP,
+    Data,
     ImageDir,
+    StarterRows,
     Strict,
-    check_readable,
+    check_data,
     is_quiet_rank,
+    loading,
     report_skips,
+    tell,
 )
-from tgi_eagle.cli.progress import showing_progress
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
 from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train.settings import (
+    MOST_TIMED_EPOCHS,
+    STARTER_LOOKBACK,
+    USUAL_EPOCHS,
     CaptureSettings,
     DrafterKind,
     DraftShape,
@@ -31,9 +36,6 @@ from tgi_eagle.train.settings import (
     Loss,
     TrainSettings,
 )
-
-if TYPE_CHECKING:
-    from tgi_eagle.train.run import TrainReport
 
 _EXIT_SECONDS = 3  # of a time limit, kept back for the interpreter to end in
 
@@ -57,7 +59,12 @@ _SHAPE: flags.Flags = {
     "image_rows": _shape(ImageRows, "What it reads where the prompt has an image."),
     "mrope": _shape(bool, "Take the target's M-RoPE positions, if it has them."),
     "eagle31_norms": _shape(bool, "Norm each aux state, and the state that is passed on."),
-    "lookback": _shape(int | None, "It attends to only this many of the latest tokens.", min=1),
+    "lookback": _shape(
+        int | None,
+        "It attends to only this many of the latest tokens.",
+        min=1,
+        show_default=f"all, or {STARTER_LOOKBACK} with starter prompts",
+    ),
 }
 _LEARNING: flags.Flags = {
     "unroll_steps": _learning(int, "The depth of training-time test.", min=1, max=64),
@@ -67,7 +74,12 @@ _LEARNING: flags.Flags = {
         float, "The share of unrolled rows that get the target's state.", min=0, max=1
     ),
     "train_head": _learning(bool, "Train and store the output head too."),
-    "epochs": _learning(int, "Passes over the answers.", min=1),
+    "epochs": _learning(
+        int | None,
+        "Passes over the answers, at most.",
+        min=1,
+        show_default=f"{USUAL_EPOCHS}, or {MOST_TIMED_EPOCHS} with --max-minutes",
+    ),
     "learning_rate": _learning(float, "At its peak.", min=1e-8),
     "batch_tokens": _learning(int, "Answer tokens an update, over all ranks.", min=1),
     "mixed_precision": _learning(
@@ -100,7 +112,7 @@ def train(
     shape: DraftShape,
     capture: CaptureSettings,
     out: Annotated[Path, Option(help="The folder to write the draft to.")],
-    data: Annotated[Path | None, Option(help=DATA_HELP)] = None,
+    data: Data = None,
     features: Annotated[
         Path | None, Option(help="Instead: from `capture`, SpecForge, ModelOpt or speculators.")
     ] = None,
@@ -114,45 +126,49 @@ def train(
     work_dir: Annotated[
         Path | None, Option(help="Where a stopped run resumes from.", show_default="OUT/work")
     ] = None,
+    starter_rows: StarterRows = None,
     image_dir: ImageDir = None,
     strict: Strict = False,
 ) -> None:
     """Train a draft on the target's hidden states. For several devices, start it with torchrun."""
     configure_logging(verbose=False)
-    if (data is None) == (features is None):
+    if data and features:
         raise SetupError("give either --data or --features")
     if features:
         _refuse("--features", **_changed(capture), image_dir=image_dir, strict=strict)
+        _refuse("--features", starter_rows=starter_rows)
     if init:
         _refuse("--init", **_changed(shape), aux_boundaries=capture.aux_boundaries)
     else:
         _refuse("a new draft", draft_override=options.draft_override)
     if shape.drafter != "eagle3":
         _refuse(f"--drafter {shape.drafter}", aux_boundaries=capture.aux_boundaries)
-    if data:
-        check_readable(data)
-
-    from tgi_eagle.train.commands import run_training
-
+    check_data(data, starter_rows, image_dir)
     quiet = is_quiet_rank()
     skips = Skips(strict, quiet)
-    report = run_training(
-        options,
-        data=data,
-        image_dir=image_dir,
-        skips=skips,
-        capture=capture,
-        features=features,
-        init=init,
-        shape=shape,
-        settings=settings,
-        out=out,
-        work_dir=work_dir or out / "work",
-        deadline=_deadline(max_minutes),
-        progress=showing_progress(quiet),
-    )
+    with loading(options) as progress:
+        from tgi_eagle.train.commands import run_training
+
+        report = run_training(
+            options,
+            data=data,
+            rows=starter_rows,
+            image_dir=image_dir,
+            skips=skips,
+            capture=capture,
+            features=features,
+            init=init,
+            shape=shape,
+            settings=settings,
+            out=out,
+            work_dir=work_dir or out / "work",
+            deadline=_deadline(max_minutes),
+            progress=progress,
+            tell=tell,
+        )
     if not quiet:
-        _print_report(report, out, settings)
+        more_data = _how_to_get_more(data, features, starter_rows, max_minutes is not None)
+        print(report.describe(out, settings.speculate, more_data))
         report_skips(skips)
 
 
@@ -177,16 +193,14 @@ def _refuse(other: str, **is_given: object) -> None:
             raise SetupError(f"--{flag} does not apply to {other}")
 
 
-def _print_report(report: "TrainReport", out: Path, settings: TrainSettings) -> None:
-    print(
-        f"Wrote {out}, after {report.updates} updates on {report.answers} answers "
-        f"of {report.answer_tokens} tokens in all. The last loss was {report.loss:.4f}."
-    )
-    if report.held_out_prompts:
-        print(
-            f"On {report.held_out_prompts} prompts that it never saw, it gives "
-            f"{report.tokens_per_step:.2f} tokens a step at --speculate {settings.speculate}, and "
-            f"its vocabulary covers {report.vocabulary_coverage:.1%} of the tokens."
-        )
-    else:
-        print("It was not measured: no prompt could be held out and answered in time.")
+def _how_to_get_more(
+    data: Path | None, features: Path | None, starter_rows: int | None, is_timed: bool
+) -> str:
+    if features:
+        return "Capture more answers."
+    ways = ["a larger --max-minutes"] if is_timed else []
+    if starter_rows or not (data or is_timed):
+        ways.append("more --starter-rows")
+    if data:
+        ways += ["more pictures" if data.is_dir() else "more rows", "more --answers-per-prompt"]
+    return f"Repeat the command with {', or '.join(ways)}."

@@ -1,13 +1,10 @@
-"""The work of `train`, `capture` and `export`, from the paths that a user gave to the files.
+"""The work of `train`, `capture` and `export`, from the paths that a user gave to the files."""
 
-`progress` is entered once the target is loaded, so that its bars do not run into the log of that.
-"""
-
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from tgi_eagle.core.deadline import Deadline
+from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import make_writable_folder
 from tgi_eagle.core.options import ModelOptions
@@ -17,9 +14,20 @@ from tgi_eagle.engine.builder import open_draft
 from tgi_eagle.engine.ranks import load_leader_target
 from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.loading.stored import open_model
-from tgi_eagle.train.run import Run, TrainReport
-from tgi_eagle.train.settings import CaptureSettings, DraftShape, Progress, TrainSettings
+from tgi_eagle.loading.target import Target
+from tgi_eagle.train.engines import Speculation
+from tgi_eagle.train.report import TrainReport
+from tgi_eagle.train.run import Run
+from tgi_eagle.train.settings import (
+    STARTER_LOOKBACK,
+    CaptureSettings,
+    DraftShape,
+    Progress,
+    Tell,
+    TrainSettings,
+)
 from tgi_eagle.train.start import check_shape, warm_start
+from tgi_eagle.train.starter_data import picture_rows, starter_rows
 from tgi_eagle.train.store import Dataset, capture_into
 
 
@@ -27,6 +35,7 @@ def run_training(
     options: ModelOptions,
     *,
     data: Path | None,
+    rows: int | None,
     image_dir: Path | None,
     skips: Skips,
     capture: CaptureSettings,
@@ -37,9 +46,10 @@ def run_training(
     out: Path,
     work_dir: Path,
     deadline: Deadline,
-    progress: AbstractContextManager[Progress],
+    progress: Progress,
+    tell: Tell,
 ) -> TrainReport:
-    """Learns from `data` or else `features`, and starts from `init` or else a new `shape`."""
+    """Learns from `features`, `data` or else the starter rows, from `init` or a new `shape`."""
     check_shape(shape)
     if holds_other_model(out):
         raise SetupError(f"{out} holds a model that is not a draft of ours; choose another --out")
@@ -48,15 +58,22 @@ def run_training(
         if init_folder.resolve() == out.resolve():
             raise SetupError(f"--out would overwrite --init, {init_folder}; choose another")
         options = replace(options, draft=str(init_folder))
-    dataset = Dataset.survey(data, skips, image_dir) if data else None
-    with load_leader_target(options) as (target, replicas), progress as show:
+    dataset_for = _find_data(data, rows, image_dir, skips, is_timed=deadline != NEVER)
+    with load_leader_target(options) as (target, replicas):
         if replicas.rank == 0:
             make_writable_folder(out)
+        dataset = None if features else dataset_for(target)
+        if dataset and dataset.is_starter and shape.drafter != "medusa":
+            # Its samples are short, and it will be served with longer prompts.
+            shape = replace(shape, lookback=shape.lookback or STARTER_LOOKBACK)
         draft = open_draft(options, target)
         start = warm_start(draft) if draft else shape
-        run = Run(target, start, settings, out, work_dir, deadline, show, replicas)
+        speculation = Speculation(draft, "--init's draft") if draft else Speculation.at_hand(target)
+        run = Run(
+            target, start, settings, out, work_dir, deadline, progress, replicas, speculation, tell
+        )
         if dataset:
-            return run.from_data(dataset.for_target(target), capture)
+            return run.from_data(dataset, capture)
         assert features is not None
         return run.from_features(features)
 
@@ -64,22 +81,44 @@ def run_training(
 def run_capture(
     options: ModelOptions,
     *,
-    data: Path,
+    data: Path | None,
+    rows: int | None,
     image_dir: Path | None,
     skips: Skips,
     settings: CaptureSettings,
     out: Path,
-    progress: AbstractContextManager[Progress],
+    progress: Progress,
+    tell: Tell,
 ) -> list[Path]:
     """Returns the feature files that `out` then holds."""
+    dataset_for = _find_data(data, rows, image_dir, skips, is_timed=False)
     with load_leader_target(options) as (target, replicas):
-        dataset = Dataset.survey(data, skips, image_dir).for_target(target)
-        with progress as show:
-            capture_into(out, target, dataset, settings, replicas, show)
+        dataset, speculation = dataset_for(target), Speculation.at_hand(target)
+        capture_into(
+            out, target, dataset, settings, replicas, progress, speculation=speculation, tell=tell
+        )
     files = list(out.glob("*.safetensors"))
     if not files:
         raise SetupError(f"nothing was captured; rows were skipped: {skips}")
     return files
+
+
+def _find_data(
+    data: Path | None, rows: int | None, image_dir: Path | None, skips: Skips, is_timed: bool
+) -> Callable[[Target], Dataset]:
+    """The user's data is read now, so that a mistake in it costs no download of the target."""
+    if data is None:
+        return lambda target: starter_rows(target.vision is not None, rows, is_timed, skips)
+    if not data.is_dir():
+        return Dataset.survey(data, skips, image_dir).for_target
+    pictures = picture_rows(data, rows, is_timed, skips)
+
+    def if_it_sees(target: Target) -> Dataset:
+        if target.vision is None:
+            raise SetupError(f"{data} is a folder of pictures, but this model takes text only")
+        return pictures
+
+    return if_it_sees
 
 
 def run_export(

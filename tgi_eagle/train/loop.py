@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from tgi_eagle.core.deadline import Deadline
+from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import ProcessGroup
 from tgi_eagle.train.checkpoint import CheckpointFile
 from tgi_eagle.train.corpus import Corpus
 from tgi_eagle.train.evaluator import Evaluator
 from tgi_eagle.train.output import replace_draft, weights_hash
-from tgi_eagle.train.settings import Progress, TrainSettings
+from tgi_eagle.train.settings import MOST_TIMED_EPOCHS, USUAL_EPOCHS, Progress, TrainSettings
 from tgi_eagle.train.trainer import Trainer
 
 _WARMUP_SHARE = 0.03
@@ -28,6 +28,7 @@ _CHECKPOINT_SECONDS = 60
 class TrainState:
     """How far a run has come."""
 
+    epochs: int = USUAL_EPOCHS  # that it may take at most
     updates: int = 0
     tokens: int = 0
     done: float = 0.0  # the share of the schedule
@@ -51,14 +52,15 @@ class Loop:
     def run(self, saved: dict[str, Any] | None, deadline: Deadline) -> TrainState:
         """The schedule runs out with the epochs or with the time, whichever ends first."""
         settings, corpus = self.settings, self.corpus
-        state = TrainState()
+        state = TrainState(USUAL_EPOCHS if deadline == NEVER else MOST_TIMED_EPOCHS)
         if saved is not None:
             self.trainer.restore(saved)
             state = TrainState(**saved["place"])
             if state.written and state.written != weights_hash(self.out):
                 state.best = 0.0  # the draft that scored it is no longer there
-        total = settings.epochs * int(corpus.lengths[corpus.training].sum())
-        batches = corpus.batches(settings.batch_tokens, settings.epochs, settings.seed)
+        state.epochs = settings.epochs or state.epochs
+        total = state.epochs * int(corpus.lengths[corpus.training].sum())
+        batches = corpus.batches(settings.batch_tokens, state.epochs, settings.seed)
         resumed_at = state.done
         started = last_saved = time.monotonic()
         evaluation_seconds = 0.0
@@ -84,6 +86,8 @@ class Loop:
             if is_save_due and self.replicas.rank == 0:
                 self._save(state)
                 last_saved = now
+        if state.done < 1:  # it was resumed with fewer epochs than it had behind it
+            self._keep_if_best(state)
         return state
 
     def _update(self, state: TrainState, batch: list[int], total: int) -> None:

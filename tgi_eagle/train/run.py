@@ -1,7 +1,6 @@
 """A whole run: features from the target or from a folder, then a draft that learns from them."""
 
 import hashlib
-import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -10,41 +9,41 @@ import torch
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
+from tgi_eagle.drafts.config import DraftConfig
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.inputs.dataset.rows import digest
 from tgi_eagle.loading.target import Target
+from tgi_eagle.train.budget import estimate_learning_cost
 from tgi_eagle.train.checkpoint import CheckpointFile
 from tgi_eagle.train.corpus import Corpus, FeatureFiles
+from tgi_eagle.train.engines import Speculation
 from tgi_eagle.train.evaluator import Evaluator
+from tgi_eagle.train.expectation import describe_expectation
 from tgi_eagle.train.loop import Loop
 from tgi_eagle.train.mixed_precision import fast_products, with_chosen_precision
+from tgi_eagle.train.report import TrainReport
 from tgi_eagle.train.settings import (
+    MOST_ANSWERS_PER_PROMPT,
+    USUAL_EPOCHS,
     CaptureSettings,
     DraftShape,
     Progress,
+    Tell,
     TrainSettings,
     no_progress,
+    tell_nobody,
 )
 from tgi_eagle.train.start import blank_draft, draft_config
-from tgi_eagle.train.store import Dataset, capture_into, capture_manifest, share_folder
+from tgi_eagle.train.store import (
+    Dataset,
+    capture_into,
+    capture_manifest,
+    feature_name,
+    share_folder,
+)
 from tgi_eagle.train.trainer import Trainer
 
-logger = logging.getLogger(__name__)
-
-# Of the time that is left, under a time limit.
-_CAPTURE_SHARE = 0.4
-_EVALUATION_SHARE = 0.25
-
-
-@dataclass(frozen=True)
-class TrainReport:
-    answers: int
-    answer_tokens: int
-    updates: int
-    loss: float  # of the last update
-    held_out_prompts: int
-    tokens_per_step: float  # on those, of the draft that was kept
-    vocabulary_coverage: float
+_EVALUATION_SHARE = 0.1  # of the time that is left, for answering the held-out prompts
 
 
 @dataclass(frozen=True)
@@ -57,16 +56,21 @@ class Run:
     deadline: Deadline = NEVER
     progress: Progress = no_progress
     replicas: ProcessGroup = SINGLE_PROCESS
+    speculation: Speculation | None = None  # for the target's answers
+    tell: Tell = tell_nobody
 
     def from_data(self, data: Dataset, capture: CaptureSettings) -> TrainReport:
         if self._wanted_aux_layer_ids:
             capture = replace(capture, aux_boundaries=self._wanted_aux_layer_ids)
         name = digest(capture_manifest(self.target, data, capture))
-        folder, checkpoint = self.work_dir / f"features-{name}", self._checkpoint(name)
+        folder = self.work_dir / f"features-{name}"
+        checkpoint = self._checkpoint([name, data.rows] if data.is_starter else name)
         if not checkpoint.path.exists():  # otherwise, learning must go on with what it began with
-            deadline = self.deadline.share(_CAPTURE_SHARE)
-            capture_into(folder, self.target, data, capture, self.replicas, self.progress, deadline)
+            self._capture(folder, data, capture)
         files = FeatureFiles.find(folder, self.target)
+        # A run with more starter rows shares the folder.
+        end = feature_name(data.rows * MOST_ANSWERS_PER_PROMPT).encode()
+        files = replace(files, names=files.names[files.names < end])
         if not len(files.names):
             raise SetupError(f"there is nothing to learn from; rows were skipped: {data.skips}")
         return self._learn(files, checkpoint)
@@ -81,6 +85,31 @@ class Run:
         names = hashlib.sha256(files.names.tobytes()).hexdigest()
         return self._learn(files, self._checkpoint([str(folder.resolve()), names]))
 
+    def _capture(self, folder: Path, data: Dataset, capture: CaptureSettings) -> None:
+        target, cost = self.target, None
+        if self.deadline != NEVER:
+            config = self._config(capture.aux_layer_ids(target.spec))
+            is_online = not capture.keep_states
+            cost = estimate_learning_cost(target, config, self.settings, is_online)
+        capture_into(
+            folder,
+            target,
+            data,
+            capture,
+            self.replicas,
+            self.progress,
+            self.deadline,
+            learning=cost,
+            speculation=self.speculation,
+            tell=self.tell,
+            is_new_draft=isinstance(self.start, DraftShape),
+        )
+
+    def _config(self, aux_layer_ids: tuple[int, ...]) -> DraftConfig:
+        if isinstance(self.start, Draft):
+            return self.start.config
+        return draft_config(self.target, self.start, aux_layer_ids, self.settings.unroll_steps)
+
     @property
     def _wanted_aux_layer_ids(self) -> tuple[int, ...] | None:
         """Features always hold the final state, and a new draft reads whichever they hold."""
@@ -91,8 +120,12 @@ class Run:
     def _checkpoint(self, source: object) -> CheckpointFile:
         share_folder(self.work_dir, self.replicas)
         start = _identity(self.start) if isinstance(self.start, Draft) else asdict(self.start)
-        # Release 0.1.0's default was False, and its checkpoints keep their names.
-        settings = replace(self.settings, mixed_precision=bool(self.settings.mixed_precision))
+        # What is left to us goes by release 0.1.0's default, so its checkpoints keep their names.
+        settings = replace(
+            self.settings,
+            epochs=self.settings.epochs or USUAL_EPOCHS,
+            mixed_precision=bool(self.settings.mixed_precision),
+        )
         recipe = [source, start, asdict(settings), str(self.out.resolve())]
         return CheckpointFile.for_recipe(self.work_dir, recipe)
 
@@ -103,17 +136,24 @@ class Run:
         if saved := checkpoint.load():
             names = saved["files"].numpy()
             files = replace(files, names=names.view(f"S{names.shape[1]}").ravel())
+        self.progress("Preparing", 0, "reading the answers, and answering the held-out prompts")
         corpus = Corpus(files, target)
         if not len(corpus.training):
             raise SetupError(f"there is nothing to learn from: {files.folder} holds no answer")
+        tokens = int(corpus.lengths[corpus.training].sum())
+        is_new_draft = isinstance(self.start, DraftShape)
+        amount = f"There are {len(corpus.training):,} answers of {tokens:,} tokens to learn from."
+        self.tell(f"{amount} {describe_expectation(tokens)}" if is_new_draft else amount)
         if isinstance(start := self.start, DraftShape):
-            config = draft_config(target, start, files.aux_layer_ids, settings.unroll_steps)
+            config = self._config(files.aux_layer_ids)
             token_ids = corpus.likeliest_tokens(config.draft_vocab_size)
             start = blank_draft(config, token_ids, target, settings)
         trainer = Trainer(start, target, settings, self.replicas)
+        answering = self.deadline.share(_EVALUATION_SHARE)
         evaluator = Evaluator(
-            target, corpus, start.config.aux_layer_ids, self.deadline.share(_EVALUATION_SHARE)
+            target, corpus, start.config.aux_layer_ids, answering, self.speculation
         )
+        rival, rival_tokens_per_step = evaluator.best_rival(settings.speculate)
         loop = Loop(
             trainer, corpus, evaluator, settings, self.replicas, self.out, checkpoint, self.progress
         )
@@ -123,12 +163,16 @@ class Run:
             checkpoint.path.unlink(missing_ok=True)
         return TrainReport(
             answers=len(corpus.training),
-            answer_tokens=int(corpus.lengths[corpus.training].sum()),
+            answer_tokens=tokens,
             updates=state.updates,
             loss=state.loss,
             held_out_prompts=len(evaluator.recordings),
             tokens_per_step=state.best,
             vocabulary_coverage=evaluator.coverage(start),
+            epochs=state.tokens / tokens,
+            rival=rival,
+            rival_tokens_per_step=rival_tokens_per_step,
+            is_new_draft=is_new_draft,
         )
 
 

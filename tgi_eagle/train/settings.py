@@ -17,11 +17,20 @@ Loss = Literal["cross-entropy", "acceptance"]
 
 # Told the phase, how much of it is done (0 to 1), and a remark.
 Progress = Callable[[str, float, str], None]
+Tell = Callable[[str], None]  # a few sentences that the user should keep seeing
 
 MOST_ANSWERS_PER_PROMPT = 16
+STARTER_ROWS = 2000  # without a time limit
+STARTER_LOOKBACK = 256  # about the length of a starter prompt and its answer
+USUAL_EPOCHS = 6
+MOST_TIMED_EPOCHS = 12  # under a time limit. It bounds the overfitting to a small set of answers
 
 
 def no_progress(phase: str, done: float, remark: str) -> None:
+    pass
+
+
+def tell_nobody(text: str) -> None:
     pass
 
 
@@ -64,7 +73,7 @@ class TrainSettings:
     loss: Loss = "cross-entropy"
     mix_hidden_states: float = 0.0  # the share of unrolled rows that get the target's own state
     train_head: bool = False
-    epochs: int = 6
+    epochs: int | None = None  # None: the usual ones, or as many as a time limit has room for
     learning_rate: float = 2e-3
     batch_tokens: int = 1024  # answer tokens an update, over all ranks
     mixed_precision: bool | None = None  # None: where it pays

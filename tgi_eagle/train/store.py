@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -17,9 +17,18 @@ from tgi_eagle.core.group import ProcessGroup
 from tgi_eagle.inputs.dataset.rows import Row, Skips, digest, stream_rows
 from tgi_eagle.loading.checkpoint import Checkpoint
 from tgi_eagle.loading.target import Target
+from tgi_eagle.train.budget import Budget, LearningCost
 from tgi_eagle.train.capture import Capturer, Task
+from tgi_eagle.train.engines import Speculation
 from tgi_eagle.train.features import FORMAT, FORMAT_VERSION
-from tgi_eagle.train.settings import MOST_ANSWERS_PER_PROMPT, CaptureSettings, Progress
+from tgi_eagle.train.forecast import Forecast
+from tgi_eagle.train.settings import (
+    MOST_ANSWERS_PER_PROMPT,
+    CaptureSettings,
+    Progress,
+    Tell,
+    tell_nobody,
+)
 
 MANIFEST = "manifest.json"
 
@@ -37,6 +46,8 @@ class Dataset:
     content: str  # a hash of its rows, pictures and videos
     skips: Skips
     has_videos: bool
+
+    is_starter: ClassVar[bool] = False  # whether we chose its prompts
 
     @classmethod
     def survey(cls, path: Path, skips: Skips, image_dir: Path | None = None) -> "Dataset":
@@ -70,6 +81,9 @@ class Dataset:
             raise SetupError(f"{path}: the file has no usable rows{reasons}")
         return cls(path, image_dir, rows, answered, content.hexdigest(), skips, has_videos)
 
+    def shrinks_pictures(self, target: Target) -> bool:
+        return self.is_starter and target.vision is not None and target.max_image_edge is None
+
     def __iter__(self) -> Iterator[Row]:
         rows = stream_rows(self.path, Skips(quiet=True), self.image_dir)
         return (row for row in rows if self.has_videos or not row.has_video)
@@ -99,6 +113,10 @@ def capture_manifest(target: Target, data: Dataset, settings: CaptureSettings) -
     return manifest
 
 
+def feature_name(number: int) -> str:
+    return f"{number:010d}.safetensors"
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = Checkpoint(folder).read_json(MANIFEST)
     if (manifest.get("format"), manifest.get("format_version")) != (FORMAT, FORMAT_VERSION):
@@ -114,8 +132,16 @@ def capture_into(
     replicas: ProcessGroup,
     progress: Progress,
     deadline: Deadline = NEVER,
+    *,
+    learning: LearningCost | None = None,
+    speculation: Speculation | None = None,
+    tell: Tell = tell_nobody,
+    is_new_draft: bool = True,
 ) -> None:
-    """Writes the files that the folder lacks. Each copy of the target takes a share."""
+    """Writes the files that the folder lacks. Each copy of the target takes a share.
+
+    It leaves time to learn from them before the deadline.
+    """
     manifest = capture_manifest(target, data, settings)
     share_folder(folder, replicas)
     conflict = _claim(folder, manifest) if replicas.rank == 0 else None
@@ -123,10 +149,10 @@ def capture_into(
         raise SetupError(f"{folder} {conflict}; choose another folder")
     kept = 0 if settings.regenerate else data.answered_rows
     total = kept + (data.rows - kept) * settings.answers_per_prompt
-    done = sum(1 for _ in folder.glob("*.safetensors"))
+    earlier = min(total, sum(1 for _ in folder.glob("*.safetensors")))
 
     def path(number: int) -> Path:
-        return folder / f"{number:010d}.safetensors"
+        return folder / feature_name(number)
 
     def tasks() -> Iterator[Task]:
         for take in range(settings.answers_per_prompt):
@@ -137,14 +163,18 @@ def capture_into(
                 # By subject, so that only one copy of the vision tower meets each picture.
                 _, subject = row.digests()
                 if int(subject, 16) % replicas.size == replicas.rank:
-                    yield Task(number, row, subject, turn=index + take)
+                    yield Task(number, row, subject, index + take, data.shrinks_pictures(target))
 
     replicas.all_gather_object(None)  # so that no rank counts another's new files
     skips = Skips(data.skips.strict)
-    for task, features in Capturer(target, settings, skips).capture(tasks(), deadline):
+    capturer = Capturer(target, settings, skips, speculation)
+    budget = Budget(deadline, learning)
+    forecast = Forecast(folder, budget, total, earlier, replicas.size, progress, tell, is_new_draft)
+    if earlier < total:
+        forecast.show()
+    for task, features in capturer.capture(tasks(), budget, forecast.show):
         features.save(path(task.number))
-        done = min(total, done + replicas.size)
-        progress("Capturing", done / total, f"{done} of {total} answers")
+        forecast.count(len(features.answer_positions), path(task.number))
     for counts in replicas.all_gather_object(skips.counts):
         data.skips.counts.update(counts)
 

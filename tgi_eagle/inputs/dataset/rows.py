@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, field
 from itertools import islice
@@ -80,12 +80,15 @@ class Skips:
     strict: bool = False  # the first one stops the run
     quiet: bool = False
     counts: Counter[str] = field(default_factory=Counter)
+    _logged: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def note(self, location: str, reason: str, detail: object) -> None:
         if self.strict:
             raise SetupError(f"{location}: {detail}")
         self.counts[reason] += 1
-        if self.counts[reason] <= _LOGGED_SKIPS and not self.quiet:
+        logged = self._logged[reason]  # several rows may be about one file
+        if len(logged) < _LOGGED_SKIPS and location not in logged and not self.quiet:
+            logged.add(location)
             logger.warning("Skipping %s: %s", location, detail)
 
     def __str__(self) -> str:
