@@ -15,7 +15,7 @@ from tests.support.zoo import write_prompts
 from tgi_eagle import api
 
 CAPTURE = ("--max-new-tokens", 24)
-LEARNING = ("--batch-tokens", 256, "--learning-rate", 0.02)
+LEARNING = ("--batch-tokens", 256, "--learning-rate", 0.02, "--no-mixed-precision")
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
 
 

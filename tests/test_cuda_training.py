@@ -67,5 +67,6 @@ def test_a_gpu_captures_long_chunks_and_whole_batches_in_graphs(zoo, monkeypatch
 @pytest.mark.gpu
 def test_a_draft_learns_on_a_gpu(zoo, tmp_path):
     target = cuda_target(zoo, "llama", "gpu", torch.bfloat16)
-    run = Run(target, DraftShape(draft_vocab_size=240), TINY_TRAINING, tmp_path, tmp_path / "work")
+    settings = replace(TINY_TRAINING, mixed_precision=None)
+    run = Run(target, DraftShape(draft_vocab_size=240), settings, tmp_path, tmp_path / "work")
     assert run.from_data(prompts(tmp_path, 100), TINY_CAPTURE).tokens_per_step > 1.5

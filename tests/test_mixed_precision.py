@@ -63,10 +63,13 @@ def test_asked_for_in_vain_it_warns_and_rounds_alike_without_emulated_products(
 def test_a_checkpoint_resumes_on_another_processor(zoo, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
     target, data, seen = zoo.target("llama"), prompts(tmp_path, count=12), []
+    settings = replace(QUICK, mixed_precision=None)
     pretend(monkeypatch)
     with pytest.raises(KeyboardInterrupt):
-        a_run(target, tmp_path, progress=interrupting("Learning")).from_data(data, SHORT)
+        a_run(target, tmp_path, settings, progress=interrupting("Learning")).from_data(data, SHORT)
     pretend(monkeypatch, "avx512_bf16")
-    a_run(target, tmp_path, progress=lambda *report: seen.append(report)).from_data(data, SHORT)
+    a_run(target, tmp_path, settings, progress=lambda *report: seen.append(report)).from_data(
+        data, SHORT
+    )
     assert all(phase == "Learning" and done > 0.5 for phase, done, _ in seen[1:])
     assert load_file(tmp_path / "model.safetensors")

@@ -69,7 +69,8 @@ def test_features_load_and_their_capture_goes_on(target, data):
     torch.testing.assert_close(load_file(path), stored, atol=1e-3, rtol=2**-6)  # bfloat16
 
 
-def test_a_stopped_run_finds_its_features_and_checkpoint_by_their_hashes(target, data):
+def test_a_stopped_run_finds_its_features_and_checkpoint_by_their_hashes(target, data, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # its draft was trained in float32
     seen = []
     run = Run(
         target, SHAPE, TRAINING, Anchored("out"), Path("work"), progress=lambda *r: seen.append(r)

@@ -23,7 +23,10 @@ from tgi_eagle.train.settings import CaptureSettings, DraftShape, TrainSettings
 from tgi_eagle.train.store import Dataset
 
 TINY_CAPTURE = CaptureSettings(max_new_tokens=32)
-TINY_TRAINING = TrainSettings(epochs=10, learning_rate=2e-2, batch_tokens=256)
+# In float32, so that a draft does not depend on whether the processor has bfloat16.
+TINY_TRAINING = TrainSettings(
+    epochs=10, learning_rate=2e-2, batch_tokens=256, mixed_precision=False
+)
 # The options that choose each. The tiny checkpoints are stored in bfloat16, so that rounds nothing.
 PRECISIONS = {"float32": {"dtype": "bfloat16"}, "int16": {}, "int8": {"quantize": "int8"}}
 

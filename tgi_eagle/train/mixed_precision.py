@@ -20,11 +20,11 @@ _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.
 def mixed_precision_pays(device: torch.device) -> bool:
     """Only where bfloat16 is multiplied in hardware. Emulation is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     features = torch.cpu.get_capabilities()
     has_instructions = any(features.get(name) for name in _CPU_FEATURES)
     # PyTorch's fast products are oneDNN's, which its builds for macOS lack.
-    return has_instructions and bool(torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
+    return has_instructions and bool(torch.backends.mkldnn.is_available())
 
 
 def with_chosen_precision(settings: TrainSettings, device: torch.device) -> TrainSettings:
