@@ -1,10 +1,13 @@
 """The learner's rounds and its judge, in the test's own process."""
 
 import shutil
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from tests.support.driving import random_draft
 from tests.support.learning import QUICK, learning_shard
@@ -17,10 +20,13 @@ from tgi_eagle.learn import duty_cycle, learner, rounds
 from tgi_eagle.learn.folder import LearningFolder
 from tgi_eagle.learn.judge import Judge
 from tgi_eagle.learn.light_target import load_light_target
+from tgi_eagle.learn.memory import training_bytes
 from tgi_eagle.learn.messages import Incumbent, Job, Judged, Problem
 from tgi_eagle.learn.schedule import Schedule, is_held_out, plan_round
 from tgi_eagle.learn.speed import CostModel
+from tgi_eagle.learn.traffic import LOOKBACK, MAX_ANSWER_TOKENS
 from tgi_eagle.learn.traffic_files import StoredSample, list_samples, read_sample
+from tgi_eagle.train.features import Features
 from tgi_eagle.train.settings import TrainSettings
 from tgi_eagle.train.trainer import Trainer
 
@@ -146,7 +152,7 @@ def test_it_rests_without_gain_or_traffic_and_never_trains_on_held_out_subjects(
         return learn(self, samples, *arguments, **options)
 
     monkeypatch.setattr(Trainer, "learn", noting)
-    schedule = replace(BRIEF, learning_rate=0.0)
+    schedule = replace(BRIEF, learning_rate=0.0, least_gain=Schedule.least_gain)
     first, shard = a_learner(schedule=schedule)
     assert [first.run_round() for _ in range(3)] == [True, True, False]
     stored = list_samples(shard.folder.traffic)
@@ -217,3 +223,47 @@ def test_a_busy_gpus_learner_rests_in_proportion_to_its_work(monkeypatch):
     monkeypatch.setattr(duty.is_idle, "wait", waits.append)
     duty.rest()
     assert 0.2 / (0.2 + waits[0]) == pytest.approx(duty_cycle.DUTY)
+
+
+class PeakBytes(TorchDispatchMode):
+    """Of the tensors that are made under it."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._live = 0, weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            self._live[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        self.peak = max(self.peak, sum(self._live.values()))
+        return result
+
+
+def blank_sample(width, answer_tokens):
+    rows, nothing = LOOKBACK + answer_tokens, torch.empty(0, dtype=torch.int64)
+    positions = torch.arange(rows)
+    aux, final = torch.ones(rows, 3 * width).bfloat16(), torch.ones(rows, width).bfloat16()
+    return Features(
+        positions % 7,
+        positions.expand(3, -1),
+        positions[LOOKBACK:],
+        nothing,
+        nothing,
+        aux,
+        final,
+        "0",
+    )
+
+
+def largest_batch(width):
+    lengths = [1] * 10 + [MAX_ANSWER_TOKENS - 11, MAX_ANSWER_TOKENS, MAX_ANSWER_TOKENS]
+    return [blank_sample(width, length) for length in lengths]
+
+
+def test_the_largest_batch_fits_the_memory_that_a_gpu_sets_aside(zoo):
+    target = zoo.target("llama")
+    draft, batch = random_draft(target), largest_batch(target.spec.hidden_size)
+    with PeakBytes() as memory:
+        Trainer(draft, target, TrainSettings(mixed_precision=True)).learn(batch, 1536, 0.01, 0)
+    assert memory.peak < training_bytes(draft.config) < 2 * memory.peak

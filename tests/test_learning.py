@@ -48,11 +48,10 @@ def test_a_draft_is_learnt_through_a_pause_and_a_kill_and_serves_after_a_restart
         learning.on_activity(False)
         wait_until(LearningFolder(tmp_path / "learnt").checkpoint.exists)
         first.kill()
-        wait_until(lambda: "The learner has ended" in caplog.text)
+        wait_until(lambda: "The learner has ended (Killed" in caplog.text)
         assert shard.serve(NEW, store=False)[0] == answers
 
-        judged = learning.status().candidates
-        wait_until(lambda: (s := learning.status()).candidates > judged and s.state == "waiting")
+        wait_until(lambda: (s := learning.status()).candidates > 1 and s.state == "waiting")
         second, status = psutil.Process(learning.learner_pid), learning.status()
         again, by_draft = shard.serve(NEW, store=False)
         assert again == answers

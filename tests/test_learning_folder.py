@@ -173,6 +173,11 @@ def test_the_learnt_draft_serves_unless_the_named_one_has_changed(llama, options
     save_draft(scaled(random_draft(llama), 2), tmp_path / "own")
     assert choose_start(named, folder) == (named, origin_of(named), None)
 
+    superseded = hash_draft(folder.path)
+    offer(folder, random_draft(llama), origin=origin_of(named))
+    folder.promote_candidate()
+    assert hash_draft(folder.path / "previous-1") == superseded
+
 
 def test_a_draft_that_the_user_put_in_the_folder_is_the_starting_point(llama, options, folder):
     offer(folder, random_draft(llama))

@@ -12,7 +12,8 @@ from tgi_eagle.learn.service import Learning
 from tgi_eagle.shard.draft_swapper import DraftSwapper
 from tgi_eagle.shard.engine_loop import EngineLoop
 
-QUICK = Schedule(least_new_tokens=512, most_held_out_tokens=256, retry_seconds=0)
+# From nothing, it has two rounds on the same traffic.
+QUICK = Schedule(least_new_tokens=512, most_held_out_tokens=256, least_gain=9, retry_seconds=0)
 
 
 def requests(target, seeds, images=0, **options):

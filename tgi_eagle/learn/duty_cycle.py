@@ -5,6 +5,8 @@ import time
 
 DUTY = 0.04  # the share of the time that it works
 
+_LONGEST_REST_SECONDS = 60.0  # longer work was mostly the host's, such as compiling a kernel
+
 
 class DutyCycle:
     def __init__(self) -> None:
@@ -14,7 +16,8 @@ class DutyCycle:
 
     def rest(self) -> None:
         """In proportion to the work since the last rest, or until the shard is idle."""
-        self.is_idle.wait((time.monotonic() - self._working_since) * (1 / DUTY - 1))
+        worked = time.monotonic() - self._working_since
+        self.is_idle.wait(min(worked * (1 / DUTY - 1), _LONGEST_REST_SECONDS))
         self.restart()
 
     def restart(self) -> None:

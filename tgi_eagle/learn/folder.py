@@ -6,7 +6,7 @@ traffic/                         the store
 learner/checkpoint.pt            from which the learner resumes
 learner/candidate/               those three files, awaiting the shard's verdict
 learner/promoted/                the same, while they move up
-previous-N/                      a draft that was here and had not been learnt here
+previous-N/                      a draft that was here, and is no ancestor of the one that replaced it
 """
 
 import hashlib
@@ -99,13 +99,14 @@ class LearningFolder:
     def promote_candidate(self) -> None:
         """Once the first rename is done, `finish_promotion` can complete it after any failure."""
         self.finish_promotion()
-        if self.has_draft and self.record() is None:
-            self._keep_users_draft()
+        old, new = self.record(), _matching_record(self.candidate)
+        if self.has_draft and not (old and new and old.origin == new.origin):
+            self._keep_previous()
         self.candidate.rename(self._promoted)
         self.finish_promotion()
 
     def finish_promotion(self) -> None:
-        """Between two learnt drafts the config stays the same, so one rename changes the draft."""
+        """From round to round the config stays the same, so one rename changes the draft."""
         if not self._promoted.exists():
             return
         # The config marks a folder as a draft, so in an empty one it must follow the weights.
@@ -114,7 +115,7 @@ class LearningFolder:
                 (self._promoted / name).replace(self.path / name)
         shutil.rmtree(self._promoted)
 
-    def _keep_users_draft(self) -> None:
+    def _keep_previous(self) -> None:
         """It stays in place too, until it is replaced."""
         shutil.rmtree(self._unfinished, ignore_errors=True)
         make_private_folder(self._unfinished)

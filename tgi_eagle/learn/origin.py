@@ -52,7 +52,7 @@ def check_target(folder: LearningFolder, target: StoredModel) -> None:
         )
 
 
-def names_own_folder(options: ModelOptions, folder: LearningFolder) -> bool:
+def _names_own_folder(options: ModelOptions, folder: LearningFolder) -> bool:
     return bool(options.draft) and Path(str(options.draft)).expanduser().resolve() == folder.path
 
 
@@ -86,13 +86,13 @@ def _choose(options: ModelOptions, folder: LearningFolder) -> Start:
             options = replace(options, draft=own, draft_name=options.learn)
         return Start(options, origin_of(options), None)
     learnt = replace(options, draft=own, draft_name=learnt_name(options))
-    if names_own_folder(options, folder) or not (options.draft or options.draft_override):
+    if _names_own_folder(options, folder) or not (options.draft or options.draft_override):
         return Start(learnt, record.origin, record)
     if (origin := origin_of(options)) == record.origin:
         return Start(replace(learnt, draft_override=()), origin, record)
     logger.warning(
-        "The draft in %s was not learnt from this --draft, so learning starts over, and will "
-        "replace it. Leave out --draft and --draft-override to go on with it",
+        "The draft in %s was not learnt from this --draft, so learning starts over. "
+        "Leave out --draft and --draft-override to go on with it",
         folder.path,
     )
     return Start(options, origin, None)

@@ -20,6 +20,7 @@ class LearnerProcess:
     """On a CPU it is stopped while the shard is busy. On a GPU it is told, and slows down."""
 
     def __init__(self, is_gpu: bool) -> None:
+        self.ending = ""  # how the last process ended
         self._is_gpu = is_gpu
         self._changed = threading.Condition()  # guards all below
         self._process: subprocess.Popen[bytes] | None = None
@@ -68,6 +69,8 @@ class LearnerProcess:
                 finally:
                     self._adopt(None)
                     process.kill()
+            code = process.returncode
+            self.ending = f"status {code}" if code >= 0 else str(signal.strsignal(-code))
 
     def kill(self) -> None:
         with self._changed:

@@ -19,13 +19,7 @@ from tgi_eagle.engine.observer import CommitObserver
 from tgi_eagle.learn.folder import LearningFolder
 from tgi_eagle.learn.memory import reserved_bytes as reserved_bytes
 from tgi_eagle.learn.messages import Incumbent, Job, Judged, Problem, Training
-from tgi_eagle.learn.origin import (
-    check_target,
-    choose_start,
-    learnt_name,
-    names_own_folder,
-    origin_of,
-)
+from tgi_eagle.learn.origin import check_target, choose_start, learnt_name, origin_of
 from tgi_eagle.learn.process import LearnerProcess
 from tgi_eagle.learn.promotion import Promoter, Submit, Swap, owned
 from tgi_eagle.learn.recorder import TrafficRecorder
@@ -109,8 +103,6 @@ class Learning:
 
     def on_swap(self, draft: Draft) -> None:
         """The user's watched `--draft` has been swapped in, so learning starts over from it."""
-        if names_own_folder(self._options, self._folder) and self._folder.record() is not None:
-            return  # the watcher has seen a promotion
         self._swapped.append(owned(draft))
         self._wake.set()
         if self._process is not None:
@@ -152,7 +144,7 @@ class Learning:
         assert self._process is not None and self._promoter is not None
         delay = _FIRST_RESTART_SECONDS
         while not self._is_closed:
-            judged, cause = self._promoter.candidates, ""
+            judged = self._promoter.candidates
             try:
                 self._follow_swap()
                 self._folder.remove_candidate()  # it was compared with what served then
@@ -161,10 +153,11 @@ class Learning:
                     # Not `send`, for which PyTorch would move the tensors to shared memory.
                     learner.send_bytes(pickle.dumps(self._job(target)))
                     self._attend(learner)
+                cause = self._process.ending
             except RankLostError:  # which ends the shard
                 return
             except Exception as error:  # no process could be started, say
-                cause = f" ({one_line(error)})"
+                cause = one_line(error)
             finally:
                 self._state = "stopped"
             self._wake.clear()
@@ -173,7 +166,7 @@ class Learning:
             if self._promoter.candidates > judged:
                 delay = _FIRST_RESTART_SECONDS
             logger.warning(
-                "The learner has ended%s. Serving goes on, and it starts again in %.0f s",
+                "The learner has ended (%s). Serving goes on, and it starts again in %.0f s",
                 cause,
                 delay,
             )

@@ -67,7 +67,7 @@ def _learn(shard: Connection, duty: DutyCycle) -> None:
         raise
     except Exception as error:
         shard.send(Problem(f"The learner failed: {type(error).__name__}: {one_line(error)}"))
-        sys.exit(1)
+        os._exit(1)  # at once, so that its status is there when its connection closes
 
 
 if __name__ == "__main__":
