@@ -12,10 +12,14 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import chat_parts, edit_json
 from tests.support.driving import answer, make_request, random_draft
+from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.drafts.checkpoint import WEIGHTS, save_draft
+from tgi_eagle.drafts.checkpoint import WEIGHTS, load_draft, save_draft
+from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.drafts.language_model.small_model import SmallModelDrafter
 from tgi_eagle.engine.builder import build_engine, open_draft
+from tgi_eagle.engine.limits import SetAside
+from tgi_eagle.loading.target import load_target
 from tgi_eagle.shard.draft_swapper import DraftSwapper
 from tgi_eagle.shard.draft_updates import DraftUpdates
 from tgi_eagle.shard.draft_watcher import DraftWatcher
@@ -207,6 +211,47 @@ def test_only_a_folder_that_the_user_named_is_watched(tmp_path, monkeypatch):
         assert DraftWatcher.if_local(ModelOptions(draft=draft)) is None
     for options in ({"speculate": 0}, {"learn": str(tmp_path / "mine")}):
         assert DraftWatcher.if_local(ModelOptions(draft="mine", **options)) is None
+
+
+def test_room_is_set_aside_for_the_draft_that_will_be_learnt(zoo, tmp_path):
+    target = zoo.target(FAMILY)
+    options = ModelOptions(str(zoo.folder(FAMILY)), draft="lookup", learn=str(tmp_path))
+    set_aside, learnt = DraftUpdates(options).set_aside(target, None), random_draft(target)
+    assert set_aside.draft_slot_bytes == create_drafter(learnt, target).slot_bytes
+    size = sum(tensor.nbytes for tensor in learnt.tensors_with_head(target).values())
+    assert size <= set_aside.draft_weight_bytes <= set_aside.device_bytes / 2
+    assert DraftUpdates(replace(options, learn=None)).set_aside(target, None) == SetAside()
+
+
+@pytest.mark.gpu
+def test_a_gpu_whose_cache_fills_its_memory_takes_a_draft_of_the_same_shape(zoo, tmp_path):
+    from tgi_eagle.backends.cuda import open_gpu
+
+    options = ModelOptions(
+        str(zoo.folder(FAMILY)),
+        draft=str(tmp_path),
+        fills_memory=True,
+        cuda_memory_fraction=0.3,
+        cuda_graphs=(1, 2),
+    )
+    target = load_target(options, open_gpu(options))
+    save_draft(first := random_draft(target), tmp_path)
+    set_aside = DraftUpdates(options).set_aside(target, first)
+    engine = build_engine(options, target, first, set_aside=set_aside)
+    loop, trained = EngineLoop(engine), load_draft(zoo.trained_draft(FAMILY), target)
+    swapper, request = DraftSwapper(engine, loop, options), make_request(target, chat_parts(1))
+    try:
+        allocated = []
+        for _ in range(3):
+            swapper.swap(trained, "trained")
+            allocated.append(torch.cuda.memory_allocated())
+        with pytest.raises(SetupError, match="restart the server with it"):
+            swapper.swap(random_draft(target, windows=(None, None)), "larger")
+        sequence = loop.submit(lambda: answer(engine, request)).result()
+    finally:
+        loop.close(10)
+    assert sequence.error is None and not engine.head.failures
+    assert allocated[2] - allocated[1] < 1 << 20
 
 
 def test_the_loop_tells_when_its_engine_begins_and_ends_work(watch):

@@ -68,7 +68,9 @@ class DraftUpdates:
 
     def close(self) -> None:
         """Best while the engine's thread runs, which a swap may be waiting for. It may repeat."""
-        sources = self._watcher, self._learning
+        watcher, learning = self._watcher, self._learning
         self._watcher = self._learning = None
-        for source in filter(None, sources):
-            source.close()
+        if watcher is not None:
+            watcher.close()
+        if learning is not None:
+            learning.close()
