@@ -1,5 +1,7 @@
 """A language model as the draft on the cuda backend, where each level is a graph."""
 
+from collections import Counter
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from tgi_eagle.drafts.language_model.network import Passes
 from tgi_eagle.drafts.language_model.self_drafter import SelfDrafter
 from tgi_eagle.drafts.language_model.small_model import SmallModelDrafter
 from tgi_eagle.engine.builder import build_engine, resolved
+from tgi_eagle.loading.target import load_target
 
 SAMPLINGS = [{}, {"temperature": 0.8, "seed": 2**64 - 1}]
 
@@ -57,6 +60,40 @@ def test_a_levels_graph_guesses_what_an_eager_pass_does(
     monkeypatch.setattr(passes, "run", compared)
     running = answers(engine, 40 if place == "gpu" else 6)
     assert len(replays) > 1 and tokens_per_step(running) > 1.5 and not engine.head.failures
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize(("family", "draft"), [("gemma3", "self"), ("llama", "llama")])
+def test_on_a_fake_gpu_a_server_starts_and_each_level_is_one_replay(
+    zoo, monkeypatch, family, draft
+):
+    """The fake fails on a host tensor in the wrong place. It skips the kernels that compute."""
+    from tests.support.fake_cuda import fake_cuda
+    from tgi_eagle.backends.cuda import open_gpu
+
+    monkeypatch.setattr("tgi_eagle.engine.builder.GPU_PREFILL_TOKENS", 96)
+    monkeypatch.setattr("tgi_eagle.engine.warm_up._GRAPH_BYTES", 1 << 20)
+    monkeypatch.setattr("tgi_eagle.engine.pass_timing._ROUNDS", 1)
+    monkeypatch.setattr("tgi_eagle.engine.pass_timing._ROWS", (1,))
+    monkeypatch.setattr("tgi_eagle.drafts.language_model.drafter._GRAPH_ROWS", (4,))
+    options = ModelOptions(
+        str(zoo.folder(family)),
+        draft=draft if draft == "self" else str(zoo.folder(draft)),
+        tree="[[0],[0,0]]",
+        fills_memory=True,
+        cuda_graphs=(1,),
+        image_cache_mib=2,
+    )
+    with fake_cuda({"_place_trees"}.__contains__) as gpu:
+        options = resolved(options)
+        engine = build_engine(options, load_target(options, open_gpu(options)), None)
+        add(engine, make_request(engine.target, ["a"], 99))
+        for _ in range(3):
+            gpu.calls.clear()
+            engine.step()
+        counts = Counter(call.kind for call in gpu.calls)
+    assert (counts["replay"], counts["wait"], counts["launch"], counts["pageable"]) == (3, 3, 0, 0)
+    assert not engine.head.failures
 
 
 @pytest.mark.gpu

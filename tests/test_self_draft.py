@@ -21,6 +21,7 @@ from tests.support.driving import (
     token_ids,
 )
 from tests.support.language_drafts import recorded_logits, tokens_per_step
+from tests.support.quantized import FIXTURES, opened
 from tgi_eagle.backends.rounding import round_to_int4, round_to_int8
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import ModelOptions
@@ -170,6 +171,16 @@ def test_it_is_served_by_name_and_takes_no_memory_for_a_token(zoo):
 def test_what_it_cannot_honour_is_refused(zoo, options, message):
     with pytest.raises(SetupError, match=message):
         load_engine(ModelOptions(str(zoo.folder("llama")), draft="self", **options))
+
+
+def test_an_8_bit_checkpoint_is_rounded_again_and_a_4_bit_one_refused():
+    target = opened(FIXTURES / "gptq-8-bits", "cpu")
+    request = make_request(target, chat_parts(0), 30)
+    sequence = answer(self_engine(target), request)
+    assert_same_answer(sequence, answer(make_engine(target), request))
+    assert tokens_per_step([sequence]) > 1.5
+    with pytest.raises(SetupError, match="has 4 bits already"):
+        self_engine(opened(FIXTURES / "awq", "cpu"))
 
 
 def test_export_and_init_say_that_it_has_no_files():
