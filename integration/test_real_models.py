@@ -149,16 +149,17 @@ def test_a_named_smolvlm_tiles_pictures_as_its_processor_does(processor):
     assert len(prompt.images[0].positions) == 13 * 64
 
 
-def test_smollm2_says_what_transformers_says():
+def test_smollm2_drafts_for_itself_and_says_what_transformers_says():
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     question = "Explain how a bicycle stays upright."
     inputs = tokenizer.apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
     )
-    engine = load_engine(ModelOptions(SMOLLM2))
+    engine = load_engine(ModelOptions(SMOLLM2, draft="self", tree="[[0],[0,0],[0,0,0]]"))
     sequence = answer(engine, make_request(engine.target, [question], 64, ignore_eos=False))
     assert sequence.text == greedy_text(model, tokenizer, inputs, 64)
+    assert 1 + sequence.stats.accepted / sequence.stats.steps >= 2.6
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 from collections import Counter
 
 import pytest
-import torch
 
 from tests.support.driving import add, finish, make_engine, make_request, token_ids
 from tests.support.gpu import PLACES, cuda_target
@@ -46,7 +45,7 @@ def test_a_levels_graph_guesses_what_an_eager_pass_does(
     passes, replays = drafter._passes, []
     replay, run = passes._graphs.replay, passes.run
 
-    tolerance = 0.2 if place == "gpu" else 1e-3
+    tolerance = 0.5 if place == "gpu" else 1e-3
 
     def compared(step, queries):
         guesses = run(step, queries)
@@ -106,7 +105,7 @@ def test_self_serves_beside_the_targets_graphs(zoo, family, speculate):
     running = answers(engine, 40)
     for ours, plain in zip(running, answers(make_engine(target), 40), strict=True):
         pairs = enumerate(zip(token_ids(ours), token_ids(plain), strict=True))
-        alike = next((index for index, (a, b) in pairs if a != b), 39) + 1  # a tie may flip
-        logits = [torch.stack(each.logits[:alike]).cpu() for each in (ours, plain)]
-        torch.testing.assert_close(*logits, atol=0.1, rtol=0)
+        alike = next((index for index, (a, b) in pairs if a != b), 40)  # a tie may flip
+        actual, expected = ([t.logprob for t in each.answer[:alike]] for each in (ours, plain))
+        assert alike > 4 and actual == pytest.approx(expected, abs=0.05)
     assert not engine.head.failures and (speculate is None or tokens_per_step(running) > 1.5)

@@ -40,7 +40,10 @@ def resolved(options: ModelOptions) -> ModelOptions:
     if options.draft == NO_DRAFT and options.speculate:
         raise SetupError("--speculate and --tree need a draft, but --draft is none")
     if options.draft in (LOOKUP, NO_DRAFT) and (options.tree or options.draft_override):
-        raise SetupError("--tree and --draft-override need a trained draft; name one with --draft")
+        raise SetupError(
+            "--tree and --draft-override need a trained draft; name one with --draft. "
+            "--tree also takes self or a smaller model"
+        )
     if options.draft_override and (options.draft == SELF_DRAFT or language_model_folder(options)):
         raise SetupError("--draft-override applies to EAGLE drafts, and this is a language model")
     if options.draft == SELF_DRAFT and options.num_shard > 1:
