@@ -162,7 +162,7 @@ def test_choices_that_need_the_host(zoo):
 
 def test_capture_training_and_evaluation(zoo, gpu, tmp_path, monkeypatch):
     family = "qwen2_5_vl"
-    monkeypatch.setattr("tgi_eagle.train.capture._BATCH", 2)
+    monkeypatch.setattr("tgi_eagle.train.engines._GPU_BATCH", 2)
     target = gpu_target(zoo, family)
     draft = random_draft(target)
     layers = draft.config.aux_layer_ids

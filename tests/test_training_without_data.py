@@ -60,7 +60,7 @@ def test_every_picture_of_a_folder_gets_distinct_questions_that_stand_together(a
     assert len(Counter(row.location for row in rows)) == 4
     assert [len({row.location for row in rows[i : i + 6]}) for i in (0, 6, 12, 18)] == [1] * 4
     assert len({row.location for row in rows[:24]}) == 4
-    assert "Skipping 2 files that are no pictures" in caplog.text
+    assert "Skipping what is not a picture, 2 in all" in caplog.text
 
     moved = album.rename(album.with_name("moved"))
     assert picture_rows(moved, 5, True, Skips()).content == data.content

@@ -10,6 +10,7 @@ from tgi_eagle.core.files import make_writable_folder
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import holds_other_model, locate_draft, named_target
 from tgi_eagle.drafts.export import export_draft
+from tgi_eagle.drafts.kinds import KINDS
 from tgi_eagle.engine.builder import open_draft
 from tgi_eagle.engine.ranks import load_leader_target
 from tgi_eagle.inputs.dataset.rows import Skips
@@ -67,6 +68,8 @@ def run_training(
             # Its samples are short, and it will be served with longer prompts.
             shape = replace(shape, lookback=shape.lookback or STARTER_LOOKBACK)
         draft = open_draft(options, target)
+        if draft and KINDS[draft.config.kind].predict is None:  # before hours of answering
+            raise SetupError(f"--init {init} can be served as a draft, but not trained")
         start = warm_start(draft) if draft else shape
         speculation = Speculation(draft, "--init's draft") if draft else Speculation.at_hand(target)
         run = Run(

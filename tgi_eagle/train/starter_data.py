@@ -62,7 +62,7 @@ def picture_rows(folder: Path, rows: int | None, is_timed: bool, skips: Skips) -
         raise SetupError(f"{folder} holds no pictures{reasons}; for chats, give the file as --data")
     if others and not skips.quiet:
         named = ", ".join(repr(path.name) for path in others[:_NAMED_FILES])
-        logger.warning("Skipping %d files that are no pictures, such as %s", len(others), named)
+        logger.warning("Skipping what is not a picture, %d in all, such as %s", len(others), named)
     questions = questions_about_any_picture()
     most = len(sizes) * len(questions)
     if rows and rows > most:
