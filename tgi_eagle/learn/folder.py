@@ -6,7 +6,7 @@ traffic/                         the store
 learner/checkpoint.pt            from which the learner resumes
 learner/candidate/               those three files, awaiting the shard's verdict
 learner/promoted/                the same, while they move up
-previous-N/                      a draft that was here, and is no ancestor of the one that replaced it
+previous-N/                      a draft that was replaced by one of another origin
 """
 
 import hashlib

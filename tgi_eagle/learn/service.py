@@ -114,9 +114,13 @@ class Learning:
 
     def status(self) -> LearningStatus:
         state, promoter = self._state, self._promoter
-        if state == "training" and self._process is not None and self._process.is_paused:
-            state = "paused"
         status = LearningStatus(state, *(() if self._store is None else self._store.counts))
+        # A learner that is never let run cannot say that it has work.
+        may_have_work = (
+            state == "waiting" and status.stored_tokens >= self._schedule.least_new_tokens
+        )
+        if (state == "training" or may_have_work) and self._process and self._process.is_paused:
+            status = replace(status, state="paused")
         if promoter is None:
             return status
         status = replace(status, candidates=promoter.candidates, promotions=promoter.promotions)
