@@ -36,10 +36,8 @@ gpu-check:
 draft: build/draft/finished
 	cp build/draft/config.json build/draft/model.safetensors $(DEFAULT)/draft/
 
-# Without these settings, glibc maps the large tensors of every update anew.
 build/draft/finished: build/corpus/corpus.jsonl | $(INSTALLED)
-	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000 \
-		$(BIN)/tgi-eagle train --data $< --out build/draft --work-dir build/draft-work \
+	$(BIN)/tgi-eagle train --data $< --out build/draft --work-dir build/draft-work \
 		--lookback 256 --loss acceptance --epochs 4 --batch-tokens 3072
 	touch $@
 

@@ -23,6 +23,7 @@ from tgi_eagle.cli.capture import (
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.logs import configure_logging
+from tgi_eagle.core.memory import keep_large_blocks
 from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
 from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train.settings import (
@@ -146,6 +147,7 @@ def train(
     check_data(data, starter_rows, image_dir)
     quiet = is_quiet_rank()
     skips = Skips(strict, quiet)
+    keep_large_blocks()
     with loading(options) as progress:
         from tgi_eagle.train.commands import run_training
 

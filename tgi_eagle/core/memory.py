@@ -5,7 +5,7 @@ import resource
 import sys
 from pathlib import Path
 
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8  # glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # malloc.h
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -39,6 +39,12 @@ def share_one_heap() -> None:
 def unmap_large_blocks() -> None:
     """Large blocks go back to the system as they are freed. Too slow for a model's tensors."""
     _set_malloc_option(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+def keep_large_blocks() -> None:
+    """For training, whose updates would otherwise fault their large tensors' pages in anew."""
+    _set_malloc_option(_M_MMAP_MAX, 0)
+    _set_malloc_option(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _set_malloc_option(option: int, value: int) -> None:

@@ -1,9 +1,9 @@
 """The description of one forward pass: a flat list of rows from many sequences."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -56,7 +56,8 @@ class Step:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def uploaded(self, upload: Callable[[Tensor], Tensor]) -> "Step":
-        return Step(**vars(self) | {name: upload(each) for name, each in self.tensors.items()})
+        tensors: dict[str, Any] = {name: upload(each) for name, each in self.tensors.items()}
+        return replace(self, **tensors)
 
 
 class _Row(NamedTuple):

@@ -24,25 +24,25 @@ _MOST_MEMORY_SHARE = 1 / 3  # of what the KV cache could have had
 def choose_default_drafter(options: ModelOptions, target: Target) -> SelfDrafter | None:
     """None for lookup. It logs the choice, with its reason and its cost."""
     if reason := _obstacle(options, target):
-        return _settle_for_lookup(target, reason)
+        return _settle_for_lookup(options, target, reason)
     logger.info("This model has no draft, so a 4-bit copy of it is being made and timed")
     started = time.perf_counter()
     try:
         drafter = SelfDrafter(target, options)
     except SetupError as error:
-        return _settle_for_lookup(target, str(error))
+        return _settle_for_lookup(options, target, str(error))
     costs = drafter.costs = measure_passes(target, drafter)
     seconds = time.perf_counter() - started
     if costs.speed_up(tuning.SELF_AGREEMENT) < tuning.SELF_MIN_SPEED_UP:
         reason = f"{costs}; --draft lookup saves the {seconds:.0f} s that it took to find out"
-        return _settle_for_lookup(target, reason)
+        return _settle_for_lookup(options, target, reason)
     logger.info(
         "Chose --draft self: it takes %.0f MB and took %.0f s to make, and %s. --draft lookup "
         "turns it off. For a faster draft, %s",
         copy_bytes(target) / 1e6,
         seconds,
         costs,
-        _advice(target),
+        _advice(options, target),
     )
     return drafter
 
@@ -70,19 +70,21 @@ def _obstacle(options: ModelOptions, target: Target) -> str | None:
     return None
 
 
-def _settle_for_lookup(target: Target, reason: str) -> SelfDrafter | None:
+def _settle_for_lookup(options: ModelOptions, target: Target, reason: str) -> SelfDrafter | None:
     logger.warning(
         "This model has no draft, so lookup is at work, which speeds up only text that repeats "
         "the prompt or the answer. --draft self was not chosen: %s. For a faster draft, %s",
         reason,
-        _advice(target),
+        _advice(options, target),
     )
     return None
 
 
-def _advice(target: Target) -> str:
+def _advice(options: ModelOptions, target: Target) -> str:
     spec = target.spec
     advice = "name one with --draft, serve with --learn DIR, or run `tgi-eagle train`"
+    if options.learn:
+        advice = "wait until one has been learnt from the traffic"
     for draft in shipped_drafts():
         if draft.target_shape == (len(spec.layers), spec.hidden_size, spec.vocab_size):
             advice += (

@@ -60,4 +60,4 @@ def _install(engine: "Engine", drafter: Drafter | None, planner: TreePlanner | N
         head.planner = create_planner(engine.target, engine.runner, drafter)
     else:
         pass_costs = drafter.costs if isinstance(drafter, LanguageModelDrafter) else None
-        head.planner = TreePlanner(planner._costs, pass_costs)
+        head.planner = planner.for_another_draft(pass_costs)

@@ -170,6 +170,7 @@ class Engine:
         totals = self.statistics
         counts = totals.image_trees if sequence.prompt.images else totals.text_trees
         counts.add(tree, accepted)
+        totals.opted_out_steps += sequence.request.speculate == 0
 
     def _commit(self, verified: Verified, paths: list[list[int]]) -> None:
         """Keeps the accepted rows in the KV cache, and hands on their aux states."""

@@ -40,6 +40,7 @@ def measure_passes(target: Target, drafter: LanguageModelDrafter) -> PassCosts:
     table = PageTable(backend.page_size, list(range(slots // backend.page_size)))
     whole = Network(decoder.stack, decoder.embed, decoder.capped, target.spec.vocab_size)
     draft = drafter.create_passes(drafter.network.stack.create_kv_cache(slots))
+    run_target: Callable[..., object]
     if decoder.group.size == 1:
         run_target = drafter.create_passes(decoder.create_kv_cache(slots), whole).run
     else:

@@ -36,7 +36,8 @@ class Sequence(SequenceData):
     ) -> None:
         prompt, sampling, backend = request.prompt, request.sampling, target.backend
         noise = Noise(sampling.seed, sampling.temperature) if sampling.samples else None
-        super().__init__(prompt, list(prompt.tokens), PageTable(backend.page_size), noise)
+        table = PageTable(backend.page_size)
+        super().__init__(prompt, list(prompt.tokens), table, noise, request.adapter)
         self.id = request_id
         self.request = request
         self.draft_nodes = draft_nodes

@@ -34,6 +34,7 @@ class TreeCounts:
 class EngineStats:
     image_trees: TreeCounts = field(default_factory=TreeCounts)  # of prompts with an image
     text_trees: TreeCounts = field(default_factory=TreeCounts)
+    opted_out_steps: int = 0  # of those trees, the ones of requests with `speculate` 0
     prompt_tokens: int = 0
     reused_prompt_tokens: int = 0
     tower_calls: int = 0

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 from tgi_eagle.core.errors import RequestError
 from tgi_eagle.core.files import read_file
 from tgi_eagle.inputs.chat import Message
+from tgi_eagle.inputs.dataset.picture_folder import find_pictures
 from tgi_eagle.inputs.dataset.records import read_records
 from tgi_eagle.inputs.dataset.rows import Row, Skips, digest, stream_rows
-from tgi_eagle.inputs.image_files import has_image_header, has_image_suffix
 from tgi_eagle.inputs.video import Video, content_hash
 
 logger = logging.getLogger(__name__)
@@ -78,12 +78,8 @@ class _BadRows(Skips):
 
 def picture_items(folder: Path, prompt: str, out: Path) -> list[Item]:
     """Sorted by path, with those of subfolders, and without hidden ones."""
-    pictures, others = [], []
-    for path in sorted(_visible_entries(folder)):
-        if _is_picture(path):
-            pictures.append(path)
-        elif path.name != out.name:
-            others.append(str(path.relative_to(folder)))
+    pictures, rest = find_pictures(folder)
+    others = [str(path.relative_to(folder)) for path in rest if path.name != out.name]
     if others:
         named = ", ".join(map(repr, others[:_NAMED_SKIPS]))
         if len(others) > _NAMED_SKIPS:
@@ -96,24 +92,6 @@ def picture_items(folder: Path, prompt: str, out: Path) -> list[Item]:
         )
         for index, path in enumerate(pictures)
     ]
-
-
-def _visible_entries(folder: Path) -> Iterator[Path]:
-    """A link to a folder is not followed, since it may lead in a circle."""
-    for path in folder.iterdir():
-        if path.name.startswith("."):
-            continue
-        if path.is_dir() and not path.is_symlink():
-            yield from _visible_entries(path)
-        else:
-            yield path
-
-
-def _is_picture(path: Path) -> bool:
-    """A damaged picture or a broken link counts, so that it gets a row with its error."""
-    if path.exists() and not path.is_file():
-        return False
-    return has_image_suffix(path.name) or has_image_header(path)
 
 
 def _ask_about(path: Path, prompt: str) -> list[Message[bytes | Video]]:

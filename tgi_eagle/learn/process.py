@@ -15,10 +15,6 @@ from tgi_eagle.learn import worker
 
 QUIET_SECONDS = 1.0  # a client's next request usually comes sooner
 
-# glibc would give back each large tensor's pages, and faulting them in again slows an update.
-# The learner gives them back itself when it waits.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
-
 
 class LearnerProcess:
     """On a CPU it is stopped while the shard is busy. On a GPU it is told, and slows down."""
@@ -60,7 +56,6 @@ class LearnerProcess:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     bufsize=0,
-                    env=({} if self._is_gpu else _KEEP_FREED_MEMORY) | dict(os.environ),
                     pass_fds=[theirs.fileno()],
                     # Out of Ctrl-C's reach. A session of its own would undo its low priority,
                     # since Linux shares the processor equally among sessions.

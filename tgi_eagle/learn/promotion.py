@@ -11,7 +11,7 @@ from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.learn.folder import LearningFolder, Record
 from tgi_eagle.learn.messages import Incumbent
-from tgi_eagle.learn.speed import MARGIN, CostModel, LiveCounts
+from tgi_eagle.learn.speed import MARGIN, CostModel, LiveCounts, unmeasured_score
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +59,11 @@ class Promoter:
             self._folder.remove_candidate()
 
     def _consider(self, draft: Draft, record: Record) -> None:
-        rival = record.rival_score
-        if rival is None:
-            rival = self._live_counts().since(self._counts_before).score(self.costs)
+        rival = (
+            record.rival_score
+            or self._live_counts().since(self._counts_before).score(self.costs)
+            or unmeasured_score(self._engine.head.drafter)
+        )
         rival_name = self._engine.draft_name
         is_faster = record.score.speed >= MARGIN * rival.speed
         if is_faster:

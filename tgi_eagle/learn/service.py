@@ -73,8 +73,8 @@ class Learning:
         self._recorder = TrafficRecorder(target, self._store)
         self._process = LearnerProcess(target.backend.is_async)
         logger.warning(
-            "--learn stores users' prompts and answers in %s, for up to %g days and %g GiB. A "
-            "request opts out with `store: false`",
+            "--learn stores users' prompts and answers in %s, for up to %g days and %g GiB. "
+            "Through `tgi-eagle serve`, a request opts out with `store: false`",
             self._folder.traffic,
             options.learn_max_days,
             options.learn_max_gib,

@@ -10,8 +10,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from tgi_eagle.drafts.config import HEAD, DraftConfig
+from tgi_eagle.drafts.language_model.drafter import LanguageModelDrafter
 from tgi_eagle.engine.statistics import EngineStats, TreeCounts
 from tgi_eagle.loading.target import Target
+from tgi_eagle.speculate import tuning
+from tgi_eagle.speculate.drafter import Drafter
 
 MARGIN = 1.03  # a candidate must be this much faster, since a swap empties the prefix cache
 
@@ -31,8 +34,14 @@ class Score(NamedTuple):
         return f"τ {self.tokens_per_step:.2f} ({self.speed:.2f}x plain decoding)"
 
 
-# For a draft that has not served enough to tell: about what a model's 4-bit copy does.
-_UNMEASURED = Score(tokens_per_step=2.4, speed=1.3)
+def unmeasured_score(drafter: Drafter | None) -> Score:
+    """For a draft that has not served enough to tell. A language model's passes have been timed."""
+    if isinstance(drafter, LanguageModelDrafter) and drafter.costs is not None:
+        return _USUAL._replace(speed=drafter.costs.speed_up(tuning.SELF_AGREEMENT))
+    return _USUAL
+
+
+_USUAL = Score(tokens_per_step=2.4, speed=1.3)
 
 
 @dataclass(frozen=True)
@@ -97,8 +106,9 @@ class LiveCounts:
             self.verifying_seconds - earlier.verifying_seconds,
         )
 
-    def score(self, costs: CostModel) -> Score:
+    def score(self, costs: CostModel) -> Score | None:
+        """None if there are too few steps to tell."""
         if self.trees.by_nodes.total() < _LEAST_LIVE_STEPS or self.verifying_seconds <= 0:
-            return _UNMEASURED
+            return None
         step = costs.verifying(self.trees) * (1 + self.drafting_seconds / self.verifying_seconds)
         return Score(self.trees.tokens_per_step, self.trees.tokens_per_step / step)

@@ -51,6 +51,7 @@ def _learn(shard: Connection, duty: DutyCycle) -> None:
     configure_logging(verbose=False)
     from tgi_eagle.backends import create_backend
     from tgi_eagle.core.errors import one_line
+    from tgi_eagle.core.memory import keep_large_blocks
     from tgi_eagle.learn.learner import Learner
     from tgi_eagle.learn.light_target import load_light_target
     from tgi_eagle.learn.memory import limit_gpu_memory
@@ -61,6 +62,8 @@ def _learn(shard: Connection, duty: DutyCycle) -> None:
         backend = create_backend(job.options.backend, job.options)
         if job.gpu_bytes:
             limit_gpu_memory(backend.device, job.gpu_bytes)
+        else:
+            keep_large_blocks()  # the learner gives them back when it waits
         target = load_light_target(job.options, backend, job.model_name)
         Learner(job, target, shard, duty).run()
     except (EOFError, ConnectionError):

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tgi_eagle.engine.engine import Engine
-from tgi_eagle.engine.sequence import Sequence
 from tgi_eagle.learn.status import LearningStatus
 
 logger = logging.getLogger(__name__)
@@ -53,8 +52,6 @@ class DraftHistory:
         self._clock = clock
         self._lock = threading.Lock()
         self._points: list[Point] = []  # of the stretches that have ended
-        self._plain: set[Sequence] = set()  # running at the last sample, without speculation
-        self._ended_plain_steps = 0
         self._counted = (0, 0)  # the steps and accepted tokens that are in no later point
         self._begin_draft()
 
@@ -125,14 +122,7 @@ class DraftHistory:
             for gain, count in dict(trees.by_accepted).items():  # a copy, as the engine counts on
                 steps += count
                 accepted += gain * count
-        return steps - self._count_plain_steps(), accepted
-
-    def _count_plain_steps(self) -> int:
-        """Of requests with `speculate` 0. One that comes and goes between two samples is missed."""
-        running = {s for s in list(self._engine.sequences.values()) if s.request.speculate == 0}
-        self._ended_plain_steps += sum(s.stats.steps for s in self._plain - running)
-        self._plain = running
-        return self._ended_plain_steps + sum(s.stats.steps for s in running)
+        return steps - self._engine.statistics.opted_out_steps, accepted
 
     def _learnt_tokens(self) -> int:
         status = self._learning_status()

@@ -59,6 +59,7 @@ class SequenceData:
     tokens: list[int]  # the prompt's, then the answer's
     table: PageTable
     noise: Noise | None  # None when greedy
+    adapter: int = 0  # its number among the target's; 0: none
     draft: DraftState = field(default_factory=DraftState)
 
 

@@ -81,6 +81,10 @@ class TreePlanner:
         self._steps = 0
         self._plan: _Plan | None = None
 
+    def for_another_draft(self, passes: PassCosts | None) -> "TreePlanner":
+        """It keeps only the target's costs."""
+        return TreePlanner(self._costs, passes)
+
     def plan(self, budgets: Sequence[TreeBudget], rows: int, draft: Propose | None) -> StepTrees:
         """`rows` is the size that the step would have with no tree.
 

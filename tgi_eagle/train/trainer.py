@@ -122,7 +122,7 @@ class Trainer:
         )
         terms, weights = [], 0.0
         for depth, logits in self._predict(draft, self._target, batch):
-            losses = measure(logits.float(), teacher[answers.ahead(depth)] if depth else teacher)
+            losses = measure(logits, teacher[answers.ahead(depth)] if depth else teacher)
             terms.append(decay**depth * (losses * (answers.room >= depth)).sum())
             weights += decay**depth
         return torch.stack(terms).sum() / weights

@@ -78,8 +78,7 @@ class SelfDrafter(LanguageModelDrafter):
         return sequence.prompt.rotary
 
     def _adapter(self, sequence: SequenceData) -> int:
-        request = getattr(sequence, "request", None)  # only the engine's sequences have one
-        return 0 if request is None else int(request.adapter)
+        return sequence.adapter
 
 
 def copy_bytes(target: Target) -> int:
