@@ -270,3 +270,13 @@ def test_the_loop_tells_when_its_engine_begins_and_ends_work(watch):
     loop.abort(streams[2:])
     loop.submit(lambda: None).result()
     assert [is_busy for is_busy, _ in events] == [True, False, True, False]
+
+
+def test_files_that_are_only_touched_cause_no_swap(watch):
+    watched = watch()
+    (watched.folder / WEIGHTS).touch()
+    assert watched.poll() == (0, 0)
+    watched.copy_trained()
+    assert watched.poll() == (1, 0)
+    watched.copy_trained()
+    assert watched.poll() == (1, 0)

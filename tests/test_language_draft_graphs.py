@@ -13,6 +13,7 @@ from tgi_eagle.drafts.language_model.self_drafter import SelfDrafter
 from tgi_eagle.drafts.language_model.small_model import SmallModelDrafter
 from tgi_eagle.engine.builder import build_engine, resolved
 from tgi_eagle.loading.target import load_target
+from tgi_eagle.speculate.drafter import TreeBudget
 
 SAMPLINGS = [{}, {"temperature": 0.8, "seed": 2**64 - 1}]
 
@@ -93,6 +94,10 @@ def test_on_a_fake_gpu_a_server_starts_and_each_level_is_one_replay(
         counts = Counter(call.kind for call in gpu.calls)
     assert (counts["replay"], counts["wait"], counts["launch"], counts["pageable"]) == (3, 3, 0, 0)
     assert not engine.head.failures
+
+    # A planner's probe, for a batch that no graph holds.
+    crowd = [TreeBudget(each, 3, 3, floor=0.1) for each in engine.sequences.values()] * 5
+    assert list(engine.head.drafter.propose(crowd).counts) == [0] * 5
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ from tgi_eagle.learn.judge import Judge
 from tgi_eagle.learn.light_target import load_light_target
 from tgi_eagle.learn.memory import training_bytes
 from tgi_eagle.learn.messages import Incumbent, Job, Judged, Problem
-from tgi_eagle.learn.schedule import Schedule, is_held_out, plan_round
+from tgi_eagle.learn.schedule import Round, Schedule, is_held_out, plan_round
 from tgi_eagle.learn.speed import CostModel
 from tgi_eagle.learn.traffic import LOOKBACK, MAX_ANSWER_TOKENS
 from tgi_eagle.learn.traffic_files import StoredSample, list_samples, read_sample
@@ -166,6 +166,7 @@ def test_a_full_disk_only_delays_a_candidate(a_learner):
     first, shard = a_learner()
     with files_of_at_most(ROOM_FOR_A_CONFIG):
         assert [first.run_round(), first.run_round()] == [False, False]
+    assert len(first._scores) == 2  # lookup and one candidate, however often it is tried
     assert list(shard.folder.work.iterdir()) == []
     with files_of_at_most(ROOM_FOR_A_DRAFT):
         assert first.run_round()
@@ -174,6 +175,22 @@ def test_a_full_disk_only_delays_a_candidate(a_learner):
         "A candidate cannot be written, and waits",
         "The learner goes on without a checkpoint",
     ]
+
+
+def test_traffic_with_nothing_held_out_is_reported_once(a_learner):
+    one_sided, shard = a_learner(schedule=replace(BRIEF, least_new_tokens=64))
+    for sample in filter(is_held_out, list_samples(shard.folder.traffic)):
+        (shard.folder.traffic / sample.name).unlink()
+    assert [one_sided.run_round(), one_sided.run_round()] == [False, False]
+    assert len(shard.problems) == 1 and "more pictures or prompts" in shard.problems[0]
+
+
+def test_the_rate_falls_to_zero_even_if_most_of_a_round_is_deleted():
+    long = Round(list(range(100)), tokens=10_000)
+    while len(long.queue) > 1:
+        long.queue.pop()
+        long.skip_deleted()
+    assert long.rate_share(100) < 0.01
 
 
 def test_a_damaged_checkpoint_and_damaged_samples_are_passed_over(a_learner):

@@ -16,7 +16,8 @@ from tests.support.learning import learning_shard
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import LOOKUP, NO_DRAFT, ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft, save_draft
-from tgi_eagle.learn.folder import LearningFolder, Record, hash_draft
+from tgi_eagle.drafts.files import hash_draft
+from tgi_eagle.learn.folder import LearningFolder, Record
 from tgi_eagle.learn.origin import choose_start, origin_of
 from tgi_eagle.learn.promotion import Promoter
 from tgi_eagle.learn.speed import Score
@@ -168,6 +169,8 @@ def test_the_learnt_draft_serves_unless_the_named_one_has_changed(llama, options
         start = choose_start(given, folder)
         assert (start.options.draft, start.options.draft_override) == (options.learn, ())
         assert start.origin == origin_of(named)
+    overridden = choose_start(replace(named, draft=None), folder)
+    assert overridden.record and overridden.options.draft_override == named.draft_override
     for given in (replace(named, draft_override=()), replace(options, draft=LOOKUP)):
         assert choose_start(given, folder).options == given
     save_draft(scaled(random_draft(llama), 2), tmp_path / "own")

@@ -207,11 +207,28 @@ def test_it_is_the_default_where_it_pays(
 
     monkeypatch.setattr(default_draft, "measure_passes", measured)
     monkeypatch.setattr(default_draft, "_LEAST_CPU_PARAMETERS", 0)
-    monkeypatch.setattr(default_draft, "container_headroom", lambda: free_bytes)
+    monkeypatch.setattr("tgi_eagle.core.memory._container_headroom", lambda: free_bytes)
     with caplog.at_level(logging.INFO):
         engine = load_engine(ModelOptions(str(zoo.folder("llama")), **changes))
     assert engine.draft_name == chosen
     assert said in caplog.text and "--learn DIR" in caplog.text
+
+
+def test_a_default_copy_that_fails_leaves_lookup(zoo, monkeypatch, caplog):
+    def broken(target, drafter):
+        raise RuntimeError("a kernel did not compile")
+
+    monkeypatch.setattr(default_draft, "measure_passes", broken)
+    monkeypatch.setattr(default_draft, "_LEAST_CPU_PARAMETERS", 0)
+    assert load_engine(ModelOptions(str(zoo.folder("llama")))).draft_name == "lookup"
+    assert "did not compile" in caplog.text
+
+
+def test_the_default_leaves_room_for_the_cache_that_was_asked_for(zoo, monkeypatch, caplog):
+    monkeypatch.setattr(default_draft, "_LEAST_CPU_PARAMETERS", 0)
+    options = ModelOptions(max_batch_total_tokens=10**12)
+    assert default_draft.choose_default_drafter(options, zoo.target("llama")) is None
+    assert "too little memory" in caplog.text
 
 
 def test_a_tiny_model_gets_lookup_with_no_copy_made(zoo, monkeypatch, caplog):

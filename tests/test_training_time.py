@@ -223,3 +223,12 @@ def test_the_report_owns_up(changes, said):
     rest = replace(report, **changes).describe(Path("out"), 7, "More.").splitlines()[2:]
     assert all(words in " ".join(rest) for words in said)
     assert bool(rest) == bool(said)
+
+
+def test_a_timed_run_learns_from_what_the_disk_had_room_for(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(engines, "_CPU_BATCH", 2)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    said, data = [], prompts(tmp_path, count=30)
+    run = a_run(zoo.target("llama"), tmp_path, deadline=Deadline.after(10**6), tell=said.append)
+    report = run.from_data(data, SHORT)
+    assert 0 < report.answers < 10 and any("nearly full" in text for text in said)

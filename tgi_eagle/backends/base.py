@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from tgi_eagle.backends.streams import SideStream
 from tgi_eagle.backends.weight_types import Weight
 from tgi_eagle.core.group import ProcessGroup
 from tgi_eagle.core.kv_cache import KVCache
+from tgi_eagle.core.memory import available_memory
 from tgi_eagle.core.ranking import LogitsOps
 from tgi_eagle.core.step import Step
 
@@ -219,8 +219,7 @@ class Backend(ABC):
 
     def free_memory(self) -> int:
         """The bytes that a KV cache may take."""
-        available: int = psutil.virtual_memory().available
-        return available // 2
+        return available_memory() // 2
 
     def peak_scratch(self) -> int:
         """The most bytes that were taken and given back since the last call, where that matters."""

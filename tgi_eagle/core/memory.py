@@ -3,7 +3,10 @@
 import ctypes
 import resource
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # malloc.h
 _CGROUP = Path("/sys/fs/cgroup")
@@ -15,7 +18,17 @@ def peak_memory_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def container_headroom() -> int:
+def available_memory() -> int:
+    return min(psutil.virtual_memory().available, _container_headroom())
+
+
+def prefer_for_oom_kill() -> None:
+    """If the machine runs out of memory, Linux ends this process before the shard."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _container_headroom() -> int:
     """What cgroup v2's limit leaves, which psutil does not see. Cached files can be dropped."""
     try:
         limit = int((_CGROUP / "memory.max").read_text())

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -70,10 +71,16 @@ def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
         return None
     folder = locate_draft(options.draft)
     draft = load_draft(folder, target, parse_overrides(options.draft_override))
+    log_reading(draft, target, folder, str(folder))
+    return draft
+
+
+def log_reading(draft: Draft, target: StoredModel, folder: Path, name: str) -> None:
+    """How it was read, and whether it was trained for this target."""
     config = draft.config
     logger.info(
         "Draft %s: %s in the %s layout, aux boundaries %s",
-        folder,
+        name,
         config.kind,
         draft.layout,
         list(config.aux_layer_ids),
@@ -94,7 +101,6 @@ def open_draft(options: ModelOptions, target: StoredModel) -> Draft | None:
             "The draft was trained for other weights (%s), so it may save less time",
             config.target_model_id,
         )
-    return draft
 
 
 def build_engine(

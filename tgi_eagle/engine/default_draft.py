@@ -1,16 +1,18 @@
 """The draft of a model that has none: its own 4-bit copy where that pays, or else lookup."""
 
+import gc
 import logging
 import time
 
-from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.memory import container_headroom
+from tgi_eagle.core.errors import one_line
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.core.shipped import shipped_drafts
 from tgi_eagle.drafts.language_model.self_drafter import SelfDrafter, copy_bytes
+from tgi_eagle.engine.kv_cache_manager import token_bytes
 from tgi_eagle.engine.pass_timing import measure_passes
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate import tuning
+from tgi_eagle.speculate.costs import PassCosts
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +29,24 @@ def choose_default_drafter(options: ModelOptions, target: Target) -> SelfDrafter
         return _settle_for_lookup(options, target, reason)
     logger.info("This model has no draft, so a 4-bit copy of it is being made and timed")
     started = time.perf_counter()
+    drafter: SelfDrafter | None
     try:
         drafter = SelfDrafter(target, options)
-    except SetupError as error:
-        return _settle_for_lookup(options, target, str(error))
-    costs = drafter.costs = measure_passes(target, drafter)
-    seconds = time.perf_counter() - started
-    if costs.speed_up(tuning.SELF_AGREEMENT) < tuning.SELF_MIN_SPEED_UP:
+        costs = drafter.costs = measure_passes(target, drafter)
+    except Exception as error:  # nobody asked for it, so it must not stop the server
+        reason = one_line(error)
+    else:
+        seconds = time.perf_counter() - started
+        if costs.speed_up(drafter.agreement) >= tuning.SELF_MIN_SPEED_UP:
+            _report_choice(options, target, costs, seconds)
+            return drafter
         reason = f"{costs}; --draft lookup saves the {seconds:.0f} s that it took to find out"
-        return _settle_for_lookup(options, target, reason)
+    drafter = None
+    gc.collect()  # a network and its recorded passes hold each other
+    return _settle_for_lookup(options, target, reason)
+
+
+def _report_choice(options: ModelOptions, target: Target, costs: PassCosts, seconds: float) -> None:
     logger.info(
         "Chose --draft self: it takes %.0f MB and took %.0f s to make, and %s. --draft lookup "
         "turns it off. For a faster draft, %s",
@@ -44,7 +55,6 @@ def choose_default_drafter(options: ModelOptions, target: Target) -> SelfDrafter
         costs,
         _advice(options, target),
     )
-    return drafter
 
 
 def _obstacle(options: ModelOptions, target: Target) -> str | None:
@@ -63,8 +73,7 @@ def _obstacle(options: ModelOptions, target: Target) -> str | None:
     if is_gpu and not options.graph_sizes:
         return "it needs CUDA graphs"
     free = target.backend.free_memory()
-    if not is_gpu:
-        free = min(free, container_headroom())
+    free -= (options.max_batch_total_tokens or 0) * token_bytes(target.decoder, None)
     if copy_bytes(target) > _MOST_MEMORY_SHARE * free:
         return f"its {copy_bytes(target) / 1e6:.0f} MB would leave too little memory"
     return None

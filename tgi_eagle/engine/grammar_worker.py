@@ -19,6 +19,7 @@ import psutil
 from llguidance import LLMatcher, LLTokenizer
 
 from tgi_eagle.core.errors import RequestError, one_line
+from tgi_eagle.core.memory import prefer_for_oom_kill
 from tgi_eagle.engine.grammar_channel import Channel, Kind
 from tgi_eagle.engine.grammar_matcher import build_matcher, check_matcher
 
@@ -124,8 +125,7 @@ def _confine(address_space: int) -> None:
     if inherited == resource.RLIM_INFINITY or address_space < inherited:
         resource.setrlimit(resource.RLIMIT_AS, (address_space, address_space))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(OSError):  # if the machine runs out of memory, Linux ends us before the shard
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    prefer_for_oom_kill()
     with Path(os.devnull).open("w") as nowhere:  # Rust's last words may quote the grammar
         os.dup2(nowhere.fileno(), sys.stderr.fileno())
 

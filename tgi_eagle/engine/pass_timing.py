@@ -14,7 +14,6 @@ from tgi_eagle.drafts.language_model.drafter import LanguageModelDrafter
 from tgi_eagle.drafts.language_model.network import Network, Query
 from tgi_eagle.inputs.prompt import linear_layout
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.costs import PassCosts
 
 logger = logging.getLogger(__name__)
@@ -28,7 +27,7 @@ def measure_and_report(target: Target, drafter: LanguageModelDrafter) -> None:
     """For a draft that the user has named, and so gets whatever it costs."""
     costs = drafter.costs = measure_passes(target, drafter)
     logger.info("The draft's weights take %.0f MB, and %s", drafter.weight_bytes / 1e6, costs)
-    if costs.speed_up(tuning.SELF_AGREEMENT) < 1:
+    if costs.speed_up(drafter.agreement) < 1:
         logger.warning("At that cost it is unlikely to save time; --draft lookup turns it off")
 
 

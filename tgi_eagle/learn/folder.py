@@ -9,7 +9,6 @@ learner/promoted/                the same, while they move up
 previous-N/                      a draft that was replaced by one of another origin
 """
 
-import hashlib
 import json
 import logging
 import os
@@ -23,6 +22,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.drafts.checkpoint import WEIGHTS, load_draft, save_draft
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.files import hash_draft
 from tgi_eagle.learn.private_files import make_private_folder, write_private_file
 from tgi_eagle.learn.speed import Score
 from tgi_eagle.loading.stored import StoredModel
@@ -31,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 _CONFIG = "config.json"
 _RECORD = "learnt.json"
-_DRAFT_FILES = (_CONFIG, "model*.safetensors", "pytorch_model*.bin", "medusa_lm_head*")
 
 
 class Record(BaseModel):
@@ -42,15 +41,6 @@ class Record(BaseModel):
     learnt_tokens: int
     score: Score  # on held-out traffic
     rival_score: Score | None  # of what was serving, on the same traffic, if it can be replayed
-
-
-def hash_draft(folder: Path) -> str:
-    """Of its settings and weights, in any layout."""
-    digest = hashlib.sha256()
-    for path in sorted(path for pattern in _DRAFT_FILES for path in folder.glob(pattern)):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:32]
 
 
 class LearningFolder:

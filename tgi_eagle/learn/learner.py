@@ -12,7 +12,7 @@ from tgi_eagle.learn.judge import Judge
 from tgi_eagle.learn.messages import Job, Judged, Problem, Training
 from tgi_eagle.learn.private_files import make_private_folder
 from tgi_eagle.learn.rounds import Rounds
-from tgi_eagle.learn.schedule import newest_held_out
+from tgi_eagle.learn.schedule import is_one_sided, newest_held_out
 from tgi_eagle.learn.speed import Score
 from tgi_eagle.learn.traffic_files import StoredSample, list_samples, read_sample
 from tgi_eagle.loading.target import Target
@@ -21,6 +21,10 @@ from tgi_eagle.train.features import Features
 
 _POLL_SECONDS = 2.0
 _CHECKPOINT_SECONDS = 120.0  # of processor time, which a pause does not add to
+_TOO_FEW_SUBJECTS = (
+    "The learner is waiting for traffic about more pictures or prompts: it holds one in ten out "
+    "to judge a draft by, and trains on the others"
+)
 
 
 class Channel(Protocol):
@@ -40,6 +44,7 @@ class Learner:
         self._previous = job.incumbent.draft  # what the round must beat to count as a gain
         self._held_out: list[StoredSample] = []
         self._scores: list[tuple[Draft | None, Score]] = []  # on those samples
+        self._unwritten: Draft | None = None  # the round's draft, while the disk is full
         self._problem = ""  # the last, which is not repeated
         self._is_training = False
         self._saved_at = time.process_time()
@@ -55,6 +60,8 @@ class Learner:
         rounds.take_stock(stored)
         can_judge = newest_held_out(self._job.schedule, stored)
         if not can_judge or (rounds.round is None and not rounds.begin()):
+            if is_one_sided(self._job.schedule, stored):
+                self._report(_TOO_FEW_SUBJECTS)
             self._set_training(False)
             return False
         assert rounds.round is not None
@@ -80,7 +87,7 @@ class Learner:
         if not (samples := self._read_held_out()):
             return False
         self._duty.restart()
-        draft = rounds.draft()
+        draft = self._unwritten = self._unwritten or rounds.draft()
         is_replayable = incumbent.draft is not None or incumbent.is_lookup
         record = Record(
             origin=incumbent.origin,
@@ -95,7 +102,7 @@ class Learner:
             self._report(f"A candidate cannot be written, and waits: {one_line(error)}")
             time.sleep(self._job.schedule.retry_seconds)
             return False
-        self._problem = ""
+        self._problem, self._unwritten = "", None
         self._shard.send(Judged())
         if self._shard.recv() == files:
             self._incumbent = incumbent._replace(draft=draft, is_lookup=False)

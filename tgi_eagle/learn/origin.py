@@ -8,10 +8,11 @@ from typing import NamedTuple
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import LOOKUP, NO_DRAFT, SELF_DRAFT, ModelOptions
 from tgi_eagle.drafts.checkpoint import holds_other_model
+from tgi_eagle.drafts.files import hash_draft
 from tgi_eagle.drafts.matching import is_draft_for
 from tgi_eagle.engine.builder import resolved
 from tgi_eagle.inputs.dataset.rows import digest
-from tgi_eagle.learn.folder import LearningFolder, Record, hash_draft
+from tgi_eagle.learn.folder import LearningFolder, Record
 from tgi_eagle.learn.private_files import FolderLock
 from tgi_eagle.loading.checkpoint import Checkpoint
 from tgi_eagle.loading.stored import StoredModel
@@ -86,13 +87,13 @@ def _choose(options: ModelOptions, folder: LearningFolder) -> Start:
             options = replace(options, draft=own, draft_name=options.learn)
         return Start(options, origin_of(options), None)
     learnt = replace(options, draft=own, draft_name=learnt_name(options))
-    if _names_own_folder(options, folder) or not (options.draft or options.draft_override):
+    if _names_own_folder(options, folder) or not options.draft:
         return Start(learnt, record.origin, record)
     if (origin := origin_of(options)) == record.origin:
         return Start(replace(learnt, draft_override=()), origin, record)
     logger.warning(
         "The draft in %s was not learnt from this --draft, so learning starts over. "
-        "Leave out --draft and --draft-override to go on with it",
+        "Leave out --draft to go on with it",
         folder.path,
     )
     return Start(options, origin, None)

@@ -11,7 +11,7 @@ from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.learn.folder import LearningFolder, Record
 from tgi_eagle.learn.messages import Incumbent
-from tgi_eagle.learn.speed import MARGIN, CostModel, LiveCounts, unmeasured_score
+from tgi_eagle.learn.speed import MARGIN, CostModel, LiveCounts, Score, unmeasured_score
 
 logger = logging.getLogger(__name__)
 
@@ -59,11 +59,7 @@ class Promoter:
             self._folder.remove_candidate()
 
     def _consider(self, draft: Draft, record: Record) -> None:
-        rival = (
-            record.rival_score
-            or self._live_counts().since(self._counts_before).score(self.costs)
-            or unmeasured_score(self._engine.head.drafter)
-        )
+        rival = self._rival_score(record)
         rival_name = self._engine.draft_name
         is_faster = record.score.speed >= MARGIN * rival.speed
         if is_faster:
@@ -79,6 +75,15 @@ class Promoter:
         )
         self.promotions += 1 if is_faster else 0
         self.candidates += 1
+
+    def _rival_score(self, record: Record) -> Score:
+        head, replayed = self._engine.head, record.rival_score
+        live = self._live_counts().since(self._counts_before).score(self.costs)
+        # Lookup copies from all of a prompt, and a sample has only its end. Under `auto` that is
+        # fair, since it would work beside the candidate too.
+        if replayed and live and self.incumbent.is_lookup and head.planner is None:
+            return max(replayed, live, key=lambda score: score.speed)
+        return replayed or live or unmeasured_score(head.drafter)
 
     def _keep(self, draft: Draft, record: Record) -> None:
         self.record = record

@@ -91,6 +91,7 @@ class Rounds:
         tokens = rows = 0
         while queue and tokens < max(1, wanted) and rows < BATCH_ROWS:
             if (sample := self._samples.get(queue.pop())) is None:
+                self.round.skip_deleted()
                 continue
             is_new = sample.serial not in self._seen
             self._seen.add(sample.serial)

@@ -41,6 +41,10 @@ class Round:
     def batch_tokens(self, schedule: Schedule) -> int:
         return min(schedule.batch_tokens, self.tokens // schedule.least_updates)
 
+    def skip_deleted(self) -> None:
+        """Counts the sample that has just left the queue, or the rate would not fall to zero."""
+        self.done_tokens += max(0, self.tokens - self.done_tokens) // (len(self.queue) + 1)
+
     def rate_share(self, batch_tokens: int) -> float:
         """Of the peak learning rate, for the next batch. It ends near zero, as a draft should."""
         middle = (self.done_tokens + batch_tokens / 2) / self.tokens
@@ -71,6 +75,12 @@ def newest_held_out(schedule: Schedule, stored: Sequence[StoredSample]) -> list[
         chosen.append(sample)
         tokens += sample.answer_tokens
     return chosen if tokens >= schedule.least_held_out_tokens else []
+
+
+def is_one_sided(schedule: Schedule, stored: Sequence[StoredSample]) -> bool:
+    """Whether there is traffic enough, but all of it is held out or none is."""
+    is_enough = count_tokens(stored) >= 2 * schedule.least_new_tokens
+    return is_enough and len(set(map(is_held_out, stored))) == 1
 
 
 def plan_round(

@@ -13,7 +13,6 @@ from tgi_eagle.drafts.config import HEAD, DraftConfig
 from tgi_eagle.drafts.language_model.drafter import LanguageModelDrafter
 from tgi_eagle.engine.statistics import EngineStats, TreeCounts
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.drafter import Drafter
 
 MARGIN = 1.03  # a candidate must be this much faster, since a swap empties the prefix cache
@@ -37,7 +36,7 @@ class Score(NamedTuple):
 def unmeasured_score(drafter: Drafter | None) -> Score:
     """For a draft that has not served enough to tell. A language model's passes have been timed."""
     if isinstance(drafter, LanguageModelDrafter) and drafter.costs is not None:
-        return _USUAL._replace(speed=drafter.costs.speed_up(tuning.SELF_AGREEMENT))
+        return _USUAL._replace(speed=drafter.costs.speed_up(drafter.agreement))
     return _USUAL
 
 

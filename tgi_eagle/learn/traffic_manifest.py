@@ -7,11 +7,9 @@ from typing import Any
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.features import FORMAT, FORMAT_VERSION
-from tgi_eagle.train.store import MANIFEST, read_manifest
+from tgi_eagle.train.store import MANIFEST, UNQUANTISED, read_manifest
 
 logger = logging.getLogger(__name__)
-
-_UNQUANTISED = ("float32", "bfloat16", "float16", "int16")  # precisions that share their states
 
 
 def traffic_manifest(target: Target, aux_layer_ids: tuple[int, ...]) -> dict[str, Any]:
@@ -23,7 +21,7 @@ def traffic_manifest(target: Target, aux_layer_ids: tuple[int, ...]) -> dict[str
         "target_model_id": target.model_id,
         "target_fingerprint": target.fingerprint,
         "aux_boundaries": list(aux_layer_ids),
-        "quantize": None if precision in _UNQUANTISED else precision,
+        "quantize": None if precision in UNQUANTISED else precision,
     }
 
 

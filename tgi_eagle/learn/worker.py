@@ -8,6 +8,7 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from tgi_eagle.core.memory import keep_large_blocks, prefer_for_oom_kill
 from tgi_eagle.learn.duty_cycle import DutyCycle
 
 BUSY, IDLE = b"1", b"0"  # on its standard input, from a shard on a GPU
@@ -20,6 +21,7 @@ def main() -> None:
     if prctl := getattr(ctypes.CDLL(None), "prctl", None):
         prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     os.umask(0o077)
+    prefer_for_oom_kill()
     shard = Connection(int(sys.argv[1]))
     with suppress(EOFError, ConnectionError):
         if os.environ.get("TGI_EAGLE_LEARNER_PRIORITY") != "normal":
@@ -51,7 +53,6 @@ def _learn(shard: Connection, duty: DutyCycle) -> None:
     configure_logging(verbose=False)
     from tgi_eagle.backends import create_backend
     from tgi_eagle.core.errors import one_line
-    from tgi_eagle.core.memory import keep_large_blocks
     from tgi_eagle.learn.learner import Learner
     from tgi_eagle.learn.light_target import load_light_target
     from tgi_eagle.learn.memory import limit_gpu_memory

@@ -9,13 +9,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import psutil
-
 from tgi_eagle.core.errors import RankLostError, SetupError, one_line
+from tgi_eagle.core.memory import available_memory
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.checkpoint import KEYWORDS, load_draft, locate_language_model
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.files import draft_files, hash_draft
 from tgi_eagle.drafts.overrides import parse_overrides
+from tgi_eagle.engine.builder import log_reading
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.loading.checkpoint import SETTINGS_FILES
 from tgi_eagle.shard.draft_swapper import DraftSwapper
@@ -24,15 +25,6 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
 _CLOSE_SECONDS = 5
-# A trainer may keep its logs and its optimizer's state in the same folder.
-_DRAFT_FILES = (
-    "config.json",
-    "*.index.json",
-    "model*.safetensors",
-    "pytorch_model*.bin",
-    "gptq_model*.safetensors",
-    "medusa_lm_head*",
-)
 
 
 class _FileVersion(NamedTuple):
@@ -52,6 +44,9 @@ class DraftWatcher:
         self._folder = Path(self._name).expanduser().absolute()
         self._overrides = parse_overrides(options.draft_override)
         self._seen = self._tried = self._versions()
+        self._content = ""  # the hash of the last draft that was taken from there
+        with suppress(OSError):  # loading it will name the cause
+            self._content = hash_draft(self._folder)
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -90,7 +85,10 @@ class DraftWatcher:
             with self._copied(versions) as copies:
                 if self._versions() != versions:
                     return
-                kind = self._swap(copies, engine, swapper)
+                if (content := hash_draft(copies)) != self._content:  # not only touched
+                    kind = self._swap(copies, engine, swapper)
+                    self._content = content
+                    logger.info("Swapped in the draft in %s: %s", self._name, kind)
         except RankLostError:
             raise
         except Exception as error:  # a damaged file can raise nearly anything
@@ -100,15 +98,12 @@ class DraftWatcher:
             logger.warning(
                 "Refused the draft in %s, so the old one stays: %s", self._name, one_line(error)
             )
-        else:
-            logger.info("Swapped in the draft in %s: %s", self._name, kind)
         self._tried = versions
 
     def _versions(self) -> list[_FileVersion]:
         versions = []
         with suppress(OSError, RuntimeError):  # the second is for a loop of links
-            folder = self._folder.resolve()
-            for path in sorted({path for files in _DRAFT_FILES for path in folder.glob(files)}):
+            for path in draft_files(self._folder.resolve()):
                 status = path.stat()
                 versions.append(
                     _FileVersion(path, status.st_ino, status.st_size, status.st_ctime_ns)
@@ -139,13 +134,14 @@ class DraftWatcher:
             return "a language model"
         draft = load_draft(folder, engine.target, self._overrides)
         swapper.swap(draft, self._name)
+        log_reading(draft, engine.target, folder, self._name)
         if self.on_swap is not None:
             self.on_swap(draft)
         return draft.config.kind
 
 
 def _check_size(versions: Iterable[_FileVersion]) -> None:
-    size, available = sum(each.size for each in versions), psutil.virtual_memory().available
+    size, available = sum(each.size for each in versions), available_memory()
     if 2 * size > available:  # as it is read, and as it is served
         raise SetupError(
             f"its files have {size / 1e9:.1f} GB, and reading them takes twice that, but "

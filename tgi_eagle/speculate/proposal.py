@@ -85,3 +85,10 @@ def build_tree(root_token: int, nodes: Sequence[Node], vocab_size: int) -> Tree:
             raise ValueError("the draft proposed a node that does not follow its parent")
         tree.add(int(parent), int(token), logprob)
     return tree
+
+
+def faulty_tree(root: int) -> Tree:
+    """One that `build_tree` refuses, so that the draft fails for that sequence alone."""
+    tree = Tree(root)
+    tree.add(ROOT, 0, logprob=math.nan)
+    return tree

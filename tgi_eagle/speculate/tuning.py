@@ -23,6 +23,7 @@ SELF_SHARPNESS = 2.8  # fitted as above; the target's own copy errs only where t
 MIN_LEVEL_PROB = 0.7  # that the target reaches a level, unless the planner has measured its cost
 MIN_NODE_SHARE = 0.4  # of that, for a node to join the level, since its row is not free
 SELF_AGREEMENT = 0.88  # how often the copy's first guess is right, until it has been measured
+SMALL_MODEL_AGREEMENT = 0.72  # the same for a smaller model of the family
 SELF_MIN_SPEED_UP = 1.15  # a smaller promise does not repay the copy's memory
 
 # Prompt lookup

@@ -70,7 +70,8 @@ def run_training(
         draft = open_draft(options, target)
         if draft and KINDS[draft.config.kind].predict is None:  # before hours of answering
             raise SetupError(f"--init {init} can be served as a draft, but not trained")
-        start = warm_start(draft) if draft else shape
+        is_starter = bool(dataset and dataset.is_starter)
+        start = (draft if is_starter else warm_start(draft)) if draft else shape
         speculation = Speculation(draft, "--init's draft") if draft else Speculation.at_hand(target)
         run = Run(
             target, start, settings, out, work_dir, deadline, progress, replicas, speculation, tell

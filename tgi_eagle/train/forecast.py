@@ -12,6 +12,7 @@ _FIRST_SECONDS = 30  # by then the batch is usually full. It looks again wheneve
 _WORTH_CORRECTING = 1.5  # a ratio to the tokens that it has foretold
 _TYPICAL_ANSWERS = 32  # the first to end are the short ones
 _USUAL_LENGTH = 80  # of an answer, until one has ended
+_ANSWERS_UNDER_WAY = 128  # twice a batch, since their files differ in size
 _SLOW_TOWER_SHARE = 0.7
 
 
@@ -53,6 +54,13 @@ class Forecast:
         due = 2 * self._looked_at or min(_FIRST_SECONDS, budget.answering_seconds / 2)
         if budget.elapsed >= due and budget.tokens > self._tokens_then and done < 1:
             self._look_ahead()
+
+    def would_fill_disk(self, spare_bytes: int) -> bool:
+        """Counting the answers under way. Never before there is one to learn from."""
+        if not (self.earlier or self._answers):
+            return False
+        under_way = _ANSWERS_UNDER_WAY * self.replicas * self._bytes / max(1, self._answers)
+        return shutil.disk_usage(self.folder).free < spare_bytes + under_way
 
     @property
     def _length(self) -> float:

@@ -1,6 +1,7 @@
 """A whole run: features from the target or from a folder, then a draft that learns from them."""
 
 import hashlib
+import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -44,6 +45,7 @@ from tgi_eagle.train.store import (
 from tgi_eagle.train.trainer import Trainer
 
 _EVALUATION_SHARE = 0.1  # of the time that is left, for answering the held-out prompts
+_DISK_BYTES_A_WEIGHT = 24  # an old and a new checkpoint, each with its momentum, and two drafts
 
 
 @dataclass(frozen=True)
@@ -86,11 +88,14 @@ class Run:
         return self._learn(files, self._checkpoint([str(folder.resolve()), names]))
 
     def _capture(self, folder: Path, data: Dataset, capture: CaptureSettings) -> None:
-        target, cost = self.target, None
+        target, cost, spare_bytes = self.target, None, 0
+        config = self._config(capture.aux_layer_ids(target.spec))
         if self.deadline != NEVER:
-            config = self._config(capture.aux_layer_ids(target.spec))
             is_online = not capture.keep_states
             cost = estimate_learning_cost(target, config, self.settings, is_online)
+        if self.deadline != NEVER or data.is_starter:  # the amount is ours to choose
+            weights = sum(map(math.prod, config.tensor_shapes().values()))
+            spare_bytes = _DISK_BYTES_A_WEIGHT * weights
         capture_into(
             folder,
             target,
@@ -103,6 +108,7 @@ class Run:
             speculation=self.speculation,
             tell=self.tell,
             is_new_draft=isinstance(self.start, DraftShape),
+            spare_bytes=spare_bytes,
         )
 
     def _config(self, aux_layer_ids: tuple[int, ...]) -> DraftConfig:

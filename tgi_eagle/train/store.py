@@ -32,7 +32,7 @@ from tgi_eagle.train.settings import (
 
 MANIFEST = "manifest.json"
 
-_UNQUANTISED = ("float32", "bfloat16", "float16", "int16")  # precisions that share their features
+UNQUANTISED = ("float32", "bfloat16", "float16", "int16")  # precisions that share their features
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def capture_manifest(target: Target, data: Dataset, settings: CaptureSettings) -
         "aux_boundaries": list(settings.aux_layer_ids(target.spec)),
     }
     # These only where they apply, so that other folders keep their names.
-    if target.precision.name not in _UNQUANTISED:
+    if target.precision.name not in UNQUANTISED:
         manifest["quantize"] = target.precision.name
     if data.has_videos and (videos := target.input_processor.videos):
         manifest |= {"video_fps": videos.fps, "video_max_frames": videos.max_frames}
@@ -137,10 +137,12 @@ def capture_into(
     speculation: Speculation | None = None,
     tell: Tell = tell_nobody,
     is_new_draft: bool = True,
+    spare_bytes: int = 0,
 ) -> None:
     """Writes the files that the folder lacks. Each copy of the target takes a share.
 
-    It leaves time to learn from them before the deadline.
+    It leaves time to learn from them before the deadline. With `spare_bytes`, it ends early to
+    leave that much of the disk.
     """
     manifest = capture_manifest(target, data, settings)
     share_folder(folder, replicas)
@@ -160,6 +162,9 @@ def capture_into(
                 number = index * MOST_ANSWERS_PER_PROMPT + take
                 if (take and settings.keeps_answer(row)) or path(number).exists():
                     continue
+                if spare_bytes and forecast.would_fill_disk(spare_bytes):
+                    tell(f"The disk of {folder} is nearly full, so the answers end here.")
+                    return
                 # By subject, so that only one copy of the vision tower meets each picture.
                 _, subject = row.digests()
                 if int(subject, 16) % replicas.size == replicas.rank:

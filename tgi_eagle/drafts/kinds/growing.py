@@ -1,6 +1,5 @@
 """What the drafters with a network share: growing trees from its guesses, a level at a time."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tgi_eagle.core.tree import ROOT, Tree
+from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.drafter import Committed, Drafter, DraftOutput, SequenceData, TreeBudget
-from tgi_eagle.speculate.proposal import Proposal
+from tgi_eagle.speculate.proposal import Proposal, faulty_tree
 from tgi_eagle.speculate.tree_search import FixedSearch, Paths, Search, TreeSearch
 
 
@@ -25,11 +24,7 @@ class Growth:
     has_failed: bool = False
 
     def result(self) -> Tree:
-        if not self.has_failed:
-            return self.search.result()
-        tree = Tree(self.sequence.tokens[-1])
-        tree.add(ROOT, 0, logprob=math.nan)
-        return tree
+        return faulty_tree(self.sequence.tokens[-1]) if self.has_failed else self.search.result()
 
 
 class GrowingDrafter(Drafter):

@@ -1,19 +1,18 @@
 """What both language model drafters share: a search in which each level is a costly pass."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
 from tgi_eagle.core.step import RotaryLayout, StepBuilder
-from tgi_eagle.core.tree import ROOT, Tree
+from tgi_eagle.core.tree import Tree
 from tgi_eagle.drafts.language_model.network import Network, Passes, Query
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate import tuning
 from tgi_eagle.speculate.costs import PassCosts
 from tgi_eagle.speculate.drafter import Drafter, SequenceData, TreeBudget
-from tgi_eagle.speculate.proposal import Proposal
+from tgi_eagle.speculate.proposal import Proposal, faulty_tree
 from tgi_eagle.speculate.tree_search import (
     Children,
     FixedSearch,
@@ -28,6 +27,7 @@ _GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 64)  # by then, a pass costs too much beside 
 
 class LanguageModelDrafter(Drafter):
     sharpness = tuning.SHARPNESS
+    agreement = tuning.SMALL_MODEL_AGREEMENT
     weight_bytes: int  # roughly
     costs: PassCosts | None = None  # once `engine.pass_timing` has measured them
 
@@ -60,6 +60,8 @@ class LanguageModelDrafter(Drafter):
         return nodes
 
     def propose(self, budgets: Sequence[TreeBudget]) -> Proposal:
+        if self._is_too_wide(len(budgets), budgets):
+            return Proposal.from_trees([Tree(budget.sequence.tokens[-1]) for budget in budgets])
         searches = {budget.sequence: self._search(budget) for budget in budgets}
         growing, failed = searches, set()
         guesses = self._root_children(list(searches))
@@ -74,9 +76,14 @@ class LanguageModelDrafter(Drafter):
             growing = {s: each for s, each in growing.items() if each.frontier and s not in failed}
             if not (growing and self._repays_pass(searches.values(), budgets)):
                 break
+            if self._is_too_wide(sum(len(each.frontier) for each in growing.values()), budgets):
+                break
             guesses = self._run_frontiers(growing)
         return Proposal.from_trees(
-            [_faulty_tree(s) if s in failed else each.result() for s, each in searches.items()]
+            [
+                faulty_tree(s.tokens[-1]) if s in failed else each.result()
+                for s, each in searches.items()
+            ]
         )
 
     @abstractmethod
@@ -107,6 +114,12 @@ class LanguageModelDrafter(Drafter):
             return True
         return repays_pass(thrifty, self.costs)
 
+    def _is_too_wide(self, rows: int, budgets: Sequence[TreeBudget]) -> bool:
+        """The planner's probes under load must not stall a GPU with a pass that has no graph."""
+        return (
+            bool(self._graph_rows) and rows > self._graph_rows[-1] and budgets[0].floor is not None
+        )
+
     def _run_frontiers(self, searches: dict[SequenceData, Search]) -> list[Children]:
         builder = StepBuilder()
         queries: list[Query] = []
@@ -123,9 +136,3 @@ class LanguageModelDrafter(Drafter):
                 self._adapter(sequence),
             )
         return self._run(builder, queries)
-
-
-def _faulty_tree(sequence: SequenceData) -> Tree:
-    tree = Tree(sequence.tokens[-1])
-    tree.add(ROOT, 0, logprob=math.nan)
-    return tree

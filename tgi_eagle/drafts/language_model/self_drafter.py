@@ -35,6 +35,7 @@ _MOST_ROUNDING_THREADS = 4  # more would wait for the interpreter's lock
 
 class SelfDrafter(LanguageModelDrafter):
     sharpness = tuning.SELF_SHARPNESS
+    agreement = tuning.SELF_AGREEMENT
 
     def __init__(self, target: Target, options: ModelOptions) -> None:
         decoder = target.decoder
