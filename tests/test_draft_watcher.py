@@ -93,7 +93,10 @@ def test_a_new_draft_serves_once_its_files_have_settled(watch, tmp_path, way, ca
     caplog.clear()
     with caplog.at_level(logging.INFO, "tgi_eagle"):
         assert [watched.poll(1) for _ in range(3)] == [(0, 0), (1, 0), (1, 0)]
-    assert caplog.messages == [f"Swapped in the draft in {watched.folder}: eagle3"]
+    assert caplog.messages == [
+        f"Draft {watched.folder}: eagle3 in the tgi-eagle layout, aux boundaries [0, 2, 4]",
+        f"Swapped in the draft in {watched.folder}: eagle3",
+    ]
     (watched.folder / "log.json").write_text("{}")
     assert watched.poll() == (1, 0) and watched.accepted() > 8
 
