@@ -3,6 +3,7 @@
 import errno
 import logging
 import shutil
+import sys
 from collections import Counter
 from dataclasses import replace
 from itertools import count
@@ -10,9 +11,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from tests.support.driving import random_draft
 from tests.support.learning import learning_shard
+from tgi_eagle import cli
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.options import LOOKUP, NO_DRAFT, ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft, save_draft
@@ -21,6 +24,7 @@ from tgi_eagle.learn.folder import LearningFolder, Record
 from tgi_eagle.learn.origin import choose_start, origin_of
 from tgi_eagle.learn.promotion import Promoter
 from tgi_eagle.learn.speed import Score
+from tgi_eagle.speculate.costs import PassCosts
 
 SLOW, FAST = Score(1.2, 1.1), Score(2.0, 1.6)
 
@@ -204,3 +208,36 @@ def test_a_folder_of_another_model_is_refused_by_name(llama, options, folder):
     with pytest.raises(SetupError, match="holds a model"):
         choose_start(options, LearningFolder(Path(options.model_id)))
     assert not folder.traffic.exists()
+
+
+@pytest.mark.parametrize(("is_auto", "promotions"), [(True, 0), (False, 1)])
+def test_self_is_not_judged_by_the_steps_in_which_it_backed_off(
+    llama, options, folder, is_auto, promotions
+):
+    with learning_shard(replace(options, draft="self", speculate=None if is_auto else 3)) as shard:
+        promoter = Promoter(shard.engine, shard.swap, shard.loop.submit, folder, "learnt")
+        shard.engine.head.drafter.costs = PassCosts({1: 0.2, 16: 0.4}, {1: 1.0, 16: 1.2})
+        live = shard.engine.statistics
+        live.text_trees.by_nodes, live.text_trees.by_accepted = Counter({0: 500}), Counter({0: 500})
+        live.verifying_seconds = 10.0
+        offer(folder, random_draft(llama), rival=None)
+        promoter.consider_candidate()
+    assert (promoter.candidates, promoter.promotions) == (1, promotions)
+
+
+def test_train_keeps_out_of_the_folder_and_an_export_stays_private(
+    zoo, llama, folder, promoter, tmp_path, monkeypatch
+):
+    offer(folder, random_draft(llama))
+    promoter.consider_candidate()
+    for name in ("keep_large_blocks", "configure_logging"):
+        monkeypatch.setattr(sys.modules["tgi_eagle.cli.train"], name, lambda **_: None)
+    monkeypatch.setattr(sys.modules["tgi_eagle.cli.export"], "configure_logging", lambda **_: None)
+
+    def run(*arguments):
+        arguments += ("--model-id", str(zoo.folder("llama")))
+        return CliRunner().invoke(cli.app, arguments, env={"HOME": str(tmp_path)}).exception
+
+    assert "a server is learning" in str(run("train", "--out=~/learnt"))
+    assert run("export", "~/learnt", "--format=specforge", "--out=~/exported") is None
+    assert (tmp_path / "exported/model.safetensors").stat().st_mode & 0o777 == 0o600

@@ -114,6 +114,8 @@ def test_a_config_that_we_cannot_serve(zoo, tmp_path, changes, pattern):
         ({"draft_override": ["heads=2"]}, "unknown name"),
         ({"draft_override": ["lookback"]}, "expected NAME=VALUE"),
         ({"draft": "/no/such/draft", "speculate": 0}, "no such folder"),
+        ({"draft": "Self"}, "did you mean --draft self"),
+        ({"draft": __file__}, "is a file; give its folder"),
         ({"draft": "/no/such/draft"}, "/no/such/draft: no such folder"),
     ],
     ids=str,

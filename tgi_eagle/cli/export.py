@@ -28,6 +28,8 @@ def export(
 ) -> None:
     """Write an EAGLE-3 draft in another project's layout."""
     configure_logging(verbose=False)
+    if out.is_file():
+        raise SetupError(f"{out} is a file, not a folder")
     if out.exists() and not all(map(is_partial, out.iterdir())):
         raise SetupError(f"{out} is not empty; choose another --out")
 

@@ -2,9 +2,11 @@
 
 import inspect
 import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import BadParameter, Option
@@ -206,6 +208,7 @@ def gathered(
     def decorate(command: Command) -> Command:
         @wraps(command)
         def wrapper(**given: Any) -> None:
+            given = {name: _with_home(value) for name, value in given.items()}
             chosen = {name: given.pop(name) for name in flags}
             command(**given, **{parameter: finish(kind(**chosen))})
 
@@ -221,6 +224,13 @@ def gathered(
         return wrapper
 
     return decorate
+
+
+def _with_home(value: Any) -> Any:
+    """A shell leaves the tilde of `--out=~/draft` as it is."""
+    if isinstance(value, list):
+        return list(map(_with_home, value))
+    return Path(os.path.expanduser(value)) if isinstance(value, Path) else value  # noqa: PTH111
 
 
 def model_options(*groups: Flags) -> Callable[[Command], Command]:

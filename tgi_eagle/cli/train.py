@@ -26,6 +26,7 @@ from tgi_eagle.core.logs import configure_logging
 from tgi_eagle.core.memory import keep_large_blocks
 from tgi_eagle.core.options import MAX_SPECULATE, ModelOptions
 from tgi_eagle.inputs.dataset.rows import Skips
+from tgi_eagle.learn.private_files import is_locked
 from tgi_eagle.train.settings import (
     MOST_TIMED_EPOCHS,
     STARTER_LOOKBACK,
@@ -145,6 +146,8 @@ def train(
     if shape.drafter != "eagle3":
         _refuse(f"--drafter {shape.drafter}", aux_boundaries=capture.aux_boundaries)
     check_data(data, starter_rows, image_dir)
+    if is_locked(out):
+        raise SetupError(f"a server is learning in {out}; choose another --out")
     quiet = is_quiet_rank()
     skips = Skips(strict, quiet)
     keep_large_blocks()

@@ -46,6 +46,8 @@ def write_together(folder: Path, contents: Mapping[str, bytes], backup: Path | N
 
 def make_writable_folder(folder: Path) -> None:
     """Fails now, and not after hours of work."""
+    if folder.is_file():
+        raise SetupError(f"{folder} is a file, not a folder")
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()

@@ -1,6 +1,7 @@
 """Resolves a user's options about the draft, before anything is loaded."""
 
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,9 @@ def resolved(options: ModelOptions) -> ModelOptions:
 
 
 def _draft_folder(name: str) -> Path:
+    meant = get_close_matches(name.lower(), KEYWORDS, n=1, cutoff=0.75)
+    if meant and "/" not in name and not Path(name).exists():
+        raise SetupError(f"{name}: no such folder; did you mean --draft {meant[0]}?")
     if not name.startswith(SHIPPED_PREFIX):
         folder = locate_language_model(name) or locate_draft(name)
         return folder.absolute() if str(folder) in KEYWORDS else folder  # as ./self would be

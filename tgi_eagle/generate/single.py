@@ -11,13 +11,15 @@ from rich.style import Style
 from router_adapter.jobs import ChatMessage, Grammar, Job, Sampling, Update, VideoFile
 from router_adapter.launcher import launch
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.options import LOOKUP, ModelOptions
+from tgi_eagle.core.options import LOOKUP, SELF_DRAFT, ModelOptions
 from tgi_eagle.generate.settings import GenerateSettings
 from tgi_eagle.generate.timing import TimedAnswer, timed_answer
 from tgi_eagle.shard.main import shard_program
 
 _DRAFTED = Style(color="green")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+_SOURCES = {LOOKUP: "lookup", SELF_DRAFT: "the model's 4-bit copy"}
 
 
 def stream_answer(
@@ -55,7 +57,7 @@ async def _generate(options: ModelOptions, job: Job, compare: bool) -> None:
             raise SetupError("--compare needs a draft, and none is at work")
         answer = await timed_answer(batcher, job, _Printer().show)
         print("\n" if sys.stdout.isatty() else "", flush=True)
-        source = "lookup" if status.draft == LOOKUP else "the draft"
+        source = _SOURCES.get(status.draft, "the draft")
         if status.speculate and answer.speculation:
             notes.print(
                 f"{answer.speculation.tokens_per_step:.2f} tokens a step: ",

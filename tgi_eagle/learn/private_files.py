@@ -3,7 +3,7 @@
 import fcntl
 import os
 import stat
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from tgi_eagle.core.errors import SetupError
@@ -68,6 +68,18 @@ def lock_folder(folder: Path) -> int:
             ) from None
         raise SetupError(f"{folder} cannot be locked: {error.strerror}") from error
     return descriptor
+
+
+def is_locked(folder: Path) -> bool:
+    """Several may ask at once."""
+    with suppress(OSError), ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 class FolderLock:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tgi_eagle.core.errors import RankLostError, one_line
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.language_model.drafter import LanguageModelDrafter
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.learn.folder import LearningFolder, Record
 from tgi_eagle.learn.messages import Incumbent
@@ -83,6 +84,9 @@ class Promoter:
         # fair, since it would work beside the candidate too.
         if replayed and live and self.incumbent.is_lookup and head.planner is None:
             return max(replayed, live, key=lambda score: score.speed)
+        # A candidate's score is for one stream, and under load `auto` stops asking a costly draft.
+        if live and head.planner is not None and isinstance(head.drafter, LanguageModelDrafter):
+            return max(live, unmeasured_score(head.drafter), key=lambda score: score.speed)
         return replayed or live or unmeasured_score(head.drafter)
 
     def _keep(self, draft: Draft, record: Record) -> None:

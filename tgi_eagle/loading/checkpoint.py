@@ -41,7 +41,9 @@ class Checkpoint:
         # A file, or one of a repository's files in llama.cpp's spelling.
         if _is_gguf_file(path) or re.search(r"\.gguf$|gguf:\w+$", name, re.IGNORECASE):
             raise SetupError(f"{name} is GGUF, {_NO_GGUF}")
-        if path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        if path.exists():
+            raise SetupError(f"{name} is a file; give its folder")
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise SetupError(f"{name}: no such folder")
         try:
             folder = snapshot_download(name, revision=revision, allow_patterns=list(files))

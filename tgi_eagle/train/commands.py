@@ -8,7 +8,7 @@ from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import make_writable_folder
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.drafts.checkpoint import holds_other_model, locate_draft, named_target
+from tgi_eagle.drafts.checkpoint import WEIGHTS, holds_other_model, locate_draft, named_target
 from tgi_eagle.drafts.export import export_draft
 from tgi_eagle.drafts.kinds import KINDS
 from tgi_eagle.engine.builder import open_draft
@@ -142,4 +142,8 @@ def run_export(
     target = open_model(model_id, revision)
     loaded = open_draft(replace(options, draft=str(folder)), target)
     assert loaded is not None
-    return model_id, export_draft(loaded, target, layout, out)
+    caveats = export_draft(loaded, target, layout, out)
+    if (folder / WEIGHTS).is_file():  # a draft that was learnt from traffic is private
+        allowed = (folder / WEIGHTS).stat().st_mode | 0o700
+        (out / WEIGHTS).chmod((out / WEIGHTS).stat().st_mode & allowed)
+    return model_id, caveats
