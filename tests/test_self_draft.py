@@ -208,7 +208,7 @@ def test_it_is_the_default_where_it_pays(
     monkeypatch.setattr(default_draft, "measure_passes", measured)
     monkeypatch.setattr(default_draft, "_LEAST_CPU_PARAMETERS", 0)
     monkeypatch.setattr("tgi_eagle.core.memory._container_headroom", lambda: free_bytes)
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.INFO, "tgi_eagle"):
         engine = load_engine(ModelOptions(str(zoo.folder("llama")), **changes))
     assert engine.draft_name == chosen
     assert said in caplog.text and "--learn DIR" in caplog.text
