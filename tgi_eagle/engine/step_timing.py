@@ -72,8 +72,7 @@ def _step_costs(target: Target, measured: dict[int, float]) -> StepCosts:
     # First guesses at the costs of a key, from its multiplications and bytes beside the weights'.
     most = max(measured)
     row_seconds = max(measured[most] - measured[1], 0.01 * measured[1]) / most
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
+    queries, weights = spec.heads * spec.head_dim, spec.layer_parameters
     all_weights = len(spec.layers) * weights + spec.vocab_size * spec.hidden_size
     rank_bytes = all_weights * target.precision.weight_bytes / decoder.group.size
     return StepCosts(

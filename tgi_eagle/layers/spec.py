@@ -36,3 +36,9 @@ class DecoderSpec:
     logit_softcap: float | None = None
     # DeepStack: after each of this many first layers, an image's rows get one more vector added.
     deepstack_layers: int = 0
+
+    @property
+    def layer_parameters(self) -> int:
+        """Of one layer's matrices."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.hidden_size * (attention + 3 * self.intermediate_size)

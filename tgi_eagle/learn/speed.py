@@ -53,10 +53,8 @@ class CostModel:
     @classmethod
     def of(cls, target: Target) -> Self:
         backend, spec = target.backend, target.spec
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        layer = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
         layers = max(len(spec.layers), _LEAST_LAYERS)
-        weights = layers * layer + spec.vocab_size * spec.hidden_size
+        weights = layers * spec.layer_parameters + spec.vocab_size * spec.hidden_size
         is_int8 = backend.has_integer_kernels and target.dtype != "float32"
         return cls(
             node=_GPU_NODE_COST if backend.is_async else _CPU_NODE_COST,

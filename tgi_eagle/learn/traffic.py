@@ -29,6 +29,7 @@ from tgi_eagle.learn.traffic_files import StoredSample, list_samples
 from tgi_eagle.learn.traffic_manifest import check_manifest, traffic_manifest
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.features import Features
+from tgi_eagle.train.settings import DISK_BYTES_PER_WEIGHT
 from tgi_eagle.train.store import MANIFEST
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,6 @@ MAX_ANSWER_TOKENS = 512  # of a sample; a longer answer goes on in the next
 
 _REPORT_SECONDS = 600
 _SPARE_BYTES = 64 << 20
-_BYTES_PER_DRAFT_WEIGHT = 24  # a draft and its optimiser's state, the old beside the new
 
 
 class TrafficCounts(NamedTuple):
@@ -223,4 +223,4 @@ class TrafficStore:
 def _room_for_draft(spec: DecoderSpec) -> int:
     """A draft is about one of the target's layers, with an input twice as wide."""
     weights = spec.hidden_size * (10 * spec.hidden_size + 3 * spec.intermediate_size)
-    return _SPARE_BYTES + _BYTES_PER_DRAFT_WEIGHT * weights
+    return _SPARE_BYTES + DISK_BYTES_PER_WEIGHT * weights

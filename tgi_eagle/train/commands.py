@@ -64,13 +64,13 @@ def run_training(
         if replicas.rank == 0:
             make_writable_folder(out)
         dataset = None if features else dataset_for(target)
-        if dataset and dataset.is_starter and shape.drafter != "medusa":
+        is_starter = bool(dataset and dataset.is_starter)
+        if is_starter and shape.drafter != "medusa":
             # Its samples are short, and it will be served with longer prompts.
             shape = replace(shape, lookback=shape.lookback or STARTER_LOOKBACK)
         draft = open_draft(options, target)
         if draft and KINDS[draft.config.kind].predict is None:  # before hours of answering
             raise SetupError(f"--init {init} can be served as a draft, but not trained")
-        is_starter = bool(dataset and dataset.is_starter)
         start = (draft if is_starter else warm_start(draft)) if draft else shape
         speculation = Speculation(draft, "--init's draft") if draft else Speculation.at_hand(target)
         run = Run(

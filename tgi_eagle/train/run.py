@@ -24,6 +24,7 @@ from tgi_eagle.train.loop import Loop
 from tgi_eagle.train.mixed_precision import fast_products, with_chosen_precision
 from tgi_eagle.train.report import TrainReport
 from tgi_eagle.train.settings import (
+    DISK_BYTES_PER_WEIGHT,
     MOST_ANSWERS_PER_PROMPT,
     USUAL_EPOCHS,
     CaptureSettings,
@@ -45,7 +46,6 @@ from tgi_eagle.train.store import (
 from tgi_eagle.train.trainer import Trainer
 
 _EVALUATION_SHARE = 0.1  # of the time that is left, for answering the held-out prompts
-_DISK_BYTES_A_WEIGHT = 24  # an old and a new checkpoint, each with its momentum, and two drafts
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Run:
             cost = estimate_learning_cost(target, config, self.settings, is_online)
         if self.deadline != NEVER or data.is_starter:  # the amount is ours to choose
             weights = sum(map(math.prod, config.tensor_shapes().values()))
-            spare_bytes = _DISK_BYTES_A_WEIGHT * weights
+            spare_bytes = DISK_BYTES_PER_WEIGHT * weights
         capture_into(
             folder,
             target,

@@ -22,6 +22,7 @@ Tell = Callable[[str], None]  # a few sentences that the user should keep seeing
 MOST_ANSWERS_PER_PROMPT = 16
 STARTER_ROWS = 2000  # without a time limit
 STARTER_LOOKBACK = 256  # about the length of a starter prompt and its answer
+DISK_BYTES_PER_WEIGHT = 24  # a draft and its optimiser's state, the old beside the new
 USUAL_EPOCHS = 6
 MOST_TIMED_EPOCHS = 12  # under a time limit. It bounds the overfitting to a small set of answers
 

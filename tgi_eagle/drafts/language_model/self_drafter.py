@@ -85,9 +85,8 @@ class SelfDrafter(LanguageModelDrafter):
 def copy_bytes(target: Target) -> int:
     """What the copy will take. It shares the target's embeddings."""
     spec = target.spec
-    attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
-    layer_rows = len(spec.layers) * (attention + 3 * spec.intermediate_size)
-    return int(spec.hidden_size * (layer_rows * INT4_BYTES + spec.vocab_size * INT8_BYTES))
+    layers, head = len(spec.layers) * spec.layer_parameters, spec.vocab_size * spec.hidden_size
+    return int(layers * INT4_BYTES + head * INT8_BYTES)
 
 
 def _has_four_bits(target: Target) -> bool:
