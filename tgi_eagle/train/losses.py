@@ -65,7 +65,9 @@ class _LossWithGradient(torch.autograd.Function):
     def backward(context: Any, *row_weights: Tensor) -> tuple[Tensor, None, None]:
         # In place, so autograd refuses a second backward pass.
         (gradients,) = context.saved_tensors
-        return gradients.mul_(row_weights[0][:, None]), None, None
+        # With mixed types, a CPU would convert the whole array and back.
+        weights = row_weights[0].to(gradients.dtype)
+        return gradients.mul_(weights[:, None]), None, None
 
 
 def _measured(logits: Tensor, teacher: Tensor, measure: _Measure) -> Tensor:
