@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # The package index of another build of PyTorch, such as the CPU-only one.
 TORCH_INDEX_URL ?=
+# The processes that `make draft` runs: one for each GPU, or for each of a few cores.
+RANKS ?= 1
 BIN := .venv/bin
 INSTALLED := .venv/installed
 DEFAULT := models/smolvlm-256m-instruct
@@ -37,7 +39,8 @@ draft: build/draft/finished
 	cp build/draft/config.json build/draft/model.safetensors $(DEFAULT)/draft/
 
 build/draft/finished: build/corpus/corpus.jsonl | $(INSTALLED)
-	$(BIN)/tgi-eagle train --data $< --out build/draft --work-dir build/draft-work \
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) \
+		-m tgi_eagle.cli train --data $< --out build/draft --work-dir build/draft-work \
 		--lookback 256 --loss acceptance --epochs 4 --batch-tokens 3072
 	touch $@
 

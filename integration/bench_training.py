@@ -1,8 +1,9 @@
 """Measures τ against the tokens that `train` learns from, with no data, and draws the chart.
 
-python -m integration.bench_training MODEL FOLDER ROWS,ROWS,...
+python -m integration.bench_training MODEL FOLDER ROWS,ROWS,... [DRAFT=TOKENS ...]
 
-FOLDER gets the drafts, the answers that they share, and tokens-and-tau.svg.
+FOLDER gets the drafts, the answers that they share, and tokens-and-tau.svg. A draft that is
+already there is only measured, and so is each DRAFT, which learnt from TOKENS of other data.
 """
 
 import re
@@ -45,9 +46,11 @@ class HeldOut:
 
 def train(model, out, work_dir, rows):
     """Returns the answer tokens."""
-    flags = ["--model-id", model, "--out", out, "--work-dir", work_dir, "--starter-rows", rows]
-    report = subprocess.check_output([TGI_EAGLE, "train", *flags], text=True)
-    return int(re.search(r"of (\d+) tokens in all", report)[1])
+    report = out / "report.txt"
+    if not report.exists():
+        flags = ["--model-id", model, "--out", out, "--work-dir", work_dir, "--starter-rows", rows]
+        report.write_bytes(subprocess.check_output([TGI_EAGLE, "train", *flags]))
+    return int(re.search(r"of (\d+) tokens in all", report.read_text())[1])
 
 
 def draw(path, model, points):
@@ -64,13 +67,18 @@ def draw(path, model, points):
 
 def main():
     model, folder = sys.argv[1], Path(sys.argv[2])
-    held_out, points = HeldOut(model), []
-    print("| Starter rows | Answer tokens | τ |\n| --: | --: | --: |")
+    drafts = []
     for rows in sys.argv[3].split(","):
         out = folder / f"rows-{rows}"
-        tokens = train(model, out, folder / "work", rows)
-        points.append((tokens, held_out.tokens_per_step(out)))
-        print(f"| {int(rows):,} | {tokens:,} | {points[-1][1]:.2f} |", flush=True)
+        drafts.append((out, train(model, out, folder / "work", rows)))
+    for argument in sys.argv[4:]:
+        path, tokens = argument.rsplit("=", 1)
+        drafts.append((Path(path), int(tokens)))
+    held_out, points = HeldOut(model), []
+    print("| Draft | Answer tokens | τ |\n| --- | --: | --: |")
+    for path, tokens in drafts:
+        points.append((tokens, held_out.tokens_per_step(path)))
+        print(f"| {path.name} | {tokens:,} | {points[-1][1]:.2f} |", flush=True)
     draw(folder / "tokens-and-tau.svg", model, points)
 
 
