@@ -21,7 +21,7 @@ from .leaks import HeldOutSet
 ROWS_FILE = "corpus.jsonl"
 
 _SEED = 0
-_QUESTIONS_PER_PICTURE = 7
+_QUESTIONS_PER_PICTURE = 5
 _CROPPED_KINDS = ("photo", "illustration")
 _CROP_SHARES = ((0.65, 0.9), (0.4, 0.65))  # of each side, for a wide crop and a close one
 # Fewer scenes than the starter data has, since here there are real photographs.
