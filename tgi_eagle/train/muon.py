@@ -9,25 +9,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
+
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+    """Every rank of `world` has the same gradients, and orthogonalises a share of the matrices."""
+
+    def __init__(
+        self,
+        matrices: Iterable[Tensor],
+        lr: float,
+        weight_decay: float,
+        world: ProcessGroup = SINGLE_PROCESS,
+    ) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
+        self._world = world
 
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for matrix in group["params"]:
+            matrices = group["params"]
+            for matrix, owner in zip(matrices, _owners(matrices, self._world.size), strict=True):
                 momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
                 momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
-                update = _orthogonalised(matrix.grad.lerp(momentum, _MOMENTUM))
+                # The update takes the gradient's place, which saves a copy of the weights.
+                if owner == self._world.rank:
+                    matrix.grad.copy_(_orthogonalised(matrix.grad.lerp(momentum, _MOMENTUM)))
+                else:
+                    matrix.grad.zero_()
+            for matrix in matrices:
                 # This gives the update the size of AdamW's, so one learning rate serves both.
                 size = 0.2 * max(matrix.shape) ** 0.5
                 matrix.data.mul_(1 - group["lr"] * group["weight_decay"])
-                matrix.data.add_(update, alpha=-group["lr"] * size)
+                matrix.data.add_(self._world.all_reduce(matrix.grad), alpha=-group["lr"] * size)
+
+
+def _owners(matrices: list[Tensor], ranks: int) -> list[int]:
+    """Gives each matrix, the dearest first, to the rank with the least work so far."""
+    costs = [matrix.numel() * min(matrix.shape) for matrix in matrices]
+    owners, work = [0] * len(matrices), [0] * ranks
+    for index in sorted(range(len(matrices)), key=lambda index: -costs[index]):
+        owners[index] = work.index(min(work))
+        work[owners[index]] += costs[index]
+    return owners
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ class Trainer:
         matrices = {n: w for n, w in self._weights.items() if w.ndim == 2 and not n.endswith(HEAD)}
         others = [weight for name, weight in self._weights.items() if name not in matrices]
         self._optimisers = [
-            Muon(matrices.values(), lr=0.0, weight_decay=_WEIGHT_DECAY),
+            Muon(matrices.values(), lr=0.0, weight_decay=_WEIGHT_DECAY, world=world),
             torch.optim.AdamW(others, lr=0.0, betas=(0.9, 0.95), weight_decay=0.0),
         ]
 
