@@ -41,7 +41,7 @@ draft: build/draft/finished
 build/draft/finished: build/corpus/corpus.jsonl | $(INSTALLED)
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) \
 		-m tgi_eagle.cli train --data $< --out build/draft --work-dir build/draft-work \
-		--quantize int8 --lookback 256 --loss acceptance --epochs 4 --batch-tokens 3072
+		--quantize int8 --lookback 256 --loss acceptance --epochs 3 --batch-tokens 3072
 	touch $@
 
 build/corpus/corpus.jsonl: | $(INSTALLED)

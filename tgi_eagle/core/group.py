@@ -1,7 +1,7 @@
 """Collectives of a process group, over torch.distributed. Values travel as JSON, never pickled."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -34,6 +34,14 @@ class ProcessGroup:
     tensors: Any = None  # torch's process group for tensors on the device
     values: Any = None  # the one for JSON values, without a timeout
     commands: Any = None  # the same, but with the tensors' timeout on the first member
+
+    def share_out(self, costs: Sequence[int]) -> list[int]:
+        """A rank for each job. The dearest goes first, to the rank with the least work so far."""
+        owners, work = [0] * len(costs), [0] * self.size
+        for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+            owners[index] = work.index(min(work))
+            work[owners[index]] += costs[index]
+        return owners
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replaces each member's tensor with the sum of them all."""

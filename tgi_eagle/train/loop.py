@@ -95,7 +95,9 @@ class Loop:
         # The first update would otherwise have a learning rate of zero.
         share = max(state.done, min(0.5, 0.5 * tokens / total))
         rate = self.settings.learning_rate * min(share / _WARMUP_SHARE, 1 - share)
-        own = self.corpus.load(batch[self.replicas.rank :: self.replicas.size])
+        owners = self.replicas.share_out(self.corpus.lengths[batch].tolist())
+        shares = zip(batch, owners, strict=True)
+        own = self.corpus.load([index for index, owner in shares if owner == self.replicas.rank])
         state.loss = self.trainer.learn(own, tokens, rate, state.updates)
         if not math.isfinite(state.loss):
             raise SetupError(

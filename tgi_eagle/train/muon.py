@@ -32,7 +32,8 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             matrices = group["params"]
-            for matrix, owner in zip(matrices, _owners(matrices, self._world.size), strict=True):
+            costs = [matrix.numel() * min(matrix.shape) for matrix in matrices]
+            for matrix, owner in zip(matrices, self._world.share_out(costs), strict=True):
                 momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
                 momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
                 # The update takes the gradient's place, which saves a copy of the weights.
@@ -45,16 +46,6 @@ class Muon(torch.optim.Optimizer):
                 size = 0.2 * max(matrix.shape) ** 0.5
                 matrix.data.mul_(1 - group["lr"] * group["weight_decay"])
                 matrix.data.add_(self._world.all_reduce(matrix.grad), alpha=-group["lr"] * size)
-
-
-def _owners(matrices: list[Tensor], ranks: int) -> list[int]:
-    """Gives each matrix, the dearest first, to the rank with the least work so far."""
-    costs = [matrix.numel() * min(matrix.shape) for matrix in matrices]
-    owners, work = [0] * len(matrices), [0] * ranks
-    for index in sorted(range(len(matrices)), key=lambda index: -costs[index]):
-        owners[index] = work.index(min(work))
-        work[owners[index]] += costs[index]
-    return owners
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:
