@@ -56,3 +56,13 @@ def test_a_worker_refuses_an_unknown_call(zoo):
             pass
         with pytest.raises(RankLostError, match="unknown call 'reload'"):
             worker.result()
+
+
+@pytest.mark.parametrize(("ranks", "work"), [(1, [20]), (2, [10, 10]), (3, [8, 6, 6])])
+def test_jobs_are_shared_out_evenly(ranks, work):
+    costs = [8, 1, 5, 1, 4, 1]
+    owners = ProcessGroup(size=ranks).share_out(costs)
+    done = [0] * ranks
+    for cost, owner in zip(costs, owners, strict=True):
+        done[owner] += cost
+    assert done == work
