@@ -35,13 +35,19 @@ gpu-check:
 		$(if $(REPORT),--report '$(REPORT)') $(if $(MINUTES),--minutes $(MINUTES))
 
 # Rebuilds the default draft. Run it again to resume. Only its last step touches models/.
-draft: build/draft/finished
-	cp build/draft/config.json build/draft/model.safetensors $(DEFAULT)/draft/
+draft: build/draft-tuned/finished
+	cp $(<D)/config.json $(<D)/model.safetensors $(DEFAULT)/draft/
+
+TRAIN = $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) \
+	-m tgi_eagle.cli train --data build/corpus/corpus.jsonl --out $(@D) --work-dir build/draft-work \
+	--quantize int8 --loss acceptance --batch-tokens 3072
+
+build/draft-tuned/finished: build/draft/finished | $(INSTALLED)
+	$(TRAIN) --init $(<D) --epochs 1 --learning-rate 0.0006 --seed 1
+	touch $@
 
 build/draft/finished: build/corpus/corpus.jsonl | $(INSTALLED)
-	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) \
-		-m tgi_eagle.cli train --data $< --out build/draft --work-dir build/draft-work \
-		--quantize int8 --lookback 256 --loss acceptance --epochs 3 --batch-tokens 3072
+	$(TRAIN) --lookback 256 --epochs 3
 	touch $@
 
 build/corpus/corpus.jsonl: | $(INSTALLED)

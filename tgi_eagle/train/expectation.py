@@ -7,7 +7,7 @@ from tgi_eagle.core.options import USUAL_SPECULATE
 
 # Answer tokens that a new draft learnt from, and its tokens a step at USUAL_SPECULATE nodes on the
 # held-out pictures. Measured on SmolVLM-256M, by integration/bench_training.py.
-MEASURED = ((974, 1.07), (3_509, 1.27), (18_052, 1.66), (71_082, 1.99), (1_728_305, 2.73))
+MEASURED = ((974, 1.07), (3_509, 1.27), (18_052, 1.66), (71_082, 1.99), (1_728_305, 2.79))
 
 TOO_FEW_TOKENS = 30_000
 GOOD_TOKENS = 80_000
