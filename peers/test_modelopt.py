@@ -65,8 +65,8 @@ def test_their_medusa_gives_the_same_logits_here(zoo, model, tmp_path):
     target, served = zoo.target("llama"), []
     chain = [(0,), (0, 0), (0, 0, 0)]
     drafter = create_drafter(load_draft(tmp_path, target), target, chain, quantize=False)
-    children = drafter._children
-    drafter._children = lambda g, node: served.append(g.guesses[node].logits) or children(g, node)
+    ranked = drafter._ranked
+    drafter._ranked = lambda s, logits, *rest: served.append(logits) or ranked(s, logits, *rest)
     request = make_request(target, chat_parts(0), 8)
     answer(make_engine(target, drafter, speculate=3), request)
     state = model.model(torch.tensor([request.prompt.tokens])).last_hidden_state[0, -1]

@@ -25,8 +25,10 @@ class _Draft:
     def fused(self, target_pass):
         if self.config.kind == "eagle1":
             return target_pass.final
-        taps = enumerate(self.config.aux_boundaries)
-        states = [self.norm(target_pass.residuals[b], f"fc_norm.{tap}") for tap, b in taps]
+        return self.fuse([target_pass.residuals[b] for b in self.config.aux_boundaries])
+
+    def fuse(self, taps):
+        states = [self.norm(state, f"fc_norm.{tap}") for tap, state in enumerate(taps)]
         return self.linear(self.norm(torch.cat(states, dim=1), "input_norm"), "fc")
 
     def layers(self, embeddings, hidden, angles):
@@ -36,7 +38,7 @@ class _Draft:
         for index, window in enumerate(config.windows):
             name = f"layers.{index}"
             inputs = self.norm(hidden, f"{name}.input_layernorm")
-            if index == 0 and config.kind == "eagle3":
+            if index == 0 and config.kind != "eagle1":
                 state = self.norm(
                     inputs if config.extra_input_norm else hidden, f"{name}.hidden_norm"
                 )
@@ -70,7 +72,7 @@ def _embeddings(draft, oracle, target_pass, tokens):
         embeddings = draft.tensors["embed_tokens.weight"].float()[tokens]
     is_image = tokens == getattr(oracle.model.config, "image_token_id", -1)
     is_image |= tokens == getattr(oracle.model.config, "video_token_id", -1)
-    if draft.config.image_rows == "vision":
+    if draft.config.image_rows == "vision" and is_image.any():
         embeddings[is_image] = target_pass.residuals[0][is_image]
     return embeddings, is_image
 
@@ -86,6 +88,14 @@ def draft_logits(draft, oracle, target_pass, tokens, root, depth):
     hidden = hidden[:root]
     head = network.weights.get("lm_head.weight", oracle.model.lm_head.weight[draft.token_ids])
     positions = target_pass.positions[:, config.mrope_shifted :]
+
+    if config.kind == "peagle":  # masks follow the root, in the same pass
+        mask = network.weights["mask_hidden"][0].chunk(len(config.aux_boundaries), dim=1)
+        hidden = torch.cat([hidden, network.fuse(mask).expand(depth, -1)])
+        masks, _ = _embeddings(draft, oracle, target_pass, torch.tensor([config.mask_token_id]))
+        embeddings = torch.cat([embeddings[1 : root + 1], masks.expand(depth, -1)])
+        out = network.layers(embeddings, hidden, _angles(config, positions[:, : root + depth]))
+        return network.norm(out[root - 1 :], "norm") @ head.T * config.logit_scale
 
     logits = []
     passes = config.passes_before_heads if config.parallel_heads else depth + 1

@@ -67,6 +67,10 @@ _SHAPE: flags.Flags = {
         min=1,
         show_default=f"all, or {STARTER_LOOKBACK} with starter prompts",
     ),
+    "block_size": _shape(
+        int, "A block drafter's rows: the newest token, and masks.", min=1, max=64
+    ),
+    "markov_rank": _shape(int, "Of DSpark's Markov head; 0 for none.", min=0, max=4096),
 }
 _LEARNING: flags.Flags = {
     "unroll_steps": _learning(int, "The depth of training-time test.", min=1, max=64),
@@ -91,6 +95,7 @@ _LEARNING: flags.Flags = {
     ),
     "speculate": _learning(int, "The tree size to judge it at.", min=1, max=MAX_SPECULATE),
     "seed": _learning(int, "For the weights and the order.", min=0, max=2**63 - 1),
+    "anchors": _learning(int, "The most blocks that are drawn from one sample.", min=1),
 }
 _KEEP_STATES: flags.Flags = {
     "keep_states": Annotated[
@@ -143,7 +148,7 @@ def train(
         _refuse("--init", **_changed(shape), aux_boundaries=capture.aux_boundaries)
     else:
         _refuse("a new draft", draft_override=options.draft_override)
-    if shape.drafter != "eagle3":
+    if shape.drafter in ("eagle1", "medusa"):
         _refuse(f"--drafter {shape.drafter}", aux_boundaries=capture.aux_boundaries)
     check_data(data, starter_rows, image_dir)
     if is_locked(out):

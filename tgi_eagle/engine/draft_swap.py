@@ -60,4 +60,4 @@ def _install(engine: "Engine", drafter: Drafter | None, planner: TreePlanner | N
         head.planner = create_planner(engine.target, engine.runner, drafter)
     else:
         pass_costs = drafter.costs if isinstance(drafter, LanguageModelDrafter) else None
-        head.planner = planner.for_another_draft(pass_costs)
+        head.planner = planner.for_another_draft(pass_costs, bool(drafter and drafter.is_parallel))

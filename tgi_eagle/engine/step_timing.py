@@ -32,7 +32,8 @@ def create_planner(
     costs = _step_costs(target, passes.verify)
     if isinstance(drafter, LanguageModelDrafter):
         return TreePlanner(costs, drafter.costs)
-    return TreePlanner(costs, DraftPassCosts(passes.draft) if passes.draft else None)
+    graphs = DraftPassCosts(passes.draft) if passes.draft else None
+    return TreePlanner(costs, graphs, is_parallel=bool(drafter and drafter.is_parallel))
 
 
 @torch.inference_mode()

@@ -91,6 +91,7 @@ class Drafter(Protocol):
     aux_layer_ids: tuple[int, ...] = ()  # the target's aux states that it reads
     slot_bytes: int = 0  # the memory that it needs for each slot of the KV cache
     max_depth: int = MAX_SPECULATE  # how many tokens it can see ahead
+    is_parallel: bool = False  # one pass makes all its guesses, so depth costs it nothing
 
     def allocate(self, slots: int) -> None:
         """Makes its own KV cache, which the target's page tables index."""

@@ -33,6 +33,7 @@ from tgi_eagle.speculate.proposers import (
     DraftProposer,
     LookupProposer,
     Offer,
+    ParallelDraftProposer,
     Propose,
     StepEstimate,
 )
@@ -69,21 +70,22 @@ class TreePlanner:
         costs: StepCosts,
         draft_passes: DraftPassCosts | PassCosts | None = None,
         clock: Clock = time.perf_counter,
+        is_parallel: bool = False,
     ) -> None:
         """`draft_passes` is for a draft whose loop is one graph on a GPU, or a language model."""
         self._costs = costs
         self._draft_passes = draft_passes if isinstance(draft_passes, DraftPassCosts) else None
         self._lookup = LookupProposer(clock)
-        self._draft = _draft_proposer(clock, draft_passes)
+        self._draft = _draft_proposer(clock, draft_passes, is_parallel)
         self._probes = Backoff()
         self._last_probe = _Probe.LARGER_TREES
         self._speed_up = 1.0  # over plain decoding, of late
         self._steps = 0
         self._plan: _Plan | None = None
 
-    def for_another_draft(self, passes: PassCosts | None) -> "TreePlanner":
+    def for_another_draft(self, passes: PassCosts | None, is_parallel: bool) -> "TreePlanner":
         """It keeps only the target's costs."""
-        return TreePlanner(self._costs, passes)
+        return TreePlanner(self._costs, passes, is_parallel=is_parallel)
 
     def plan(self, budgets: Sequence[TreeBudget], rows: int, draft: Propose | None) -> StepTrees:
         """`rows` is the size that the step would have with no tree.
@@ -228,10 +230,14 @@ class TreePlanner:
         }
 
 
-def _draft_proposer(clock: Clock, passes: DraftPassCosts | PassCosts | None) -> DraftProposer:
+def _draft_proposer(
+    clock: Clock, passes: DraftPassCosts | PassCosts | None, is_parallel: bool
+) -> DraftProposer:
     if isinstance(passes, PassCosts):
         return CostlyDraftProposer(clock, passes)
-    return DraftProposer(clock) if passes is None else DeviceDraftProposer(clock, passes)
+    if passes is not None:
+        return DeviceDraftProposer(clock, passes)
+    return ParallelDraftProposer(clock) if is_parallel else DraftProposer(clock)
 
 
 def _trees_of(candidates: list[Candidate]) -> dict[SequenceData, Tree]:

@@ -174,9 +174,18 @@ class DraftProposer:
             return
         rate = tuning.DRAFT_RETIMING_RATE if is_retiming else tuning.DRAFT_COST_RATE
         seconds = min(offer.seconds, tuning.DRAFT_COST_MAX_RATIO * cost.step)
-        levels = max([1, *(max(map(len, tree.paths)) for tree in offer.trees.on_host.values())])
         cost.step += rate * (seconds - cost.step)
-        cost.level += rate * (seconds / levels - cost.level)
+        cost.level += rate * (seconds / self._passes_of(offer) - cost.level)
+
+    def _passes_of(self, offer: Offer) -> int:
+        return max([1, *(max(map(len, tree.paths)) for tree in offer.trees.on_host.values())])
+
+
+class ParallelDraftProposer(DraftProposer):
+    """For a draft that guesses a block in one pass, which a single level costs in full."""
+
+    def _passes_of(self, offer: Offer) -> int:
+        return 1
 
 
 class CostlyDraftProposer(DraftProposer):

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -33,6 +33,7 @@ from tgi_eagle.train.settings import (
     Tell,
     TrainSettings,
     no_progress,
+    recipe_fields,
     tell_nobody,
 )
 from tgi_eagle.train.start import blank_draft, draft_config
@@ -125,14 +126,16 @@ class Run:
 
     def _checkpoint(self, source: object) -> CheckpointFile:
         share_folder(self.work_dir, self.replicas)
-        start = _identity(self.start) if isinstance(self.start, Draft) else asdict(self.start)
+        start = (
+            _identity(self.start) if isinstance(self.start, Draft) else recipe_fields(self.start)
+        )
         # What is left to us goes by release 0.1.0's default, so its checkpoints keep their names.
         settings = replace(
             self.settings,
             epochs=self.settings.epochs or USUAL_EPOCHS,
             mixed_precision=bool(self.settings.mixed_precision),
         )
-        recipe = [source, start, asdict(settings), str(self.out.resolve())]
+        recipe = [source, start, recipe_fields(settings), str(self.out.resolve())]
         return CheckpointFile.for_recipe(self.work_dir, recipe)
 
     def _learn(self, files: FeatureFiles, checkpoint: CheckpointFile) -> TrainReport:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tgi_eagle.inputs.dataset.rows import Row
     from tgi_eagle.layers.spec import DecoderSpec
 
-DrafterKind = Literal["eagle3", "eagle1", "medusa"]
+DrafterKind = Literal["eagle3", "eagle1", "medusa", "dflash", "dspark", "peagle"]
 ImageRows = Literal["placeholder", "vision", "blank"]
 Loss = Literal["cross-entropy", "acceptance"]
 
@@ -25,6 +25,7 @@ STARTER_LOOKBACK = 256  # about the length of a starter prompt and its answer
 DISK_BYTES_PER_WEIGHT = 24  # a draft and its optimiser's state, the old beside the new
 USUAL_EPOCHS = 6
 MOST_TIMED_EPOCHS = 12  # under a time limit. It bounds the overfitting to a small set of answers
+_LATER_FIELDS = ("block_size", "markov_rank", "anchors")
 
 
 def no_progress(phase: str, done: float, remark: str) -> None:
@@ -65,6 +66,8 @@ class DraftShape:
     mrope: bool = True  # if the target has it
     eagle31_norms: bool = True  # `fc_norm` and `norm_output`
     lookback: int | None = None
+    block_size: int = 4  # of the block drafters: the newest token and the masks
+    markov_rank: int = 64  # DSpark's
 
 
 @dataclass(frozen=True)
@@ -80,3 +83,14 @@ class TrainSettings:
     mixed_precision: bool | None = None  # None: where it pays
     speculate: int = USUAL_SPECULATE  # at which checkpoints are compared
     seed: int = 0
+    anchors: int = 512  # the most blocks that a block drafter learns from in one sample
+
+
+def recipe_fields(values: DraftShape | TrainSettings) -> dict[str, object]:
+    """For a checkpoint's name. What release 0.1.0 lacked counts only if it is not the default."""
+    defaults = type(values)()
+    return {
+        name: value
+        for name, value in vars(values).items()
+        if name not in _LATER_FIELDS or value != getattr(defaults, name)
+    }

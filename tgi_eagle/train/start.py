@@ -1,6 +1,7 @@
 """The draft that a run starts from."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,21 +10,32 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.drafts.checkpoint import validated
 from tgi_eagle.drafts.config import DraftConfig
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds.dspark import CONFIDENCE, MARKOV_OUTPUT, MARKOV_TABLE
+from tgi_eagle.drafts.kinds.peagle import MASK_STATE
 from tgi_eagle.loading.target import Target
-from tgi_eagle.train.settings import DraftShape, TrainSettings
+from tgi_eagle.train.settings import DrafterKind, DraftShape, TrainSettings
 
 _ROPE_THETA = 100_000.0
+_MASK_CANDIDATES = 1024  # the last tokens of a vocabulary, which tend to be its rarest
+
+_EAGLE_FIELDS = ("lookback", "image_rows", "mrope")
+# The fields of `DraftShape` that each drafter has, beside its vocabulary and its layers.
+_SHAPE_FIELDS: dict[DrafterKind, tuple[str, ...]] = {
+    "eagle3": (*_EAGLE_FIELDS, "parallel_heads", "eagle31_norms"),
+    "eagle1": (*_EAGLE_FIELDS, "parallel_heads"),
+    "peagle": (*_EAGLE_FIELDS, "eagle31_norms", "block_size"),
+    "dflash": ("lookback", "block_size"),
+    "dspark": ("lookback", "block_size", "markov_rank"),
+    "medusa": (),
+}
 
 
 def check_shape(shape: DraftShape) -> None:
-    if shape.drafter == "medusa":
-        usual = DraftShape("medusa", shape.draft_vocab_size, shape.layers)
-    else:
-        usual = replace(shape, eagle31_norms=shape.eagle31_norms or shape.drafter == "eagle1")
-    if odd := [name for name, value in vars(shape).items() if value != getattr(usual, name)]:
-        raise SetupError(
-            f"--{odd[0].replace('_', '-')} does not apply to --drafter {shape.drafter}"
-        )
+    usual = DraftShape(shape.drafter, shape.draft_vocab_size, shape.layers)
+    for name, value in vars(shape).items():
+        if value != getattr(usual, name) and name not in _SHAPE_FIELDS[shape.drafter]:
+            flag = name.replace("_", "-")
+            raise SetupError(f"--{flag} does not apply to --drafter {shape.drafter}")
 
 
 def warm_start(draft: Draft) -> Draft:
@@ -37,8 +49,8 @@ def draft_config(
     target: Target, shape: DraftShape, aux_layer_ids: tuple[int, ...], unroll_steps: int
 ) -> DraftConfig:
     """Its layers have the shape of the target's own."""
-    spec, is_eagle3 = target.spec, shape.drafter == "eagle3"
-    fields = {
+    spec = target.spec
+    fields: dict[str, Any] = {
         "kind": shape.drafter,
         "target_model_id": target.model_id,
         "target_fingerprint": target.fingerprint,
@@ -58,9 +70,36 @@ def draft_config(
         "rms_norm_eps": spec.norm_eps,
         "windows": [None] * shape.layers,
         "lookback": shape.lookback,
-        "aux_boundaries": aux_layer_ids if is_eagle3 else (len(spec.layers),),
-        "image_rows": shape.image_rows,
+        "aux_boundaries": aux_layer_ids,
         "rope_theta": _ROPE_THETA,
+    }
+    if "block_size" in _SHAPE_FIELDS[shape.drafter]:
+        fields |= {"block_size": shape.block_size, "mask_token_id": _mask_token_id(target)}
+    if shape.drafter in ("dflash", "dspark"):
+        return validated(fields | _dflash_fields(shape), "the draft")
+    return validated(fields | _eagle_fields(target, shape, unroll_steps), "the draft")
+
+
+def _mask_token_id(target: Target) -> int:
+    """One with a long embedding, since those of unused tokens may be zero."""
+    end = target.spec.vocab_size
+    first = max(0, end - _MASK_CANDIDATES)
+    return first + int(target.read_embeddings()[first:end].float().norm(dim=1).argmax())
+
+
+def _dflash_fields(shape: DraftShape) -> dict[str, Any]:
+    """As the speculators package trains it, so that an export loses nothing."""
+    fields: dict[str, Any] = {"query_key_norms": True, "window_from_anchor": True}
+    if shape.drafter == "dspark":
+        fields["markov_rank"] = shape.markov_rank
+        fields["confidence_inputs"] = "state_and_markov" if shape.markov_rank else "state"
+    return fields
+
+
+def _eagle_fields(target: Target, shape: DraftShape, unroll_steps: int) -> dict[str, Any]:
+    spec, is_eagle3 = target.spec, shape.drafter != "eagle1"
+    fields = {
+        "image_rows": shape.image_rows,
         "mrope_section": spec.layers[0].rotary.sections if shape.mrope else None,
         "mrope_interleaved": shape.mrope and spec.layers[0].rotary.interleaved,
         "fc_norm": is_eagle3 and shape.eagle31_norms,
@@ -70,7 +109,7 @@ def draft_config(
         "parallel_heads": shape.parallel_heads,
         "passes_before_heads": min(2, unroll_steps),
     }
-    return validated(fields, "the draft")
+    return fields if is_eagle3 else fields | {"aux_boundaries": (len(spec.layers),)}
 
 
 def blank_draft(
@@ -82,6 +121,10 @@ def blank_draft(
     def initial(name: str, shape: tuple[int, ...]) -> Tensor:
         if name.startswith("heads."):  # each begins by repeating the guess before it
             return torch.zeros(shape)
+        if name.startswith((CONFIDENCE, MARKOV_OUTPUT)):
+            return torch.zeros(shape)
+        if name in (MARKOV_TABLE, MASK_STATE):
+            return torch.randn(shape, generator=generator)
         if name == "norm.weight":  # the scale that the head expects
             return target.decoder.final_norm.weight.cpu().clone()
         if len(shape) == 1:

@@ -2,30 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from tgi_eagle.backends.reference import ReferenceBackend
-from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.drafts.config import EMBEDDINGS, HEAD
 from tgi_eagle.drafts.draft import Draft
-from tgi_eagle.drafts.kinds import KINDS
-from tgi_eagle.drafts.kinds.base import Predictions, TrainingBatch
-from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
+from tgi_eagle.drafts.kinds.dspark import CONFIDENCE, MARKOV_OUTPUT, MARKOV_TABLE
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.features import Features
-from tgi_eagle.train.losses import LOSSES
 from tgi_eagle.train.muon import Muon
+from tgi_eagle.train.objective import Objective
 from tgi_eagle.train.settings import TrainSettings
-from tgi_eagle.train.unroll import Answers, unroll
 
 _WEIGHT_DECAY = 0.1
 _MAX_GRADIENT_NORM = 1.0
+# Muon suits the matrices between hidden states, and not those with a row for each token.
+_NOT_FOR_MUON = (HEAD, MARKOV_TABLE, f"{MARKOV_OUTPUT}.weight", f"{CONFIDENCE}.weight")
 
 
 class Trainer:
@@ -38,18 +32,11 @@ class Trainer:
         settings: TrainSettings,
         world: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        kind = KINDS[start.config.kind]
-        if kind.predict is None:
-            raise SetupError(f"a draft of kind {start.config.kind} can be served, but not trained")
-        if settings.mix_hidden_states and not kind.unrolls:
-            raise SetupError("--mix-hidden-states applies to EAGLE drafts only")
-        self._predict = kind.predict
-        self._start, self._target, self._settings, self._world = start, target, settings, world
-        device = target.backend.device
-        self._backend = ReferenceBackend(device)
+        self._objective = Objective(start, target, settings)
+        self._start, self._target, self._world = start, target, world
+        self._device = device = target.backend.device
         asked = settings.mixed_precision
         self._is_mixed = target.backend.is_async if asked is None else asked
-        self._teacher_head = target.read_head(start.token_ids).to(device).float()
         self._tensors = {
             name: tensor.to(device, torch.float32, copy=True)
             for name, tensor in start.tensors_with_head(target).items()
@@ -59,7 +46,9 @@ class Trainer:
             for name, tensor in self._tensors.items()
             if name != EMBEDDINGS and (settings.train_head or not name.endswith(HEAD))
         }
-        matrices = {n: w for n, w in self._weights.items() if w.ndim == 2 and not n.endswith(HEAD)}
+        matrices = {
+            n: w for n, w in self._weights.items() if w.ndim == 2 and not n.endswith(_NOT_FOR_MUON)
+        }
         others = [weight for name, weight in self._weights.items() if name not in matrices]
         self._optimisers = [
             Muon(matrices.values(), lr=0.0, weight_decay=_WEIGHT_DECAY, world=world),
@@ -70,12 +59,12 @@ class Trainer:
         self, samples: Sequence[Features], batch_tokens: int, learning_rate: float, update: int
     ) -> float:
         """One update, from this rank's share of a batch. Returns the whole batch's loss."""
-        device = self._backend.device
+        device = self._device
         autocast = torch.autocast(device.type, torch.bfloat16, self._is_mixed)
         loss = torch.zeros((), device=device)
         if samples:
             with autocast:
-                loss = self._loss(samples, update) / batch_tokens
+                loss = self._objective(self._tensors, samples, update) / batch_tokens
             loss.backward()
         for weight in self._weights.values():
             weight.grad = self._world.all_reduce(
@@ -107,41 +96,3 @@ class Trainer:
             weight.data.copy_(state["weights"][name])
         for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
-
-    def _loss(self, samples: Sequence[Features], update: int) -> Tensor:
-        """Summed over the rows, and averaged over the depths by their decaying weights."""
-        answers = Answers.of(samples, self._backend.device)
-        measure, decay = LOSSES[self._settings.loss], self._settings.loss_decay
-        teacher_logits = (answers.after @ self._teacher_head.T).float()
-        teacher = self._target.decoder.capped(teacher_logits).softmax(1)
-        draft = replace(self._start, tensors=self._tensors)
-        batch = TrainingBatch(
-            backend=self._backend,
-            final_states=answers.before,
-            unroll=partial(self._unroll, samples, answers, update),
-        )
-        terms, weights = [], 0.0
-        for depth, logits in self._predict(draft, self._target, batch):
-            losses = measure(logits, teacher[answers.ahead(depth)] if depth else teacher)
-            terms.append(decay**depth * (losses * (answers.room >= depth)).sum())
-            weights += decay**depth
-        return torch.stack(terms).sum() / weights
-
-    def _unroll(
-        self, samples: Sequence[Features], answers: Answers, update: int, network: EagleNetwork
-    ) -> Predictions:
-        settings = self._settings
-
-        def takes_true_state(step: int) -> Tensor:
-            # Drawn by the sample, so that it does not matter which rank has it.
-            keys = ([settings.seed, update, step, int(s.subject, 16)] for s in samples)
-            draws = [
-                np.random.default_rng(key).random(len(sample.answer_positions))
-                for key, sample in zip(keys, samples, strict=True)
-            ]
-            chosen = np.concatenate(draws) < settings.mix_hidden_states
-            return torch.from_numpy(chosen).to(self._backend.device)
-
-        mixing = takes_true_state if settings.mix_hidden_states else None
-        rotary = network.config.rotary()
-        return unroll(network, rotary, samples, answers, settings.unroll_steps, mixing)

@@ -1,139 +1,130 @@
 """Training-time test: runs the draft for several steps on its own outputs, as the server does.
 
 At step k, the row that began at position i takes its own last output and the true token i + k + 1.
-It attends to the step-0 keys up to i and to its own keys from steps 1 to k.
+It attends to the step-0 keys up to i and to its own keys from steps 1 to k. P-EAGLE's rows
+attend alike, but take a mask in place of both inputs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from tgi_eagle.backends.base import AttentionSpec, Rotation
+from tgi_eagle.backends.base import Rotation
 from tgi_eagle.backends.reference import split_heads
-from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
+from tgi_eagle.drafts.kinds.base import Prediction
 from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
-from tgi_eagle.layers.rotary import Rotary
+from tgi_eagle.train.answers import Answers
 from tgi_eagle.train.features import Features
 
 
-@dataclass(frozen=True)
-class Answers:
-    """The answer rows of some samples, end to end."""
-
-    before: Tensor  # [queries, hidden_size], the target's final state that chose the row's token
-    after: Tensor  # [queries, hidden_size], its state after that token
-    room: Tensor  # [queries], how many rows of the same answer follow
-
-    @classmethod
-    def of(cls, samples: Sequence[Features], device: torch.device) -> "Answers":
-        before = torch.cat([s.final[s.answer_positions - 1] for s in samples])
-        after = torch.cat([s.final[s.answer_positions] for s in samples])
-        runs = [_run_lengths(sample.answer_positions) for sample in samples]
-        room = torch.cat([torch.arange(n - 1, -1, -1) for lengths in runs for n in lengths])
-        return cls(before.to(device).float(), after.to(device).float(), room.to(device))
-
-    def ahead(self, depth: int) -> Tensor:
-        """For each query, the one `depth` places on, or the last of its answer."""
-        return torch.arange(len(self.room), device=self.room.device) + self.room.clamp(max=depth)
-
-
-def _run_lengths(positions: Tensor) -> list[int]:
-    offsets = positions - torch.arange(len(positions))
-    lengths: list[int] = offsets.unique_consecutive(return_counts=True)[1].tolist()
-    return lengths
-
-
-class Prediction(NamedTuple):
-    depth: int  # the logits should match the target's at `Answers.ahead(depth)`
-    logits: Tensor  # [queries, draft vocab]
-
-
-class _Rows(NamedTuple):
-    """Samples end to end. Row i of a sample pairs its states at i with its token i + 1."""
-
-    states: Tensor  # [rows, aux layers * hidden_size]
-    embeddings: Tensor  # [rows, hidden_size]
-    rotary_positions: Tensor  # [3, rows]
-    queries: Tensor  # [queries], the rows whose token is part of an answer
-
-
-def _collate(samples: Sequence[Features], network: EagleNetwork, device: torch.device) -> _Rows:
-    config, parts, offset = network.config, [], 0
-    for sample in samples:
-        states = (sample.final if config.reads_final_state else sample.aux).to(device).float()
-        embeddings, images = network.embed(sample.tokens.to(device)), sample.image_positions
-        if config.image_rows == "vision" and len(images):
-            embeddings[images] = sample.image_embeddings[:, : config.hidden_size].to(embeddings)
-        elif config.image_rows == "blank":
-            states = states.index_fill(0, images.to(device), 0)
-        queries = offset + sample.answer_positions - 1
-        parts.append((states[:-1], embeddings[1:], _positions(sample, config).T, queries))
-        offset += len(states) - 1
-    states, embeddings, positions, queries = (
-        torch.cat(p).to(device) for p in zip(*parts, strict=True)
-    )
-    return _Rows(states, embeddings, positions.T, queries)
-
-
-def _positions(sample: Features, config: EagleConfig) -> Tensor:
-    if not config.mrope_section:
-        return torch.arange(len(sample.tokens) - 1).expand(3, -1)
-    positions = sample.rotary_positions
-    return positions[:, 1:] if config.mrope_shifted else positions[:, :-1]
-
-
 def unroll(
-    network: EagleNetwork,
-    rotary: Rotary,
-    samples: Sequence[Features],
     answers: Answers,
+    network: EagleNetwork,
     steps: int,
     takes_true_state: Callable[[int], Tensor] | None = None,
 ) -> Iterator[Prediction]:
     """`takes_true_state(step)` marks the queries that get the target's state, not their own."""
-    config, rows = network.config, _collate(samples, network, answers.room.device)
-    attention = _UnrolledAttention(samples, rows.queries, network.attention_specs)
-    combined = network.combine_hidden_states(rows.states)
-    attention.rotation = rotary(rows.rotary_positions)
-    output = network(rows.embeddings, combined, attention.first_step, rows.queries)
+    config, passes = network.config, _Passes(answers, network)
+    state, normed = passes.first()
     for step in range(steps):
         if step:
-            now, state = rows.queries[answers.ahead(step)], output.state
+            now = answers.ahead(step)
             if takes_true_state is not None:
-                state = torch.where(takes_true_state(step)[:, None], combined[now], state)
-            attention.rotation = rotary(rows.rotary_positions[:, now])
-            output = network(rows.embeddings[now], state, attention.later_step)
-        yield Prediction(step, output.logits)
+                state = torch.where(takes_true_state(step)[:, None], passes.states(now), state)
+            state, normed = passes.later(step, passes.embeddings(now), state)
+        yield Prediction(step, normed, network.logits)
         if step + 1 == min(config.passes_before_heads, steps):
             for head in range(config.parallel_heads):
-                yield Prediction(step + 1 + head, network.guess_ahead(output.state, head))
+                yield Prediction(step + 1 + head, state, partial(network.guess_ahead, head=head))
+
+
+def run_masks(
+    answers: Answers, network: EagleNetwork, size: int, mask_token_id: int, mask_aux: Tensor
+) -> Iterator[Prediction]:
+    """`mask_aux` is `[1, aux layers * hidden_size]`."""
+    passes, queries = _Passes(answers, network), len(answers.rows)
+    yield Prediction(0, passes.first()[1], network.logits)
+    embeddings = network.embed(torch.full((queries,), mask_token_id, device=answers.device))
+    state = network.combine_hidden_states(mask_aux).expand(queries, -1)
+    for step in range(1, size):
+        yield Prediction(step, passes.later(step, embeddings, state)[1], network.logits)
+
+
+class _Passes:
+    """The network's passes over this rank's rows: first all of them, and then the queries."""
+
+    def __init__(self, answers: Answers, network: EagleNetwork) -> None:
+        self._answers, self._network, self._config = answers, network, network.config
+        self._rotary = network.config.rotary()
+        self._attention = _UnrolledAttention(answers, network)
+
+    def first(self) -> tuple[Tensor, Tensor]:
+        own, attention = self._answers.split.own, self._attention
+        attention.rotation = self._rotation(own)
+        embeddings, states = self.embeddings(own), self.states(own)
+        return self._network(embeddings, states, attention.first_step, attention.queries)
+
+    def later(self, step: int, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        self._attention.rotation = self._rotation(self._answers.ahead(step))
+        return self._network(embeddings, states, self._attention.later_step)
+
+    def states(self, rows: Tensor) -> Tensor:
+        """The target's, combined."""
+
+        def of(sample: Features) -> Tensor:
+            states = sample.final if self._config.reads_final_state else sample.aux
+            is_blanked = self._config.image_rows == "blank"
+            return states.index_fill(0, sample.image_positions, 0) if is_blanked else states
+
+        return self._network.combine_hidden_states(self._answers.take(rows, of).float())
+
+    def embeddings(self, rows: Tensor) -> Tensor:
+        answers, config = self._answers, self._config
+        embeddings = self._network.embed(answers.take(rows, lambda sample: sample.tokens[1:]))
+        if config.image_rows != "vision":
+            return embeddings
+        counts = [len(own) for own in answers.by_sample(rows)]
+        parts = zip(answers.samples, answers.by_sample(rows), embeddings.split(counts), strict=True)
+        for sample, own, part in parts:
+            is_image = torch.isin(own + 1, sample.image_positions)
+            if is_image.any():
+                numbers = torch.searchsorted(sample.image_positions, own[is_image] + 1)
+                images = sample.image_embeddings[numbers, : config.hidden_size]
+                part[is_image.to(part.device)] = images.to(part)
+        return embeddings
+
+    def _rotation(self, rows: Tensor) -> Rotation:
+        def positions(sample: Features) -> Tensor:
+            if not self._config.mrope_section:
+                return torch.arange(len(sample.tokens))[:, None].expand(-1, 3)
+            return sample.rotary_positions.T[int(self._config.mrope_shifted) :]
+
+        return self._rotary(self._answers.take(rows, positions).T)
 
 
 class _UnrolledAttention:
     rotation: Rotation  # of the rows in the pass under way
 
-    def __init__(
-        self, samples: Sequence[Features], queries: Tensor, specs: list[AttentionSpec]
-    ) -> None:
-        self._specs = specs
-        self._queries = queries
-        self._row_counts = [len(sample.tokens) - 1 for sample in samples]
-        self._origins = [(s.answer_positions - 1).to(queries.device) for s in samples]
+    def __init__(self, answers: Answers, network: EagleNetwork) -> None:
+        device, own = answers.device, answers.split.own
+        self.queries = torch.searchsorted(own, answers.rows).to(device)  # among this rank's rows
+        self._specs = network.attention_specs
+        self._split, self._row_counts = answers.split, answers.row_counts
+        self._origins = [rows.to(device) for rows in answers.by_sample(answers.rows)]
+        self._every = [rows.to(device) for rows in answers.by_sample(own)]
         self._shared: list[Tensor] = []  # by layer, [rows, 2, kv_heads, head_dim]
         self._own: list[Tensor] = []  # by layer, [queries, steps so far, 2, kv_heads, head_dim]
 
     def first_step(self, layer: int, qkv: Tensor) -> Tensor:
         queries, *entry = split_heads(qkv, self._specs[layer], self.rotation)
-        self._shared.append(torch.stack(entry, dim=1))
+        self._shared.append(self._split.gather(torch.stack(entry, dim=1)))
         none = self._shared[layer].new_empty(len(queries), 0, *self._shared[layer].shape[1:])
-        self._own.append(none[self._queries])
+        self._own.append(none[self.queries])
         if layer == len(self._specs) - 1:
-            return self._attend(layer, queries[self._queries], self._origins, self._own[layer])
-        every = [torch.arange(count, device=qkv.device) for count in self._row_counts]
-        return self._attend(layer, queries, every, none)
+            return self._attend(layer, queries[self.queries], self._origins, self._own[layer])
+        return self._attend(layer, queries, self._every, none)
 
     def later_step(self, layer: int, qkv: Tensor) -> Tensor:
         queries, *entry = split_heads(qkv, self._specs[layer], self.rotation)

@@ -1,7 +1,7 @@
 """The kinds of draft. Each is one module or package, and one entry of `KINDS`."""
 
 from tgi_eagle.drafts.draft import Draft
-from tgi_eagle.drafts.kinds import eagle, medusa, mlp
+from tgi_eagle.drafts.kinds import dflash, dspark, eagle, medusa, mlp, peagle
 from tgi_eagle.drafts.kinds.base import DraftKind
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.drafter import Drafter
@@ -11,6 +11,9 @@ from tgi_eagle.speculate.tree_search import Paths
 KINDS: dict[str, DraftKind] = {
     "eagle3": eagle.KIND,
     "eagle1": eagle.KIND,
+    "peagle": peagle.KIND,
+    "dflash": dflash.KIND,
+    "dspark": dspark.KIND,
     "medusa": medusa.KIND,
     "mlp": mlp.KIND,
 }

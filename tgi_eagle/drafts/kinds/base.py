@@ -13,16 +13,33 @@ from tgi_eagle.speculate.drafter import Drafter
 from tgi_eagle.speculate.tree_search import Paths
 
 if TYPE_CHECKING:
+    from tgi_eagle.drafts.kinds.dflash.network import DFlashNetwork
     from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
 
-# Each is a depth d, and logits [answer rows, draft vocab] for the token d + 1 places after a row's.
-Predictions = Iterable[tuple[int, Tensor]]
+
+class Prediction(NamedTuple):
+    """For each query, a guess at the token `depth + 1` places after its own."""
+
+    depth: int
+    rows: Tensor  # [queries, width]
+    # From some of those rows to their logits. The loss calls it on a few at a time.
+    head: Callable[[Tensor], Tensor]
+    confidence: Tensor | None = None  # [queries], the logit of the chance of acceptance
+
+
+Predictions = Iterable[Prediction]
 
 
 class TrainingBatch(NamedTuple):
+    """Its queries are tokens of the answers."""
+
     backend: Backend  # a differentiable one
-    final_states: Tensor  # [answer rows, hidden_size], the target's, which chose each row's token
+    final_states: Tensor  # [queries, hidden_size], the target's, which chose each one
+    tokens: Callable[[int], Tensor]  # [queries], the tokens that many places on
     unroll: Callable[["EagleNetwork"], Predictions]  # EAGLE-3's training-time test
+    # P-EAGLE's, given the size of a block, and the token and the aux states of its masks.
+    run_masks: Callable[["EagleNetwork", int, int, Tensor], Predictions]
+    run_blocks: Callable[["DFlashNetwork"], Tensor]  # to [guesses, queries, hidden_size]
 
 
 class DraftKind(NamedTuple):
@@ -32,3 +49,4 @@ class DraftKind(NamedTuple):
     # The forward pass of training. Without one, the kind can only be served.
     predict: Callable[[Draft, Target, TrainingBatch], Predictions] | None = None
     unrolls: bool = False  # `predict` calls `TrainingBatch.unroll`
+    has_anchors: bool = False  # a query costs a whole block, so a long answer's are sampled

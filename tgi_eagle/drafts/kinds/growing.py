@@ -1,4 +1,4 @@
-"""What the drafters with a network share: growing trees from its guesses, a level at a time."""
+"""Growing trees a level at a time, for a network that needs a pass for each."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from tgi_eagle.core.tree import Tree
-from tgi_eagle.drafts.draft import Draft
-from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate import tuning
-from tgi_eagle.speculate.drafter import Committed, Drafter, DraftOutput, SequenceData, TreeBudget
+from tgi_eagle.drafts.kinds.network_drafter import NetworkDrafter
+from tgi_eagle.speculate.drafter import Committed, DraftOutput, SequenceData, TreeBudget
 from tgi_eagle.speculate.proposal import Proposal, faulty_tree
-from tgi_eagle.speculate.tree_search import FixedSearch, Paths, Search, TreeSearch
+from tgi_eagle.speculate.tree_search import Children, FixedSearch, Search, TreeSearch
 
 
 @dataclass
@@ -27,17 +25,7 @@ class Growth:
         return faulty_tree(self.sequence.tokens[-1]) if self.has_failed else self.search.result()
 
 
-class GrowingDrafter(Drafter):
-    def __init__(self, draft: Draft, target: Target, max_depth: int, paths: Paths | None) -> None:
-        """With `paths`, every tree has that shape."""
-        self.aux_layer_ids = draft.config.aux_layer_ids
-        self.max_depth = max_depth
-        self._paths = paths
-        self._token_ids = draft.token_ids.contiguous()
-        self._token_list: list[int] = draft.token_ids.tolist()
-        self._backend = target.backend
-        self._target_norm = target.decoder.final_norm if draft.config.reads_final_state else None
-
+class GrowingDrafter(NetworkDrafter):
     @abstractmethod
     def _draft_extend(self, committed: Sequence[Committed]) -> DraftOutput:
         """One row for each item: the guess at what follows its last token."""
@@ -51,6 +39,9 @@ class GrowingDrafter(Drafter):
             item.sequence.draft.root = guess
 
     def propose(self, budgets: Sequence[TreeBudget]) -> Proposal:
+        return Proposal.from_trees([growth.result() for growth in self._grow(budgets)])
+
+    def _grow(self, budgets: Sequence[TreeBudget]) -> list[Growth]:
         growths = [Growth(b.sequence, self._search(b), [root_output(b.sequence)]) for b in budgets]
         growing, depth = growths, 0
         while growing:
@@ -63,15 +54,7 @@ class GrowingDrafter(Drafter):
                     growth.has_failed = True
             growing = [each for each in growing if each.search.frontier and not each.has_failed]
             depth += 1
-        return Proposal.from_trees([growth.result() for growth in growths])
-
-    def _normed(self, aux: Tensor) -> Tensor:
-        """The target's states as the network expects them."""
-        return aux if self._target_norm is None else self._backend.norm(aux, self._target_norm)
-
-    def _newest_states(self, committed: Sequence[Committed]) -> Tensor:
-        """`[items, width]`, for a network that reads no others."""
-        return self._normed(torch.stack([item.aux[-1] for item in committed]))
+        return growths
 
     def _search(self, budget: TreeBudget) -> Search:
         root, depth = budget.sequence.tokens[-1], min(budget.depth, self.max_depth)
@@ -92,19 +75,9 @@ class GrowingDrafter(Drafter):
         for growth in growths:
             growth.guesses += [next(guesses) for _ in growth.search.frontier]
 
-    def _children(self, growth: Growth, node: int) -> list[tuple[int, float]]:
-        logits_ops, scores = self._backend.logits_ops, growth.guesses[node].logits
-        if not scores.is_cpu or scores.dtype is not torch.float32:
-            scores = scores.to("cpu", torch.float32)
-        if noise := growth.sequence.noise:
-            place = len(growth.sequence.tokens) + growth.search.expanded.depth(node)
-            scores = logits_ops.add_gumbel_noise(
-                scores, noise.temperature, noise.seed, place, self._token_ids
-            )
-        children = logits_ops.top_k_logprobs(scores, growth.search.width, 1 / tuning.SHARPNESS)
-        if not children:
-            raise ArithmeticError("the draft's logits are not finite")
-        return [(self._token_list[index], logprob) for index, logprob in children]
+    def _children(self, growth: Growth, node: int) -> Children:
+        search, logits = growth.search, growth.guesses[node].logits
+        return self._ranked(growth.sequence, logits, search.expanded.depth(node), search.width)
 
 
 def root_output(sequence: SequenceData) -> DraftOutput:

@@ -1,17 +1,20 @@
 """Medusa: each head guesses one token further ahead, from the target's newest state."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Literal, cast
 
+import torch
 from torch import Tensor
 
 from tgi_eagle.drafts.config import HEAD, DraftConfig, Few, Shapes, residual_head_shapes
 from tgi_eagle.drafts.draft import Draft
-from tgi_eagle.drafts.kinds.base import DraftKind, Predictions, TrainingBatch
-from tgi_eagle.drafts.kinds.growing import GrowingDrafter, Growth
+from tgi_eagle.drafts.kinds.base import DraftKind, Prediction, Predictions, TrainingBatch
+from tgi_eagle.drafts.kinds.network_drafter import Guess, NetworkDrafter
 from tgi_eagle.drafts.loader import DraftLoader, ResidualHeads
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.drafter import Committed, DraftOutput
+from tgi_eagle.speculate.drafter import Committed, TreeBudget
+from tgi_eagle.speculate.proposal import Proposal
 from tgi_eagle.speculate.tree_search import Paths
 
 
@@ -30,7 +33,7 @@ class MedusaConfig(DraftConfig):
         return dict.fromkeys(names, (self.draft_vocab_size, self.target_hidden_size))
 
 
-class MedusaDrafter(GrowingDrafter):
+class MedusaDrafter(NetworkDrafter):
     def __init__(
         self, draft: Draft, target: Target, paths: Paths | None = None, quantize: bool = False
     ) -> None:
@@ -39,18 +42,29 @@ class MedusaDrafter(GrowingDrafter):
         loader = DraftLoader(draft.tensors_with_head(target), self._backend, quantize=quantize)
         self._heads = ResidualHeads(loader, config.heads, config.head_layers)
 
-    def _draft_extend(self, committed: Sequence[Committed]) -> DraftOutput:
-        return self._descend([], self._newest_states(committed), 0)
+    def extend(self, committed: Sequence[Committed]) -> None:
+        for item, state in zip(committed, self._newest_states(committed), strict=True):
+            item.sequence.draft.own = state
 
-    def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> DraftOutput:
-        return DraftOutput(parents, self._heads(parents, depth))
+    def propose(self, budgets: Sequence[TreeBudget]) -> Proposal:
+        states = torch.stack([budget.sequence.draft.own for budget in budgets])
+
+        @cache  # a head runs when the first tree gets that deep, for the whole batch
+        def logits(head: int) -> tuple[Tensor, ...]:
+            return self._heads(states, head).cpu().unbind()
+
+        def guess(row: int) -> Guess:
+            return lambda path: logits(len(path))[row]
+
+        return Proposal.from_trees([self._block_tree(b, guess(i)) for i, b in enumerate(budgets)])
 
 
 def _predict(draft: Draft, target: Target, batch: TrainingBatch) -> Predictions:
     config = cast(MedusaConfig, draft.config)
     loader = DraftLoader(draft.tensors, batch.backend)
     heads = ResidualHeads(loader, config.heads, config.head_layers)
-    return ((head, heads(batch.final_states, head)) for head in range(config.heads))
+    for head in range(config.heads):
+        yield Prediction(head, batch.final_states, partial(heads, head=head))
 
 
 KIND = DraftKind(MedusaConfig, MedusaDrafter, _predict)

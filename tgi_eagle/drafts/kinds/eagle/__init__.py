@@ -7,13 +7,16 @@ from tgi_eagle.drafts.kinds.base import DraftKind, Predictions, TrainingBatch
 from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.kinds.eagle.drafter import EagleDrafter
 from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
+from tgi_eagle.drafts.kinds.eagle.parallel_heads import ParallelHeadsDrafter
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.drafter import Drafter
 from tgi_eagle.speculate.tree_search import Paths
 
 
 def _drafter(draft: Draft, target: Target, paths: Paths | None, quantize: bool) -> Drafter:
-    if paths or cast(EagleConfig, draft.config).parallel_heads or not target.backend.is_async:
+    if cast(EagleConfig, draft.config).parallel_heads:
+        return ParallelHeadsDrafter(draft, target, paths, quantize)
+    if paths or not target.backend.is_async:
         return EagleDrafter(draft, target, paths, quantize)
     from tgi_eagle.drafts.kinds.eagle.device_drafter import EagleDeviceDrafter  # needs Triton
 

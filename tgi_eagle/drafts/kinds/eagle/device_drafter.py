@@ -92,7 +92,7 @@ class EagleDeviceDrafter(EagleDrafter, DeviceDrafter):
         outputs = [root_output(budget.sequence) for budget in budgets]
         roots = DraftOutput(*(torch.stack(parts) for parts in zip(*outputs, strict=True)))
         steps = self._steps(shape, inputs)
-        grown = self._grow(shape, inputs, steps, roots, inputs["positions"])
+        grown = self._search_levels(shape, inputs, steps, roots, inputs["positions"])
         return self._proposal(grown, shape, len(trees))
 
     def extend_and_propose(
@@ -178,14 +178,14 @@ class EagleDeviceDrafter(EagleDrafter, DeviceDrafter):
         step, last_rows = steps.chains(inputs["positions"] + 1, tokens, lengths)
         states = self._normed(inputs["aux"].index_select(0, rows.flatten()))
         roots = network.extend(step, self._cache, network.embed(step.tokens), states, last_rows)
-        return self._grow(shape, inputs, steps, roots, inputs["positions"] + lengths)
+        return self._search_levels(shape, inputs, steps, roots, inputs["positions"] + lengths)
 
     def _steps(self, shape: _Shape, inputs: Inputs) -> DeviceSteps:
         page_size = self._backend.page_size
         table = page_table_of(inputs, shape.pages, self._cache, page_size)
         return DeviceSteps(table, inputs["rotary_offsets"], page_size, self._cache.spare_slot)
 
-    def _grow(
+    def _search_levels(
         self,
         shape: _Shape,
         inputs: Inputs,

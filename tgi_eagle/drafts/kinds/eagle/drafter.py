@@ -18,74 +18,41 @@ from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
 from tgi_eagle.drafts.kinds.growing import GrowingDrafter, Growth
+from tgi_eagle.drafts.kinds.network_drafter import CachedDrafter
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.drafter import Committed, Drafter, DraftOutput, SequenceData
+from tgi_eagle.speculate.drafter import Committed, DraftOutput, SequenceData
 from tgi_eagle.speculate.tree_search import Paths, max_expanded
 
 
-class EagleDrafter(GrowingDrafter):
+class EagleDrafter(GrowingDrafter, CachedDrafter):
+    prefix_start = 1
+
     def __init__(
         self, draft: Draft, target: Target, paths: Paths | None = None, quantize: bool = False
     ) -> None:
         config = cast(EagleConfig, draft.config)
-        self._passes = config.passes_before_heads if config.parallel_heads else MAX_SPECULATE
-        super().__init__(draft, target, self._passes + config.parallel_heads, paths)
-        self.slot_bytes = config.cache_shape.slot_elements * target.backend.dtype.itemsize
+        passes = config.passes_before_heads if config.parallel_heads else MAX_SPECULATE
+        super().__init__(draft, target, passes + config.parallel_heads, paths)
         self._config = config
         tensors = draft.tensors_with_head(target)
         self._network = EagleNetwork(config, tensors, target.decoder, self._backend, quantize)
-        self.allocate(0)
-
-    def allocate(self, slots: int) -> None:
-        backend = self._backend
-        self._cache = KVCache(self._config.cache_shape, slots, backend.device, backend.dtype)
-
-    def take_cache(self, previous: Drafter) -> bool:
-        if not isinstance(previous, EagleDrafter):
-            return False
-        if previous._config.cache_shape != self._config.cache_shape:
-            return False
-        self._cache = previous._cache
-        return True
-
-    def zero_entries(self, slots: Tensor) -> bool:
-        self._cache.entries.index_fill_(3, slots, 0)
-        return True
+        self._create_cache(config.cache_shape)
 
     def lookahead(self, nodes: int) -> int:
         return max_expanded(nodes)
 
     def _draft_extend(self, committed: Sequence[Committed]) -> DraftOutput:
-        builder, backend = StepBuilder(prefix_start=1), self._backend
-        last_rows = []
-        for sequence, start, aux in committed:
-            tokens = sequence.tokens[start + 1 : start + 1 + len(aux)]
-            layout = self._config.rotary_layout(sequence.prompt)
-            builder.add_chain(sequence.table, layout, start + 1, tokens)
-            last_rows.append(len(builder) - 1)
-        step = builder.build(backend.upload)
-
-        embeddings = self._network.embed(step.tokens)
         auxes = [item.aux for item in committed]
         is_changed = self._config.image_rows == "blank"
         states = self._normed(torch.cat(auxes) if len(auxes) > 1 or is_changed else auxes[0])
-        for (sequence, start, aux), last in zip(committed, last_rows, strict=True):
-            rows = slice(last + 1 - len(aux), last + 1)
-            if self._config.image_rows == "vision":
-                sequence.prompt.overlay_images(embeddings[rows], start + 1)
-            elif self._config.image_rows == "blank":
-                sequence.prompt.blank_images(states[rows], start)
-        query_rows = backend.indices(last_rows)
-        return self._network.extend(step, self._cache, embeddings, states, query_rows)
+        return extend_entries(self._network, self._cache, committed, states)
 
     def _descend(self, growths: list[Growth], parents: Tensor, depth: int) -> DraftOutput:
-        if depth >= self._passes:
-            return DraftOutput(parents, self._network.guess_ahead(parents, depth - self._passes))
         frontiers = ((g.sequence, g.search.expanded, g.search.frontier.start) for g in growths)
         return self._run_nodes(self._build_node_step(frontiers), parents)
 
     def _build_node_step(self, frontiers: Iterable[tuple[SequenceData, Tree, int]]) -> Step:
-        builder = StepBuilder(prefix_start=1)
+        builder = StepBuilder(self.prefix_start)
         for sequence, tree, first in frontiers:
             layout = self._config.rotary_layout(sequence.prompt)
             builder.add_nodes(sequence.table, layout, len(sequence.tokens) - 1, tree, first)
@@ -93,3 +60,29 @@ class EagleDrafter(GrowingDrafter):
 
     def _run_nodes(self, step: Step, parents: Tensor) -> DraftOutput:
         return self._network.decode(step, self._cache, parents)
+
+
+def extend_entries(
+    network: EagleNetwork,
+    cache: KVCache,
+    committed: Sequence[Committed],
+    states: Tensor,  # [rows, width], of all items; it may be overwritten
+    with_guesses: bool = True,
+) -> DraftOutput:
+    """Stores the committed tokens' entries. With guesses, each item's last row has an output."""
+    builder, config, last_rows = StepBuilder(prefix_start=1), network.config, []
+    for sequence, start, aux in committed:
+        tokens = sequence.tokens[start + 1 : start + 1 + len(aux)]
+        builder.add_chain(sequence.table, config.rotary_layout(sequence.prompt), start + 1, tokens)
+        last_rows.append(len(builder) - 1)
+    step = builder.build(network.backend.upload)
+
+    embeddings = network.embed(step.tokens)
+    for (sequence, start, aux), last in zip(committed, last_rows, strict=True):
+        rows = slice(last + 1 - len(aux), last + 1)
+        if config.image_rows == "vision":
+            sequence.prompt.overlay_images(embeddings[rows], start + 1)
+        elif config.image_rows == "blank":
+            sequence.prompt.blank_images(states[rows], start)
+    query_rows = network.backend.indices(last_rows if with_guesses else [])
+    return network.extend(step, cache, embeddings, states, query_rows)

@@ -5,53 +5,22 @@ combines several states, and gives attention the token's embedding beside them. 
 state with the embedding. The server's attention is paged, and the trainer brings an unrolled one.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property, partial
 from operator import attrgetter
 
 from torch import Tensor
 
-from tgi_eagle.backends.base import AttentionSpec, Backend, Pass
+from tgi_eagle.backends.base import Backend, Pass
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.step import Step
-from tgi_eagle.drafts.config import EMBEDDINGS
 from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
+from tgi_eagle.drafts.kinds.transformer import Attend, Embeddings, load_layer
 from tgi_eagle.drafts.loader import DraftLoader, ResidualHeads
 from tgi_eagle.layers.decoder import Decoder
-from tgi_eagle.layers.decoder_layer import DecoderLayer, LayerInput
-from tgi_eagle.layers.lora import LoraLinear
+from tgi_eagle.layers.decoder_layer import LayerInput
 from tgi_eagle.layers.rotary import Rotary
 from tgi_eagle.speculate.drafter import DraftOutput
-
-# From a layer's number and its queries, keys and values to what its query rows attend to.
-Attend = Callable[[int, Tensor], Tensor]
-
-
-def _load_layer(loader: DraftLoader, config: EagleConfig, index: int) -> DecoderLayer:
-    name, backend = f"layers.{index}", loader.backend
-    attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-    qkv = loader.linear(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj")
-    gate_up = loader.gated_linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", "silu")
-    # In EAGLE-3's first layer, the stored input norm is that of the embeddings alone.
-    norms_embeddings = index == 0 and config.kind == "eagle3"
-    return DecoderLayer(
-        backend=backend,
-        input_norm=None if norms_embeddings else loader.norm(f"{name}.input_layernorm"),
-        qkv=LoraLinear(backend, qkv),
-        attention=AttentionSpec(
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=config.head_dim,
-            scale=config.head_dim**-0.5,
-            window=config.windows[index] or config.lookback,
-            query_norm=loader.norm(f"{attention}.q_norm"),
-            key_norm=loader.norm(f"{attention}.k_norm"),
-        ),
-        output=LoraLinear(backend, loader.linear(f"{attention}.o_proj")),
-        mlp_norm=loader.norm(f"{name}.post_attention_layernorm"),
-        gate_up=LoraLinear(backend, gate_up),
-        down=LoraLinear(backend, loader.linear(f"{mlp}.down_proj")),
-    )
 
 
 class EagleNetwork:
@@ -66,27 +35,24 @@ class EagleNetwork:
         """`tensors` must include a head. Without embeddings, it borrows the target's."""
         loader = DraftLoader(tensors, backend, config.rms_norm_eps, quantize)
         self.config = config
-        self._backend, self._target, self._normed = backend, target, loader.normed
-        self._embeddings = tensors[EMBEDDINGS].to(backend.device) if EMBEDDINGS in tensors else None
+        self.backend, self._normed = backend, loader.normed
+        self.embed = Embeddings(loader, target, config.scaled_embeddings)
         aux_norms = len(config.aux_layer_ids) if config.fc_norm else 0
         self._aux_norms = [loader.norm(f"fc_norm.{index}") for index in range(aux_norms)]
         self._input_norm = loader.norm("input_norm")
         self._fc = loader.linear("fc")
         self._embedding_norm = loader.norm("layers.0.input_layernorm")
         self._hidden_norm = loader.norm("layers.0.hidden_norm")
-        self._layers = [_load_layer(loader, config, index) for index in range(len(config.windows))]
+        self._layers = []
+        for index in range(len(config.windows)):
+            # In EAGLE-3's first layer, the stored input norm is that of the embeddings alone.
+            has_norm = index > 0 or config.kind == "eagle1"
+            input_norm = loader.norm(f"layers.{index}.input_layernorm") if has_norm else None
+            self._layers.append(load_layer(loader, config, index, input_norm))
         self.attention_specs = [layer.attention for layer in self._layers]
         self._final_norm = loader.norm("norm")
         self._head = loader.linear("lm_head")
         self._heads = ResidualHeads(loader, config.parallel_heads, config.parallel_head_layers)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        """`[rows]` to `[rows, hidden_size]`."""
-        if self._embeddings is not None:
-            return self._backend.embed(self._embeddings, tokens)
-        embeddings = self._target.embed(tokens, self.config.scaled_embeddings)
-        dtype = self._backend.dtype  # a trainer's is finer than its target's
-        return embeddings if self._target.backend.dtype is dtype else embeddings.to(dtype)
 
     def combine_hidden_states(self, aux: Tensor) -> Tensor:
         """The target's `[rows, aux layers * its hidden_size]` to `[rows, hidden_size]`."""
@@ -96,25 +62,30 @@ class EagleNetwork:
         if self._aux_norms:
             width, states = self.config.target_hidden_size, []
             for index, norm in enumerate(self._aux_norms):
-                state = self._backend.columns(aux, index * width, (index + 1) * width)
+                state = self.backend.columns(aux, index * width, (index + 1) * width)
                 states.append(self._normed(state, norm))
-            aux = self._backend.concat(states)
+            aux = self.backend.concat(states)
         return self._fc(aux)
 
     def __call__(
         self, embeddings: Tensor, hidden: Tensor, attend: Attend, query_rows: Tensor | None = None
-    ) -> DraftOutput:
-        """One pass. In the last layer, rows other than `query_rows` give only keys and values."""
+    ) -> tuple[Tensor, Tensor]:
+        """One pass: the state for the next, and the normed one for `logits`.
+
+        In the last layer, rows other than `query_rows` give only keys and values.
+        """
         rows, residual = self._first_layer_inputs(embeddings, hidden)
         first_norm, *next_norms = [*(layer.input_norm for layer in self._layers), self._final_norm]
         given = LayerInput(residual, rows, first_norm)
         for index, layer in enumerate(self._layers):
             if query_rows is not None and layer is self._layers[-1]:
-                given = given._replace(residual=self._backend.take(given.residual, query_rows))
+                given = given._replace(residual=self.backend.take(given.residual, query_rows))
             given = layer(given, partial(attend, index), next_norms[index])
         normed = self._normed(given.rows, given.norm)
-        state = normed if self.config.norm_output else given.residual
-        return DraftOutput(state, self._scaled(self._head(normed)))
+        return normed if self.config.norm_output else given.residual, normed
+
+    def logits(self, normed: Tensor) -> Tensor:
+        return self._scaled(self._head(normed))
 
     def extend(
         self, step: Step, cache: KVCache, embeddings: Tensor, aux: Tensor, query_rows: Tensor
@@ -141,24 +112,26 @@ class EagleNetwork:
 
     @cached_property
     def _recorded_extend(self) -> Pass:
-        return self._backend.record(self._extend)
+        return self.backend.record(self._extend)
 
     @cached_property
     def _recorded_decode(self) -> Pass:
-        return self._backend.record(self._decode)
+        return self.backend.record(self._decode)
 
     def _extend(
         self, step: Step, cache: KVCache, embeddings: Tensor, aux: Tensor, query_rows: Tensor
     ) -> DraftOutput:
         attend = self._paged_attention(step, cache, query_rows)
-        return self(embeddings, self.combine_hidden_states(aux), attend, query_rows)
+        state, normed = self(embeddings, self.combine_hidden_states(aux), attend, query_rows)
+        return DraftOutput(state, self.logits(normed))
 
     def _decode(self, step: Step, cache: KVCache, parents: Tensor) -> DraftOutput:
-        embeddings = self.embed(self._backend.eager(attrgetter("tokens"), step))
-        return self(embeddings, parents, self._paged_attention(step, cache, None))
+        embeddings = self.embed(self.backend.eager(attrgetter("tokens"), step))
+        state, normed = self(embeddings, parents, self._paged_attention(step, cache, None))
+        return DraftOutput(state, self.logits(normed))
 
     def _paged_attention(self, step: Step, cache: KVCache, query_rows: Tensor | None) -> Attend:
-        backend, specs = self._backend, self.attention_specs
+        backend, specs = self.backend, self.attention_specs
         rotation = self._rotary.for_step(step, backend)
         earlier = last = backend.attention(step, cache, query_rows)
         if query_rows is not None and len(specs) > 1:
@@ -172,7 +145,7 @@ class EagleNetwork:
 
     def _first_layer_inputs(self, embeddings: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """What the first layer's attention reads, and its residual stream."""
-        config, backend = self.config, self._backend
+        config, backend = self.config, self.backend
         if config.kind == "eagle1":
             hidden = self._fc(backend.concat([embeddings, hidden]))
             return hidden, hidden
@@ -183,4 +156,4 @@ class EagleNetwork:
 
     def _scaled(self, logits: Tensor) -> Tensor:
         factor = self.config.logit_scale
-        return logits if factor == 1 else self._backend.scale(logits, factor)
+        return logits if factor == 1 else self.backend.scale(logits, factor)

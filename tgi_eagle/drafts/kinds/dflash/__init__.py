@@ -1,0 +1,20 @@
+"""DFlash: one pass over the newest token and a row of masks guesses a whole block."""
+
+from typing import cast
+
+from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds.base import DraftKind, Prediction, Predictions, TrainingBatch
+from tgi_eagle.drafts.kinds.dflash.config import DFlashConfig
+from tgi_eagle.drafts.kinds.dflash.drafter import DFlashDrafter
+from tgi_eagle.drafts.kinds.dflash.network import DFlashNetwork
+from tgi_eagle.loading.target import Target
+
+
+def _predict(draft: Draft, target: Target, batch: TrainingBatch) -> Predictions:
+    config = cast(DFlashConfig, draft.config)
+    network = DFlashNetwork(config, draft.tensors, target.decoder, batch.backend)
+    for depth, normed in enumerate(batch.run_blocks(network)):
+        yield Prediction(depth, normed, network.logits)
+
+
+KIND = DraftKind(DFlashConfig, DFlashDrafter, _predict, has_anchors=True)
