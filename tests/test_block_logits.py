@@ -58,7 +58,9 @@ def test_a_planted_wrong_aux_layer_is_caught(zoo, config):
         case.assert_server_agrees_with_trainer(replace(case.draft, config=wrong))
 
 
-@pytest.mark.parametrize(("config", "module"), [(DFLASH, "dflash.drafter"), (PEAGLE, "peagle")])
+@pytest.mark.parametrize(
+    ("config", "module"), [(DFLASH, "dflash.drafter"), (PEAGLE, "peagle.drafter")]
+)
 def test_a_planted_off_by_one_in_the_blocks_positions_is_caught(zoo, monkeypatch, config, module):
     case = Case(zoo, "llama", 0, **config)
 

@@ -21,18 +21,17 @@ from tests.support.driving import (
     make_engine,
     make_request,
     random_draft,
-    random_tensors,
     token_ids,
 )
 from tests.support.fake_cuda import fake_cuda
 from tests.support.fake_device import DEVICE, DeviceError
+from tests.support.narrow_drafts import narrow_draft
 from tests.support.zoo import TINY_CAPTURE, TINY_TRAINING, write_prompts
 from tgi_eagle.backends.cuda import open_gpu
 from tgi_eagle.backends.cuda.kernels.trees import follow_paths
 from tgi_eagle.backends.cuda.recorder import CudaRecorder
 from tgi_eagle.core.kv_cache import KVCache, KVCacheShape
 from tgi_eagle.core.options import ModelOptions
-from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.engine.builder import build_engine
 from tgi_eagle.engine.grammar import GrammarCompiler
@@ -42,15 +41,14 @@ from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.layers.rotary import Rotary, plain_frequencies
 from tgi_eagle.loading.target import load_target
 from tgi_eagle.train.capture import Capturer, Task
-from tgi_eagle.train.settings import DraftShape
-from tgi_eagle.train.start import draft_config
 from tgi_eagle.train.store import Dataset
 from tgi_eagle.train.trainer import Trainer
 
 pytestmark = pytest.mark.interpreted
 
-TREE_KERNELS = {"_place_trees", "_follow_paths"}
+TREE_KERNELS = {"_place_trees", "_follow_paths", "_best_first_trees"}
 SAMPLING_KERNELS = {"apply_penalties", "scan_groups", "choose_tokens"}
+BLOCK_KINDS = ["dflash", "dspark", "peagle", "medusa"]
 PENALTIES = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "logit_bias": {5: 1.0}}
 
 
@@ -129,14 +127,34 @@ def test_with_every_kernel_it_says_what_transformers_says_but_for_ties(zoo):
     assert (logits.amax(1) - logits[range(4), tokens]).max() <= 0.06
 
 
-@pytest.mark.parametrize("kind", ["medusa", "tree", "lookup"])
+@pytest.mark.parametrize("kind", BLOCK_KINDS)
+def test_a_block_drafts_step_waits_once_up_to_the_end_of_the_context(zoo, gpu, kind, monkeypatch):
+    """The second request takes over the first one's pages, in a cache with windows."""
+    monkeypatch.setattr("tgi_eagle.speculate.tuning.DEVICE_TREE_SIZES", ())
+    monkeypatch.setattr("tgi_eagle.engine.device_verifier.default_graph_sizes", lambda n: (n,))
+    target = gpu_target(zoo, "gemma3")
+    draft = narrow_draft(target, kind, **{} if kind == "medusa" else {"block_size": 20})
+    engine = make_engine(target, create_drafter(draft, target), 3)
+    engine.configure(replace(engine.limits, max_total_tokens=64, cuda_graphs=(2,)))
+    assert target.decoder.layer_groups is not None
+    request = make_request(target, ["long " * 9], 1, sampling=PENALTIES)
+    serve(engine, request)
+    sequence = add(engine, replace(request, max_new_tokens=64 - len(request.prompt.tokens)))
+    for _ in range(2):
+        engine.step()
+    gpu.calls.clear()
+    engine.step()
+    assert kinds(gpu) == {"upload": 2, "replay": 2, "download": 1, "wait": 1}
+    finish(engine, sequence)
+    assert sequence.reused_prompt_tokens and sequence.stats.drafted and not sequence.error
+    assert not engine.statistics.eager_steps and not engine.head.failures
+
+
+@pytest.mark.parametrize("kind", ["eagle3", *BLOCK_KINDS, "lookup"])
 def test_trees_that_grow_on_the_host(zoo, gpu, kind):
     target = gpu_target(zoo, "llama")
-    draft = None if kind == "lookup" else random_draft(target)
-    if kind == "medusa":
-        config = draft_config(target, DraftShape(kind, len(draft.token_ids)), (), 3)
-        draft = Draft(config, random_tensors(config.tensor_shapes()), draft.token_ids)
-    tree = "[[0], [1], [0, 0]]" if kind == "tree" else None
+    draft = None if kind == "lookup" else narrow_draft(target, kind)
+    tree = None if kind == "lookup" else "[[0], [1], [0, 0]]"
     engine = build_engine(ModelOptions(speculate=3, tree=tree, cuda_graphs=(1,)), target, draft)
     (sequence,) = serve(engine, make_request(target, ["a"], 8, sampling=PENALTIES))
     assert sequence.stats.drafted

@@ -40,6 +40,7 @@ def usual():
     _attend(32, 8, 128)  # Llama-8B
     _attend(8, 4, 256, torch.float8_e4m3fn, splits=False)  # Gemma3-4B
     _store_and_gather(8, 4, 256, torch.float8_e4m3fn, has_norms=True)
+    _store_and_gather(0, 8, 128, torch.bfloat16, has_norms=True)  # DFlash's context has no queries
 
 
 def wide():

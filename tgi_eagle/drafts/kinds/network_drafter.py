@@ -29,6 +29,8 @@ class NetworkDrafter(Drafter):
         self._paths = paths
         self._token_ids = draft.token_ids.contiguous()
         self._token_list: list[int] = draft.token_ids.tolist()
+        self._device_token_ids = self._token_ids.to(target.backend.device)
+        self._aux_width = len(self.aux_layer_ids) * target.spec.hidden_size
         self._backend = target.backend
         self._target_norm = target.decoder.final_norm if draft.config.reads_final_state else None
 

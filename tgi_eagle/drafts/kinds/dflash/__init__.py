@@ -8,6 +8,16 @@ from tgi_eagle.drafts.kinds.dflash.config import DFlashConfig
 from tgi_eagle.drafts.kinds.dflash.drafter import DFlashDrafter
 from tgi_eagle.drafts.kinds.dflash.network import DFlashNetwork
 from tgi_eagle.loading.target import Target
+from tgi_eagle.speculate.drafter import Drafter
+from tgi_eagle.speculate.tree_search import Paths
+
+
+def _drafter(draft: Draft, target: Target, paths: Paths | None, quantize: bool) -> Drafter:
+    if paths or not target.backend.is_async:
+        return DFlashDrafter(draft, target, paths, quantize)
+    from tgi_eagle.drafts.kinds.dflash.device_drafter import DFlashDeviceDrafter  # needs Triton
+
+    return DFlashDeviceDrafter(draft, target, None, quantize)
 
 
 def _predict(draft: Draft, target: Target, batch: TrainingBatch) -> Predictions:
@@ -17,4 +27,4 @@ def _predict(draft: Draft, target: Target, batch: TrainingBatch) -> Predictions:
         yield Prediction(depth, normed, network.logits)
 
 
-KIND = DraftKind(DFlashConfig, DFlashDrafter, _predict, has_anchors=True)
+KIND = DraftKind(DFlashConfig, _drafter, _predict, has_anchors=True)

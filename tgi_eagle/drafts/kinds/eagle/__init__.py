@@ -14,13 +14,13 @@ from tgi_eagle.speculate.tree_search import Paths
 
 
 def _drafter(draft: Draft, target: Target, paths: Paths | None, quantize: bool) -> Drafter:
-    if cast(EagleConfig, draft.config).parallel_heads:
-        return ParallelHeadsDrafter(draft, target, paths, quantize)
     if paths or not target.backend.is_async:
+        if cast(EagleConfig, draft.config).parallel_heads:
+            return ParallelHeadsDrafter(draft, target, paths, quantize)
         return EagleDrafter(draft, target, paths, quantize)
     from tgi_eagle.drafts.kinds.eagle.device_drafter import EagleDeviceDrafter  # needs Triton
 
-    return EagleDeviceDrafter(draft, target, quantize)
+    return EagleDeviceDrafter(draft, target, None, quantize)
 
 
 def _predict(draft: Draft, target: Target, batch: TrainingBatch) -> Predictions:

@@ -16,6 +16,7 @@ class DeviceSteps:
     rotary_offsets: Tensor  # [batch], from a logical position to a rotary one
     page_size: int
     spare_slot: int
+    prefix_start: int
 
     def chains(self, starts: Tensor, tokens: Tensor, lengths: Tensor) -> tuple[Step, Tensor]:
         """The step for `tokens` `[batch, longest]`, and each sequence's last row in it."""
@@ -61,7 +62,7 @@ class DeviceSteps:
             page_table=self.page_table,
             adapters=slots.new_zeros(batch),
             page_size=self.page_size,
-            prefix_start=1,
+            prefix_start=self.prefix_start,
             chains=(),
         )
 

@@ -1,43 +1,20 @@
-"""P-EAGLE: EAGLE-3 with a mask's row for each later guess, all in the pass of the newest token."""
+"""Serves a P-EAGLE draft."""
 
 from collections.abc import Sequence
-from typing import Literal, Self, cast
+from typing import cast
 
 import torch
-from pydantic import NonNegativeInt, model_validator
 
 from tgi_eagle.core.step import StepBuilder
-from tgi_eagle.drafts.config import Few, Shapes
 from tgi_eagle.drafts.draft import Draft
-from tgi_eagle.drafts.kinds.base import DraftKind, Predictions, TrainingBatch
-from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.kinds.eagle.drafter import extend_entries
 from tgi_eagle.drafts.kinds.eagle.network import EagleNetwork
 from tgi_eagle.drafts.kinds.network_drafter import CachedDrafter, guess_by_depth
+from tgi_eagle.drafts.kinds.peagle.config import MASK_STATE, PEagleConfig
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.drafter import Committed, TreeBudget
 from tgi_eagle.speculate.proposal import Proposal
 from tgi_eagle.speculate.tree_search import Paths
-
-MASK_STATE = "mask_hidden"  # stands in for the aux states
-
-
-class PEagleConfig(EagleConfig):
-    kind: Literal["peagle"]
-    block_size: Few  # the newest token and the masks. Each guesses the token after it
-    mask_token_id: NonNegativeInt
-
-    @model_validator(mode="after")
-    def _check_block(self) -> Self:
-        if self.mask_token_id >= self.vocab_size:
-            raise ValueError(f"mask_token_id must be below the vocabulary's {self.vocab_size}")
-        if self.parallel_heads:
-            raise ValueError("parallel_heads must be 0, for P-EAGLE")
-        return self
-
-    def tensor_shapes(self) -> Shapes:
-        states = len(self.aux_boundaries) * self.target_hidden_size
-        return super().tensor_shapes() | {MASK_STATE: (1, 1, states)}
 
 
 class PEagleDrafter(CachedDrafter):
@@ -53,8 +30,7 @@ class PEagleDrafter(CachedDrafter):
         super().__init__(draft, target, config.block_size, paths)
         tensors, backend = draft.tensors_with_head(target), self._backend
         self._network = EagleNetwork(config, tensors, target.decoder, backend, quantize)
-        mask_state = tensors[MASK_STATE][0].to(backend.device, backend.dtype)
-        self._mask_states = mask_state.expand(config.block_size - 1, -1)
+        self._mask_state = tensors[MASK_STATE][0].to(backend.device, backend.dtype)  # [1, width]
         self._create_cache(config.cache_shape)
 
     def lookahead(self, nodes: int) -> int:
@@ -73,7 +49,7 @@ class PEagleDrafter(CachedDrafter):
             block = [sequence.tokens[-1]] + [self._config.mask_token_id] * (depth - 1)
             layout = self._config.rotary_layout(sequence.prompt)
             builder.add_chain(sequence.table, layout, len(sequence.tokens) - 1, block)
-            states += [sequence.draft.own, self._mask_states[: depth - 1]]
+            states += [sequence.draft.own, self._mask_state.expand(depth - 1, -1)]
         step, network = builder.build(self._backend.upload), self._network
         every_row = self._backend.indices(range(len(builder)))
         output = network.extend(
@@ -81,14 +57,3 @@ class PEagleDrafter(CachedDrafter):
         )
         blocks = zip(budgets, output.logits.cpu().split(depths), strict=True)
         return Proposal.from_trees([self._block_tree(b, guess_by_depth(own)) for b, own in blocks])
-
-
-def _predict(draft: Draft, target: Target, batch: TrainingBatch) -> Predictions:
-    config = cast(PEagleConfig, draft.config)
-    network = EagleNetwork(config, draft.tensors, target.decoder, batch.backend)
-    return batch.run_masks(
-        network, config.block_size, config.mask_token_id, draft.tensors[MASK_STATE][0]
-    )
-
-
-KIND = DraftKind(PEagleConfig, PEagleDrafter, _predict, has_anchors=True)

@@ -1,36 +1,20 @@
-"""Medusa: each head guesses one token further ahead, from the target's newest state."""
+"""Serves a Medusa draft."""
 
 from collections.abc import Sequence
-from functools import cache, partial
-from typing import Literal, cast
+from functools import cache
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from tgi_eagle.drafts.config import HEAD, DraftConfig, Few, Shapes, residual_head_shapes
 from tgi_eagle.drafts.draft import Draft
-from tgi_eagle.drafts.kinds.base import DraftKind, Prediction, Predictions, TrainingBatch
+from tgi_eagle.drafts.kinds.medusa.config import MedusaConfig
 from tgi_eagle.drafts.kinds.network_drafter import Guess, NetworkDrafter
 from tgi_eagle.drafts.loader import DraftLoader, ResidualHeads
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.drafter import Committed, TreeBudget
 from tgi_eagle.speculate.proposal import Proposal
 from tgi_eagle.speculate.tree_search import Paths
-
-
-class MedusaConfig(DraftConfig):
-    kind: Literal["medusa"]
-    heads: Few
-    head_layers: Few
-
-    def tensor_shapes(self) -> Shapes:
-        return residual_head_shapes(
-            self.heads, self.head_layers, self.target_hidden_size, bias=True
-        )
-
-    def optional_shapes(self) -> Shapes:
-        names = [HEAD, *(f"heads.{head}.{HEAD}" for head in range(self.heads))]
-        return dict.fromkeys(names, (self.draft_vocab_size, self.target_hidden_size))
 
 
 class MedusaDrafter(NetworkDrafter):
@@ -57,14 +41,3 @@ class MedusaDrafter(NetworkDrafter):
             return lambda path: logits(len(path))[row]
 
         return Proposal.from_trees([self._block_tree(b, guess(i)) for i, b in enumerate(budgets)])
-
-
-def _predict(draft: Draft, target: Target, batch: TrainingBatch) -> Predictions:
-    config = cast(MedusaConfig, draft.config)
-    loader = DraftLoader(draft.tensors, batch.backend)
-    heads = ResidualHeads(loader, config.heads, config.head_layers)
-    for head in range(config.heads):
-        yield Prediction(head, batch.final_states, partial(heads, head=head))
-
-
-KIND = DraftKind(MedusaConfig, MedusaDrafter, _predict)
