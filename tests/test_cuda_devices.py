@@ -150,6 +150,24 @@ def test_a_block_drafts_step_waits_once_up_to_the_end_of_the_context(zoo, gpu, k
     assert not engine.statistics.eager_steps and not engine.head.failures
 
 
+@pytest.mark.parametrize(("graphs", "expected"), [((1, 2), {1: [1], 2: [1]}), ((2,), {})])
+def test_a_block_draft_starts_under_auto_with_graphs_of_bounded_size(
+    zoo, gpu, monkeypatch, graphs, expected
+):
+    monkeypatch.setattr("tgi_eagle.engine.builder.GPU_PREFILL_TOKENS", 96)
+    monkeypatch.setattr("tgi_eagle.engine.builder.AUTO_SPECULATE", 2)
+    monkeypatch.setattr("tgi_eagle.engine.warm_up._GRAPH_BYTES", 1 << 20)
+    monkeypatch.setattr("tgi_eagle.speculate.device_drafter.MAX_GRAPH_ROWS", 8)
+    target = gpu_target(zoo, "llama")
+    options = ModelOptions(fills_memory=True, cuda_graphs=graphs)
+    engine = build_engine(options, target, narrow_draft(target, "dspark", block_size=8))
+    captured = {nodes: list(batches) for nodes, batches in engine.head.drafter._shapes.items()}
+    assert captured == expected
+    gpu.calls.clear()
+    serve(engine, *(make_request(target, [text], 8, sampling=PENALTIES) for text in "ab"))
+    assert not kinds(gpu)["pageable"]
+
+
 @pytest.mark.parametrize("kind", ["eagle3", *BLOCK_KINDS, "lookup"])
 def test_trees_that_grow_on_the_host(zoo, gpu, kind):
     target = gpu_target(zoo, "llama")

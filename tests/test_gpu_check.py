@@ -39,7 +39,9 @@ def test_tiny_shapes_are_timed_on_a_bare_machine_after_a_part_has_failed(check, 
     assert status == 1 and "1 passed, 1 failed, 0 not run" in report
     assert re.search(r"==== planted\nTraceback .*ZeroDivisionError", report, re.DOTALL)
     rows = re.findall(r"^ +(\d) +(\d) +[\d.]+ +\d+% .*?(a step)?$", report, re.MULTILINE)
-    assert rows == 3 * [("1", "0", ""), ("3", "0", ""), ("1", "3", "a step"), ("3", "3", "a step")]
+    eagle = [("1", "0", ""), ("3", "0", ""), ("1", "3", "a step"), ("3", "3", "a step")]
+    assert rows == [*eagle, ("1", "5", "a step"), *eagle, *eagle]
+    assert report.count("With a DSpark draft") == 1
     assert report.count("A prompt of 32 tokens takes") == 3
     assert re.findall(r"The tower takes .* (\d+) tokens", report) == ["8", "256"]
     assert re.search(r"1 passed, \d+ deselected", report)

@@ -5,6 +5,7 @@ Run it as a module, since it blocks imports for good. Its argument is a scratch 
 
 import builtins
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 MISSING = (
@@ -59,13 +60,12 @@ def time_tiny_shapes():
     )
     for name in ("8b", "qwen2.5-vl-7b", "gemma3-4b"):
         backend = create_backend("reference")
-        assert run_sections(SyntheticBench(tiny(SHAPES[name]), backend, ModelOptions(), workload))
+        own = replace(workload, block_nodes=(5,) if name == "8b" else ())
+        assert run_sections(SyntheticBench(tiny(SHAPES[name]), backend, ModelOptions(), own))
 
 
 def test_the_zoo_trains_a_draft(zoo, monkeypatch):
     """What the GPU's tests do before they touch the GPU."""
-    from dataclasses import replace
-
     from tests.support import zoo as module
 
     monkeypatch.setattr(module, "TINY_CAPTURE", replace(module.TINY_CAPTURE, max_new_tokens=4))

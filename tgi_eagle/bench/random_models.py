@@ -5,6 +5,7 @@ import json
 import math
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -27,6 +28,8 @@ from tgi_eagle.train.settings import DraftShape
 from tgi_eagle.train.start import draft_config
 
 SPECIAL_TOKENS = ("<unk>", "<eos>", "<start>", "<image>", "<end>")
+EAGLE3 = DraftShape("eagle3")
+DSPARK = DraftShape("dspark", layers=5, block_size=7, markov_rank=256)  # as published ones are
 _START, _IMAGE, _END = 2, 3, 4
 _PERIOD = 2**19 - 1  # of a tensor's numbers. It is prime, so no two rows are alike.
 
@@ -120,9 +123,9 @@ def random_target(shape: Shape, backend: Backend, options: ModelOptions) -> Targ
         return load_target(options, backend, model=model)
 
 
-def random_draft(shape: Shape, target: Target) -> Draft:
-    """An EAGLE-3 draft, as `tgi-eagle train` would shape it."""
-    sizes = DraftShape(draft_vocab_size=shape.draft_vocab_size)
+def random_draft(shape: Shape, target: Target, sizes: DraftShape = EAGLE3) -> Draft:
+    """As `tgi-eagle train` would shape it, with the shape's draft vocabulary."""
+    sizes = replace(sizes, draft_vocab_size=shape.draft_vocab_size)
     config = draft_config(target, sizes, default_aux_layer_ids(len(target.spec.layers)), 1)
     tensors = {name: _random_tensor(name, size) for name, size in config.tensor_shapes().items()}
     return Draft(config, tensors, torch.arange(config.draft_vocab_size))

@@ -35,6 +35,7 @@ _GPU_PROBE_READS = 16  # in one timing, so that the launch and the wait count fo
 class Workload:
     batches: tuple[int, ...] = (1, 64)
     nodes: tuple[int, ...] = (3, 7, 15)
+    block_nodes: tuple[int, ...] = ()  # the same for a block drafter
     context: int = 1024  # tokens of each sequence
     steps: int = 15
     prompt_tokens: int = 4096

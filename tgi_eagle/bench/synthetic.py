@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from importlib.util import find_spec
 
 from tgi_eagle.backends.base import Backend
-from tgi_eagle.bench.random_models import Shape, random_draft, random_target
+from tgi_eagle.bench.random_models import DSPARK, Shape, random_draft, random_target
 from tgi_eagle.bench.step_times import (
     StepTime,
     Workload,
@@ -39,7 +39,9 @@ class SyntheticBench:
         self._plain: dict[int, float] = {}  # a step's seconds, by batch
 
     def step_sections(self) -> list[Section]:
-        return [self._heading, *(partial(self._steps, n) for n in (0, *self._workload.nodes))]
+        eagle = [partial(self._steps, nodes) for nodes in (0, *self._workload.nodes)]
+        blocks = [self._block_steps] if self._workload.block_nodes else []
+        return [self._heading, *eagle, *blocks]
 
     def prefill_sections(self) -> list[Section]:
         return [self._prompt, self._tower] if self._target.vision else [self._prompt]
@@ -74,6 +76,15 @@ class SyntheticBench:
             if not nodes:
                 self._plain[timed.batch] = timed.step
             yield self._row(timed)
+
+    def _block_steps(self) -> Iterator[str]:
+        """For the smallest batch alone, since its layers and their cache take much memory."""
+        yield f"With a DSpark draft of {DSPARK.layers} layers and a block of {DSPARK.block_size}"
+        workload = replace(self._workload, batches=(min(self._workload.batches),))
+        draft = random_draft(self._shape, self._target, DSPARK)
+        for nodes in workload.block_nodes:
+            timed = time_steps(self._target, draft, nodes, workload, workload.batches)
+            yield from map(self._row, timed)
 
     def _row(self, timed: StepTime) -> str:
         least = pass_bytes(self._target, timed.batch * self._workload.context) / self._bandwidth

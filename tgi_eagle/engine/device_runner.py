@@ -13,7 +13,7 @@ from tgi_eagle.backends.cuda import CudaBackend, transfer
 from tgi_eagle.backends.cuda.recorder import Recorder
 from tgi_eagle.backends.timing import time_call, warm_median
 from tgi_eagle.core.kv_cache import KVCache
-from tgi_eagle.core.options import MAX_GRAPH_ROWS, MAX_SPECULATE
+from tgi_eagle.core.options import MAX_SPECULATE
 from tgi_eagle.core.tree import Tree
 from tgi_eagle.engine.aux_states import AuxColumns
 from tgi_eagle.engine.batch import Rows
@@ -126,11 +126,11 @@ class DeviceRunner(ModelRunner):
             for rows in verifier.graph_rows or _TIMED_EAGER_SIZES:
                 passes.verify[rows] = self._seconds(partial(verifier.run_on_padding, rows))
             if self._device_head is not None:
-                run = self._device_head.drafter.run_on_padding
+                drafter = self._device_head.drafter
                 for batch in limits.cuda_graphs or _TIMED_EAGER_SIZES:
                     for nodes in _tree_sizes(limits):
-                        if batch * nodes <= MAX_GRAPH_ROWS:
-                            seconds = self._seconds(partial(run, batch, nodes))
+                        if drafter.suits_graph(batch, nodes):
+                            seconds = self._seconds(partial(drafter.run_on_padding, batch, nodes))
                             passes.draft[DraftPass(batch, nodes)] = seconds
         self._drafted_eagerly()
         return passes

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from tgi_eagle.core.options import MAX_GRAPH_ROWS
 from tgi_eagle.speculate.drafter import Committed, Drafter, SequenceData, TreeBudget
 from tgi_eagle.speculate.proposal import Proposal
 
@@ -35,6 +36,10 @@ class DeviceDrafter(Drafter):
     """Its proposals are unread, may exceed their budgets, and last only until its next call."""
 
     ran_eagerly = False  # set by a pass that had no graph
+
+    def suits_graph(self, batch: int, nodes: int) -> bool:
+        """Start-up captures and times only such passes, which bounds the memory that it takes."""
+        return batch * nodes <= MAX_GRAPH_ROWS
 
     @abstractmethod
     def capture(

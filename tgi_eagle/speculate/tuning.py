@@ -15,7 +15,7 @@ MIN_EXPANDED_PROB = (
     0.15  # a level costs a draft pass, which an unlikely node's children don't repay
 )
 MAX_DEVICE_LEVELS = 8  # a GPU cannot stop early, so it pays for every level in every step
-DEVICE_TREE_SIZES = (1, 2, 3, 5, 7, 15)  # each has its own graphs, and more levels than the last
+DEVICE_TREE_SIZES = (1, 2, 3, 5, 7, 15)  # each has its own graphs, and for EAGLE more levels
 
 # A language model as the draft, whose every level costs a good part of a step
 

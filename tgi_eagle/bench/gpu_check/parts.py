@@ -67,7 +67,8 @@ def time_shape(name: str) -> bool:
 
     options = ModelOptions(name)
     backend = create_backend("cuda", options)
-    return run_sections(SyntheticBench(SHAPES[name], backend, options, Workload()))
+    workload = Workload(block_nodes=(15,) if name == "8b" else ())  # one shape, to save time
+    return run_sections(SyntheticBench(SHAPES[name], backend, options, workload))
 
 
 def show_products() -> bool:

@@ -18,7 +18,6 @@ from tgi_eagle.backends.cuda.kernels.trees import follow_paths
 from tgi_eagle.backends.cuda.recorder import Recorder
 from tgi_eagle.core.kv_cache import KVCache
 from tgi_eagle.core.noise import seed_key
-from tgi_eagle.core.options import MAX_GRAPH_ROWS
 from tgi_eagle.core.step import RotaryLayout, page_lists
 from tgi_eagle.drafts.kinds.device_steps import DeviceSteps
 from tgi_eagle.drafts.kinds.network_drafter import NetworkDrafter
@@ -82,7 +81,7 @@ class GraphedDrafter(NetworkDrafter, DeviceDrafter):
         shapes: dict[int, dict[int, GraphShape]] = {}
         for size in sorted(tree_sizes, reverse=True):
             for batch in sorted(batch_sizes, reverse=True):
-                if batch * size <= MAX_GRAPH_ROWS:
+                if self.suits_graph(batch, size):
                     shape = GraphShape(batch, size, pages)
                     self._graphs.capture(self._run, shape, self._arrays([], batch))
                     shapes.setdefault(size, {})[batch] = shape

@@ -15,6 +15,10 @@ class DFlashDeviceDrafter(BlockDeviceDrafter, DFlashDrafter):
         """Running ahead, it puts a block after any node of the last tree."""
         return nodes + len(self._masks)
 
+    def suits_graph(self, batch: int, nodes: int) -> bool:
+        """It runs a whole block for each sequence, however small the tree."""
+        return super().suits_graph(batch, max(nodes, self._config.block_size))
+
     def _block_logits(
         self, shape: GraphShape, inputs: Inputs, paths: AcceptedPaths, depth: int
     ) -> Tensor:
