@@ -56,10 +56,15 @@ def features(model, data):
 def test_two_ranks_online_agree_with_one_offline(model, data, features, tmp_path):
     settings = (*model, *LEARNING, "--epochs", 2, "--mix-hidden-states", 0.2)
     one = succeed("train", *settings, "--features", features, "--out", tmp_path / "one")
-    two = under_torchrun("train", *settings, "--data", data, *CAPTURE, "--out", tmp_path / "two")
-    assert last_loss(two) == pytest.approx(last_loss(one), abs=1e-3)
-    drafts = [load_file(tmp_path / name / "model.safetensors") for name in ("one", "two")]
-    torch.testing.assert_close(*drafts, atol=2e-3, rtol=2**-6)  # bfloat16
+    train = ("train", *settings, "--data", data, *CAPTURE, "--out")
+    reports = {
+        "two": succeed(*train, tmp_path / "two", ranks=2),
+        "split": under_torchrun(*train, tmp_path / "split", "--fsdp", "--context-parallel-size", 2),
+    }
+    for way, report in reports.items():
+        assert last_loss(report) == pytest.approx(last_loss(one), abs=1e-3)
+        drafts = [load_file(tmp_path / name / "model.safetensors") for name in ("one", way)]
+        torch.testing.assert_close(*drafts, atol=2e-3, rtol=2**-6)  # bfloat16
 
 
 def test_a_killed_run_resumes_to_the_same_draft_whose_exports_serve_alike(

@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -391,3 +392,31 @@ def test_a_row_whose_picture_is_under_an_unknown_key_is_not_learnt_as_text(zoo, 
     data = dataset(tmp_path, [openai_messages(["<image>\nWhat?"]), openai_messages(["Hi"])])
     assert len(captured(zoo.target("gemma3"), data, tmp_path / "features").names) == 1
     assert str(data.skips) == "1 with a missing image"
+
+
+@pytest.mark.parametrize("drafter", ["dflash", "dspark", "peagle"])
+def test_a_block_drafter_resumes_to_the_same_draft_and_warm_starts(
+    llama, tmp_path, monkeypatch, drafter
+):
+    monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
+    features = captured(llama, prompts(tmp_path, count=20), tmp_path / "features").folder
+
+    def train(name, start, show):
+        settings = replace(QUICK, anchors=8)
+        return a_run(llama, tmp_path / name, settings, start, progress=show).from_features(features)
+
+    shape = replace(SHAPE, drafter=drafter)
+    cold = losses_of(partial(train, "whole", shape))
+    with pytest.raises(KeyboardInterrupt):
+        train("resumed", shape, interrupting("Learning"))
+    rest = losses_of(partial(train, "resumed", shape))
+    assert 1 < len(rest) < len(cold)
+    assert rest == cold[-len(rest) :]
+    whole, resumed = (load_draft(tmp_path / name, llama) for name in ("whole", "resumed"))
+    torch.testing.assert_close(resumed.tensors, whole.tensors, atol=0, rtol=0)
+
+    warm = losses_of(partial(train, "warm", whole))
+    assert warm[0] < cold[0] - 0.3
+    trained = load_draft(tmp_path / "warm", llama)
+    assert trained.config == whole.config
+    assert not torch.equal(trained.tensors["fc.weight"], whole.tensors["fc.weight"])

@@ -83,7 +83,8 @@ def random_draft(target, drafter="eagle3", **changes):
     ids = torch.arange(1, target.spec.vocab_size, 2)
     aux_layer_ids = default_aux_layer_ids(len(target.spec.layers))
     config = draft_config(target, DraftShape(drafter, len(ids)), aux_layer_ids, 3)
-    config = type(config).model_validate(config.model_dump() | {"rope_theta": 50.0} | changes)
+    rope = {} if drafter == "medusa" else {"rope_theta": 50.0}
+    config = type(config).model_validate(config.model_dump() | rope | changes)
     return Draft(config, random_tensors(config.tensor_shapes()), ids)
 
 

@@ -36,6 +36,7 @@ from tgi_eagle.train.settings import (
     DraftShape,
     ImageRows,
     Loss,
+    Parallelism,
     TrainSettings,
 )
 
@@ -54,7 +55,11 @@ def _learning(kind: Any, meaning: str, **options: Any) -> Any:
 
 
 _SHAPE: flags.Flags = {
-    "drafter": _shape(DrafterKind, "Medusa gets one head for each of --unroll-steps."),
+    "drafter": _shape(
+        DrafterKind,
+        "EAGLE guesses a token a pass. dflash, dspark and peagle guess a block in one pass, "
+        "and medusa has a head for each of --unroll-steps.",
+    ),
     "draft_vocab_size": _shape(int, "How many of the likeliest tokens it can propose.", min=1),
     "layers": _shape(int, "Of the decoder, or of each Medusa head.", min=1, max=64),
     "parallel_heads": _shape(int, "Heads that guess further from one pass.", min=0, max=64),
@@ -73,11 +78,11 @@ _SHAPE: flags.Flags = {
     "markov_rank": _shape(int, "Of DSpark's Markov head; 0 for none.", min=0, max=4096),
 }
 _LEARNING: flags.Flags = {
-    "unroll_steps": _learning(int, "The depth of training-time test.", min=1, max=64),
+    "unroll_steps": _learning(int, "The depth of EAGLE's training-time test.", min=1, max=64),
     "loss_decay": _learning(float, "The weight of a depth, against the last.", min=0, max=1),
     "loss": _learning(Loss, "Against the target's distributions."),
     "mix_hidden_states": _learning(
-        float, "The share of unrolled rows that get the target's state.", min=0, max=1
+        float, "The share of EAGLE's unrolled rows that get the target's state.", min=0, max=1
     ),
     "train_head": _learning(bool, "Train and store the output head too."),
     "epochs": _learning(
@@ -95,7 +100,25 @@ _LEARNING: flags.Flags = {
     ),
     "speculate": _learning(int, "The tree size to judge it at.", min=1, max=MAX_SPECULATE),
     "seed": _learning(int, "For the weights and the order.", min=0, max=2**63 - 1),
-    "anchors": _learning(int, "The most blocks that are drawn from one sample.", min=1),
+    "anchors": _learning(int, "The most blocks that a block drafter draws from a sample.", min=1),
+}
+_PARALLELISM: flags.Flags = {
+    "fsdp": Annotated[
+        bool,
+        Option(
+            "--fsdp",
+            help="Shard the draft's weights, gradients and optimiser state over the ranks.",
+            rich_help_panel="Under torchrun",
+        ),
+    ],
+    "context_parallel_size": Annotated[
+        int,
+        Option(
+            help="This many ranks get the same samples, and split their rows.",
+            min=1,
+            rich_help_panel="Under torchrun",
+        ),
+    ],
 }
 _KEEP_STATES: flags.Flags = {
     "keep_states": Annotated[
@@ -110,12 +133,14 @@ _KEEP_STATES: flags.Flags = {
 
 
 @flags.model_options(flags.TARGET, flags.RANKS, {"draft_override": flags.DRAFT["draft_override"]})
+@flags.gathered("parallelism", Parallelism, _PARALLELISM)
 @flags.gathered("settings", TrainSettings, _LEARNING)
 @flags.gathered("shape", DraftShape, _SHAPE)
 @flags.gathered("capture", CaptureSettings, {**CAPTURE, **_KEEP_STATES})
 def train(
     options: ModelOptions,
     settings: TrainSettings,
+    parallelism: Parallelism,
     shape: DraftShape,
     capture: CaptureSettings,
     out: Annotated[Path, Option(help="The folder to write the draft to.")],
@@ -170,6 +195,7 @@ def train(
             init=init,
             shape=shape,
             settings=settings,
+            parallelism=parallelism,
             out=out,
             work_dir=work_dir or out / "work",
             deadline=_deadline(max_minutes),

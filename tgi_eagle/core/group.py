@@ -59,6 +59,25 @@ class ProcessGroup:
             distributed.all_gather(parts, tensor, group=self.tensors)
         return parts
 
+    def gather(self, tensor: Tensor, destination: int) -> Tensor:
+        """`[size, ...]` on that member, and `[0, ...]` on the others. All have one shape."""
+        if self.size == 1:
+            return tensor[None]
+        is_destination = self.rank == destination
+        stacked = tensor.new_empty(self.size if is_destination else 0, *tensor.shape)
+        parts = list(stacked.unbind()) if is_destination else None
+        with _as_rank_lost():
+            distributed.gather(tensor, parts, group=self.tensors, group_dst=destination)
+        return stacked
+
+    def scatter(self, parts: list[Tensor], tensor: Tensor, source: int) -> Tensor:
+        """Fills each member's tensor with its one of the source's parts. The others give none."""
+        if self.size == 1:
+            return tensor.copy_(parts[0])
+        with _as_rank_lost():
+            distributed.scatter(tensor, parts or None, group=self.tensors, group_src=source)
+        return tensor
+
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Fills each member's tensor with the first member's."""
         if self.size > 1:

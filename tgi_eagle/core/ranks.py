@@ -78,6 +78,20 @@ def join_ranks(num_shard: int, device_kind: str, step_seconds: float) -> Iterato
     distributed.destroy_process_group()  # not after an error: a dead rank would hold it up
 
 
+def split_group(group: ProcessGroup, size: int) -> ProcessGroup:
+    """This member's run of `size` consecutive ones, for tensors only. Every member must call it."""
+    if size == group.size:
+        return group
+    if size == 1:
+        return SINGLE_PROCESS
+    first = group.rank - group.rank % size
+    members = distributed.get_process_group_ranks(group.tensors)[first : first + size]
+    kind = distributed.get_backend(group.tensors)
+    # Locally, since tensor parallel workers are already waiting for their leaders' steps.
+    tensors = distributed.new_group(members, _NO_TIMEOUT, kind, use_local_synchronization=True)
+    return ProcessGroup(group.rank - first, size, tensors)
+
+
 def _check_same_device_kind(device_kind: str, rank: int, size: int) -> None:
     """A rank that fell back to the CPU would never meet the others in a collective."""
     kinds = ProcessGroup(rank, size).all_gather_object(device_kind)

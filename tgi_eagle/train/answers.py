@@ -40,8 +40,7 @@ class Answers:
         for sample in samples:
             rows.append(start + sample.answer_positions - 1)
             start += len(sample.tokens) - 1
-        runs = [_run_lengths(sample.answer_positions) for sample in samples]
-        room = torch.cat([torch.arange(n - 1, -1, -1) for lengths in runs for n in lengths])
+        room = torch.cat([_room(sample.answer_positions) for sample in samples])
         split = RowSplit(start, group)
         whole = cls(samples, device, split, torch.cat(rows), room, torch.ones(len(room)))
         return whole._only(split.owns(whole.rows))
@@ -102,7 +101,8 @@ class Answers:
         return replace(self, rows=self.rows[kept], room=self.room[kept], shares=self.shares[kept])
 
 
-def _run_lengths(positions: Tensor) -> list[int]:
-    offsets = positions - torch.arange(len(positions))
-    lengths: list[int] = offsets.unique_consecutive(return_counts=True)[1].tolist()
-    return lengths
+def _room(positions: Tensor) -> Tensor:
+    """For each of these ascending positions, how many follow it without a gap."""
+    numbers = torch.arange(len(positions))
+    offsets = positions - numbers  # the same throughout a run
+    return torch.searchsorted(offsets, offsets, right=True) - numbers - 1

@@ -1,14 +1,15 @@
 """The checkpoint from which an interrupted run resumes."""
 
-import io
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.serialization import config as serialization
 
 from tgi_eagle.core.errors import SetupError
-from tgi_eagle.core.files import write_atomically
 from tgi_eagle.inputs.dataset.rows import digest
 from tgi_eagle.loading.checkpoint import read_pickled
 
@@ -25,15 +26,33 @@ class CheckpointFile:
         return cls(folder / f"checkpoint-{digest(recipe)}.pt")
 
     def save(self, state: dict[str, Any]) -> None:
-        buffer = io.BytesIO()
-        torch.save({"format_version": _FORMAT_VERSION, **state}, buffer)
-        write_atomically(self.path, buffer.getvalue())
+        """As `write_atomically` would, but without a copy of the whole file in memory."""
+        partial = self.path.with_name(f".{self.path.name}.partial")
+        try:
+            with partial.open("wb") as file:
+                torch.save({"format_version": _FORMAT_VERSION, **state}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path)
+        except (OSError, RuntimeError) as error:
+            # After a failed write, torch fails again as it closes its archive.
+            cause = error if isinstance(error, OSError) else error.__context__
+            if not isinstance(cause, OSError):
+                raise
+            raise SetupError(
+                f"{self.path} cannot be written: {cause.strerror}; nothing was replaced"
+            ) from error
+        finally:
+            with suppress(OSError):
+                partial.unlink()
 
-    def load(self) -> dict[str, Any] | None:
+    def load(self, mmap: bool = False) -> dict[str, Any] | None:
+        """With `mmap`, a rank reads only the rows that it takes."""
         if not self.path.exists():
             return None
         try:
-            state = read_pickled(self.path, self.path)
+            with serialization.patch({"load.mmap": mmap}):  # type: ignore[attr-defined]
+                state = read_pickled(self.path, self.path)
         except SetupError as error:
             raise SetupError(f"{error}; delete it to start over") from error
         if (version := state.pop("format_version", None)) != _FORMAT_VERSION:

@@ -8,6 +8,7 @@ from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.files import make_writable_folder
 from tgi_eagle.core.options import ModelOptions
+from tgi_eagle.core.ranks import world_size
 from tgi_eagle.drafts.checkpoint import WEIGHTS, holds_other_model, locate_draft, named_target
 from tgi_eagle.drafts.export import export_draft
 from tgi_eagle.drafts.kinds import KINDS
@@ -23,6 +24,7 @@ from tgi_eagle.train.settings import (
     STARTER_LOOKBACK,
     CaptureSettings,
     DraftShape,
+    Parallelism,
     Progress,
     Tell,
     TrainSettings,
@@ -44,6 +46,7 @@ def run_training(
     init: str | None,
     shape: DraftShape,
     settings: TrainSettings,
+    parallelism: Parallelism,
     out: Path,
     work_dir: Path,
     deadline: Deadline,
@@ -52,6 +55,9 @@ def run_training(
 ) -> TrainReport:
     """Learns from `features`, `data` or else the starter rows, from `init` or a new `shape`."""
     check_shape(shape)
+    parallelism.check(world_size(), options.num_shard)
+    if not init:
+        _check_settings(settings, shape.drafter, f"--drafter {shape.drafter}")
     if holds_other_model(out):
         raise SetupError(f"{out} holds a model that is not a draft of ours; choose another --out")
     if init:
@@ -71,15 +77,41 @@ def run_training(
         draft = open_draft(options, target)
         if draft and KINDS[draft.config.kind].predict is None:  # before hours of answering
             raise SetupError(f"--init {init} can be served as a draft, but not trained")
+        if draft:
+            kind = draft.config.kind
+            _check_settings(settings, kind, f"--init {init}, a draft of kind {kind}")
         start = (draft if is_starter else warm_start(draft)) if draft else shape
         speculation = Speculation(draft, "--init's draft") if draft else Speculation.at_hand(target)
         run = Run(
-            target, start, settings, out, work_dir, deadline, progress, replicas, speculation, tell
+            target,
+            start,
+            settings,
+            out,
+            work_dir,
+            deadline,
+            progress,
+            replicas,
+            speculation,
+            tell,
+            parallelism,
         )
         if dataset:
             return run.from_data(dataset, capture)
         assert features is not None
         return run.from_features(features)
+
+
+def _check_settings(settings: TrainSettings, kind: str, subject: str) -> None:
+    """Refuses a flag that this kind of draft would ignore."""
+    has_anchors, usual = KINDS[kind].has_anchors, TrainSettings()
+    applies = {
+        "unroll_steps": not has_anchors,  # Medusa takes it as its number of heads
+        "mix_hidden_states": KINDS[kind].unrolls,
+        "anchors": has_anchors,
+    }
+    for name, does_apply in applies.items():
+        if not does_apply and getattr(settings, name) != getattr(usual, name):
+            raise SetupError(f"--{name.replace('_', '-')} does not apply to {subject}")
 
 
 def run_capture(

@@ -49,15 +49,17 @@ class Loop:
     checkpoint: CheckpointFile
     progress: Progress
 
-    def run(self, saved: dict[str, Any] | None, deadline: Deadline) -> TrainState:
+    def resume(self, saved: dict[str, Any]) -> TrainState:
+        self.trainer.restore(saved)
+        state = TrainState(**saved["place"])
+        if state.written and state.written != weights_hash(self.out):
+            state.best = 0.0  # the draft that scored it is no longer there
+        return state
+
+    def run(self, resumed: TrainState | None, deadline: Deadline) -> TrainState:
         """The schedule runs out with the epochs or with the time, whichever ends first."""
         settings, corpus = self.settings, self.corpus
-        state = TrainState(USUAL_EPOCHS if deadline == NEVER else MOST_TIMED_EPOCHS)
-        if saved is not None:
-            self.trainer.restore(saved)
-            state = TrainState(**saved["place"])
-            if state.written and state.written != weights_hash(self.out):
-                state.best = 0.0  # the draft that scored it is no longer there
+        state = resumed or TrainState(USUAL_EPOCHS if deadline == NEVER else MOST_TIMED_EPOCHS)
         state.epochs = settings.epochs or state.epochs
         total = state.epochs * int(corpus.lengths[corpus.training].sum())
         batches = corpus.batches(settings.batch_tokens, state.epochs, settings.seed)
@@ -83,7 +85,7 @@ class Loop:
             best = f", {state.best:.2f} tokens a step" if state.best else ""
             self.progress("Learning", state.done, f"loss {state.loss:.3f}{best}")
             is_save_due = state.done < 1 and now - last_saved > _CHECKPOINT_SECONDS
-            if is_save_due and self.replicas.rank == 0:
+            if self.replicas.broadcast_object(is_save_due):
                 self._save(state)
                 last_saved = now
         if state.done < 1:  # it was resumed with fewer epochs than it had behind it
@@ -95,9 +97,8 @@ class Loop:
         # The first update would otherwise have a learning rate of zero.
         share = max(state.done, min(0.5, 0.5 * tokens / total))
         rate = self.settings.learning_rate * min(share / _WARMUP_SHARE, 1 - share)
-        owners = self.replicas.share_out(self.corpus.lengths[batch].tolist())
-        shares = zip(batch, owners, strict=True)
-        own = self.corpus.load([index for index, owner in shares if owner == self.replicas.rank])
+        places = self.trainer.own_samples(self.corpus.lengths[batch].tolist())
+        own = self.corpus.load([batch[place] for place in places])
         state.loss = self.trainer.learn(own, tokens, rate, state.updates)
         if not math.isfinite(state.loss):
             raise SetupError(
@@ -108,9 +109,9 @@ class Loop:
 
     def _keep_if_best(self, state: TrainState) -> None:
         """With no held-out prompt, the newest counts as the best."""
+        draft = self.trainer.draft()
         if self.replicas.rank:
             return
-        draft = self.trainer.draft()
         score = 0.0
         if self.evaluator.recordings:
             try:
@@ -122,6 +123,9 @@ class Loop:
             state.best = score
 
     def _save(self, state: TrainState) -> None:
-        names = self.corpus.files.names
-        files = torch.from_numpy(names.view("u1").reshape(len(names), -1))
-        self.checkpoint.save(self.trainer.state() | {"place": asdict(state), "files": files})
+        learnt, names = self.trainer.state(), self.corpus.files.names
+        if self.replicas.rank == 0:
+            files = torch.from_numpy(names.view("u1").reshape(len(names), -1))
+            self.checkpoint.save(learnt | {"place": asdict(state), "files": files})
+        # If that fails, the others hear of it here, and not in the middle of an update.
+        self.replicas.broadcast_object(None)

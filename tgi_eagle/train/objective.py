@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tgi_eagle.backends.base import Backend
 from tgi_eagle.backends.reference import ReferenceBackend
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
@@ -40,26 +41,35 @@ class Objective:
             raise SetupError(f"a draft of kind {start.config.kind} can be served, but not trained")
         if settings.mix_hidden_states and not kind.unrolls:
             raise SetupError("--mix-hidden-states applies to EAGLE drafts only")
-        self._start, self._target, self._settings = start, target, settings
+        self._start, self._target, self._settings = replace(start, tensors={}), target, settings
         self._context_group = context_group
         self._backend = ReferenceBackend(target.backend.device)
-        self._teacher_head = target.read_head(start.token_ids).to(self._backend.device).float()
+        self.teacher_head = target.read_head(start.token_ids).to(self._backend.device).float()
 
     def __call__(
-        self, tensors: Mapping[str, Tensor], samples: Sequence[Features], update: int
+        self,
+        tensors: Mapping[str, Tensor],
+        samples: Sequence[Features],
+        update: int,
+        backend: Backend | None = None,
     ) -> Tensor:
         """Summed over the rows, and averaged over the depths by their decaying weights."""
         settings = self._settings
+        samples = samples or [self._blank_sample()]
         answers = Answers.of(samples, self._backend.device, self._context_group)
         if self._kind.has_anchors:
             answers = answers.at_most(settings.anchors, [settings.seed, update])
-        predictions = self.predict(tensors, answers, update)
+        predictions = self.predict(tensors, answers, update, backend)
         weights = [tensor for tensor in tensors.values() if tensor.requires_grad]
         total = sum(settings.loss_decay**each.depth for each in predictions)
         return self._loss(predictions, answers, weights) / total
 
     def predict(
-        self, tensors: Mapping[str, Tensor], answers: Answers, update: int = 0
+        self,
+        tensors: Mapping[str, Tensor],
+        answers: Answers,
+        update: int = 0,
+        backend: Backend | None = None,
     ) -> list[Prediction]:
         settings = self._settings
 
@@ -69,7 +79,7 @@ class Objective:
 
         mixing = takes_true_state if settings.mix_hidden_states else None
         batch = TrainingBatch(
-            backend=self._backend,
+            backend=backend or self._backend,
             final_states=answers.final_states(answers.rows),
             tokens=answers.tokens,
             unroll=partial(unroll, answers, steps=settings.unroll_steps, takes_true_state=mixing),
@@ -80,6 +90,21 @@ class Objective:
         draft = replace(self._start, tensors=dict(tensors))
         return list(self._kind.predict(draft, self._target, batch))
 
+    def _blank_sample(self) -> Features:
+        """It has no answer. A rank without a sample runs it, to keep in step with the others."""
+        config, tokens = self._start.config, torch.zeros(2, dtype=torch.int64)
+        final = torch.zeros(len(tokens), config.target_hidden_size)
+        return Features(
+            tokens=tokens,
+            rotary_positions=tokens.expand(3, -1),
+            answer_positions=tokens[:0],
+            image_positions=tokens[:0],
+            image_embeddings=final[:0],
+            aux=final.repeat(1, len(config.aux_layer_ids)),
+            final=final,
+            subject="0",
+        )
+
     def _loss(
         self, predictions: list[Prediction], answers: Answers, weights: list[Tensor]
     ) -> Tensor:
@@ -88,7 +113,7 @@ class Objective:
         loss, rest = torch.zeros((), device=device), torch.zeros((), device=device)
         row_gradients = [torch.zeros_like(each.rows) for each in predictions]
         head_gradients: dict[Tensor, Tensor] = {}
-        size = max(1, _PIECE_ELEMENTS[device.type] // len(self._teacher_head))
+        size = max(1, _PIECE_ELEMENTS[device.type] // len(self.teacher_head))
         for start in range(0, len(answers.rows), size):
             piece = slice(start, start + size)
             wanted = torch.stack([answers.ahead(each.depth)[piece] for each in predictions])
@@ -119,7 +144,7 @@ class Objective:
 
     def _teachers(self, final_states: Tensor) -> Tensor:
         """The target's probabilities `[rows, draft vocab]`."""
-        logits = (final_states @ self._teacher_head.T).float()
+        logits = (final_states @ self.teacher_head.T).float()
         return self._target.decoder.capped(logits).softmax(1)
 
 

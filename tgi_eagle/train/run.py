@@ -24,11 +24,13 @@ from tgi_eagle.train.loop import Loop
 from tgi_eagle.train.mixed_precision import fast_products, with_chosen_precision
 from tgi_eagle.train.report import TrainReport
 from tgi_eagle.train.settings import (
+    DATA_PARALLEL,
     DISK_BYTES_PER_WEIGHT,
     MOST_ANSWERS_PER_PROMPT,
     USUAL_EPOCHS,
     CaptureSettings,
     DraftShape,
+    Parallelism,
     Progress,
     Tell,
     TrainSettings,
@@ -61,6 +63,7 @@ class Run:
     replicas: ProcessGroup = SINGLE_PROCESS
     speculation: Speculation | None = None  # for the target's answers
     tell: Tell = tell_nobody
+    parallelism: Parallelism = DATA_PARALLEL
 
     def from_data(self, data: Dataset, capture: CaptureSettings) -> TrainReport:
         if self._wanted_aux_layer_ids:
@@ -142,8 +145,8 @@ class Run:
         target = self.target
         # Only now, so that a checkpoint has the same name on any processor.
         settings = with_chosen_precision(self.settings, target.backend.device)
-        if saved := checkpoint.load():
-            names = saved["files"].numpy()
+        if saved := checkpoint.load(mmap=True):
+            names = saved["files"].numpy().copy()
             files = replace(files, names=names.view(f"S{names.shape[1]}").ravel())
         self.progress("Preparing", 0, "reading the answers, and answering the held-out prompts")
         corpus = Corpus(files, target)
@@ -157,7 +160,8 @@ class Run:
             config = self._config(files.aux_layer_ids)
             token_ids = corpus.likeliest_tokens(config.draft_vocab_size)
             start = blank_draft(config, token_ids, target, settings)
-        trainer = Trainer(start, target, settings, self.replicas)
+        trainer = Trainer(start, target, settings, self.replicas, self.parallelism)
+        start = replace(start, tensors={})  # a rank should keep only the trainer's share of them
         answering = self.deadline.share(_EVALUATION_SHARE)
         evaluator = Evaluator(
             target, corpus, start.config.aux_layer_ids, answering, self.speculation
@@ -166,8 +170,10 @@ class Run:
         loop = Loop(
             trainer, corpus, evaluator, settings, self.replicas, self.out, checkpoint, self.progress
         )
+        resumed = loop.resume(saved) if saved else None
+        del saved  # mapped, it would keep its room on the disk when the next one replaces it
         with fast_products(settings, target.backend.device):
-            state = loop.run(saved, self.deadline)
+            state = loop.run(resumed, self.deadline)
         if not self.replicas.rank:
             checkpoint.path.unlink(missing_ok=True)
         return TrainReport(

@@ -86,6 +86,32 @@ class TrainSettings:
     anchors: int = 512  # the most blocks that a block drafter learns from in one sample
 
 
+@dataclass(frozen=True)
+class Parallelism:
+    """How the target's copies share the learning. The result and its checkpoint are the same."""
+
+    fsdp: bool = False  # they shard the draft's weights, gradients and optimiser state
+    context_parallel_size: int = 1  # this many consecutive ones split each sample's rows
+
+    def check(self, processes: int, num_shard: int) -> None:
+        size = self.context_parallel_size
+        if self.fsdp and processes < 2 * num_shard:
+            flag, needed = "--fsdp", f"at least {2 * num_shard}"
+        elif size > 1 and processes % (size * num_shard):
+            flag, needed = f"--context-parallel-size {size}", f"a multiple of {size * num_shard}"
+        else:
+            return
+        if num_shard > 1:
+            flag += f" with --num-shard {num_shard}"
+        raise SetupError(
+            f"{flag} needs {needed} processes, not {processes}; "
+            "start that many with torchrun --nproc-per-node"
+        )
+
+
+DATA_PARALLEL = Parallelism()
+
+
 def recipe_fields(values: DraftShape | TrainSettings) -> dict[str, object]:
     """For a checkpoint's name. What release 0.1.0 lacked counts only if it is not the default."""
     defaults = type(values)()

@@ -1,0 +1,53 @@
+"""Flags of `train` that cannot be honoured are refused before any work."""
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.support.driving import random_draft
+from tgi_eagle.cli import app
+from tgi_eagle.drafts.checkpoint import save_draft
+
+
+def refusal(model, out, flags):
+    result = CliRunner().invoke(app, ["train", f"--model-id={model}", f"--out={out}", *flags])
+    assert result.exit_code == 1
+    return str(result.exception)
+
+
+@pytest.mark.parametrize(
+    ("processes", "flags", "message"),
+    [
+        (1, "--fsdp", "--fsdp needs at least 2 processes, not 1; start that many with torchrun"),
+        (2, "--fsdp --num-shard 2", "--fsdp with --num-shard 2 needs at least 4 processes, not 2"),
+        (1, "--context-parallel-size 2", "size 2 needs a multiple of 2 processes, not 1"),
+        (4, "--context-parallel-size 3", "size 3 needs a multiple of 3 processes, not 4"),
+        (6, "--context-parallel-size 2 --num-shard 2", "--num-shard 2 needs a multiple of 4"),
+    ],
+)
+def test_too_few_ranks_are_refused_before_the_model_loads(
+    tmp_path, monkeypatch, processes, flags, message
+):
+    monkeypatch.setenv("WORLD_SIZE", str(processes))
+    assert message in refusal(tmp_path, tmp_path / "out", flags.split())
+
+
+@pytest.mark.parametrize(
+    ("drafter", "flag", "value"),
+    [
+        ("dflash", "--unroll-steps", "5"),
+        ("peagle", "--unroll-steps", "5"),
+        ("dspark", "--mix-hidden-states", "0.5"),
+        ("medusa", "--mix-hidden-states", "0.5"),
+        ("eagle3", "--anchors", "9"),
+        ("medusa", "--anchors", "9"),
+    ],
+)
+def test_a_flag_of_another_kind_of_draft_is_refused(zoo, tmp_path, drafter, flag, value):
+    out, init = tmp_path / "out", tmp_path / "init"
+    new = refusal(tmp_path, out, ["--drafter", drafter, flag, value])
+    assert new == f"{flag} does not apply to --drafter {drafter}"
+
+    save_draft(random_draft(zoo.target("llama"), drafter), init)
+    warm = refusal(zoo.folder("llama"), out, [f"--init={init}", "--starter-rows=1", flag, value])
+    assert warm == f"{flag} does not apply to --init {init}, a draft of kind {drafter}"
+    assert not (out / "work").exists()
