@@ -202,7 +202,7 @@ def test_a_vocabulary_that_is_padded_otherwise_fits(llama, foreign):
         ),
         ({"fc_norm": True}, "fc_norm.0.weight is missing"),
         ({"architectures": ["PEagleDraftModel"]}, "PEagleDraftModel.* is not a drafter"),
-        ({"architectures": ["X"], "speculators_model_type": "dflash"}, "dflash is not a drafter"),
+        ({"architectures": ["X"], "speculators_model_type": "hydra"}, "hydra is not a drafter"),
         ({"quantization_config": {"bits": 8}}, "quantised drafts"),
         ({"hidden_size": None}, "config.json: hidden_size is missing"),
         ({"hidden_size": "wide"}, "config.json: .*hidden_size must be a number"),
@@ -333,7 +333,7 @@ def test_an_export_names_the_release_that_its_norms_need(llama, tmp_path, layout
 @pytest.mark.parametrize(
     ("changes", "layout", "pattern"),
     [
-        ({"drafter": "eagle1"}, "speculators", "only EAGLE-3"),
+        ({"drafter": "eagle1"}, "speculators", "takes only eagle3, .* is eagle1$"),
         ({"parallel_heads": 1}, "speculators", "parallel heads"),
         ({"windows": (None, None)}, "specforge", "several layers"),
         ({"norm_before_residual": True}, "specforge", "norm_before_residual"),

@@ -18,7 +18,7 @@ def export(
     draft: Annotated[str, Argument(help="A draft's folder or Hub id.")],
     layout: Annotated[
         Literal["speculators", "specforge"],
-        Option("--format", help="speculators for vLLM, specforge for SGLang."),
+        Option("--format", help="speculators for vLLM, specforge for SGLang (EAGLE-3 only)."),
     ],
     out: Annotated[Path, Option(help="A new or empty folder.")],
     model_id: Annotated[
@@ -26,7 +26,7 @@ def export(
     ] = None,
     revision: Annotated[str | None, Option(help="The target's Hub branch, tag or commit.")] = None,
 ) -> None:
-    """Write an EAGLE-3 draft in another project's layout."""
+    """Write an EAGLE-3, P-EAGLE, DFlash or DSpark draft in another project's layout."""
     configure_logging(verbose=False)
     if out.is_file():
         raise SetupError(f"{out} is a file, not a folder")

@@ -18,6 +18,7 @@ from tgi_eagle.drafts.config import FORMAT, FORMAT_VERSION, DraftConfig
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds import KINDS
 from tgi_eagle.drafts.layouts import LAYOUTS, Source, eagle, ours, recognise
+from tgi_eagle.drafts.layouts.unsupported import MASK_EMBEDDING, is_block_draft
 from tgi_eagle.drafts.overrides import check_overrides
 from tgi_eagle.layers.weights import Weights
 from tgi_eagle.loading.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoint
@@ -66,7 +67,7 @@ def locate_draft(name: str, revision: str | None = None) -> Path:
         raise SetupError(
             f"{name} is a whole language model; --draft takes one, but this needs a trained draft"
         )
-    checkpoint = Checkpoint.locate(name, revision, ("*.json",))
+    checkpoint = Checkpoint.locate(name, revision, ("*.json", MASK_EMBEDDING))
     recognise(checkpoint.require(_CONFIG), checkpoint.read_json(_CONFIG))
     return _with_weights(name, revision).folder
 
@@ -76,7 +77,7 @@ def locate_language_model(name: str, revision: str | None = None) -> Path | None
     settings = Checkpoint.locate(name, revision, ("*.json",)).read_json(_CONFIG)
     named = str(settings.get("architectures"))
     is_model = re.search("ForCausalLM|ForConditionalGeneration", named) and "Eagle" not in named
-    if not is_model or settings.get("model_type") not in list(SHIMS):
+    if not is_model or is_block_draft(settings) or settings.get("model_type") not in list(SHIMS):
         return None
     if layout := next((layout for layout in LAYOUTS if layout.claims(settings)), None):
         # EAGLE's config is that of a model with a layer or two, so only the tensors tell.
@@ -118,15 +119,26 @@ def load_draft(
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
         raise SetupError(f"{path}: as a {layout.name} draft: {one_line(error)}") from error
     check_overrides(overrides or {}, fields.get("kind"))
-    config = validated(
-        fields | dict(overrides or {}), f"{path} with --draft-override" if overrides else str(path)
-    )
-    if misfit := config.misfit(target.spec):
-        made_for = f"; this draft was trained for {config.target_model_id}"
-        raise SetupError(f"{path}: {misfit}{made_for if config.target_model_id else ''}")
+    config = _fitting_config(fields, overrides or {}, path, target)
     assumptions = [text for name, text in source.assumptions if name not in (overrides or {})]
     tensors, token_ids = _read_tensors(config, Weights(weights.source, source.tensors))
     return Draft(config, tensors, token_ids, layout.name, assumptions)
+
+
+def _fitting_config(
+    fields: dict[str, Any], overrides: Mapping[str, Any], path: Path, target: StoredModel
+) -> DraftConfig:
+    fields = fields | dict(overrides)
+    if fields.get("mask_token_id", 0) is None:  # any guess at it would be wrong
+        raise SetupError(
+            f"{path}: mask_token_id is missing; give the one that it was trained with as "
+            "--draft-override mask_token_id=N"
+        )
+    config = validated(fields, f"{path} with --draft-override" if overrides else str(path))
+    if misfit := config.misfit(target.spec):
+        made_for = f"; this draft was trained for {config.target_model_id}"
+        raise SetupError(f"{path}: {misfit}{made_for if config.target_model_id else ''}")
+    return config
 
 
 def validated(fields: Mapping[str, Any], where: str) -> DraftConfig:
@@ -145,6 +157,7 @@ def named_target(folder: Path) -> str | None:
     match Checkpoint(folder).read_json(_CONFIG):
         case (
             {"target_model_id": str(name)}
+            | {"target_model_name_or_path": str(name)}
             | {"tgi_eagle": {"target_model_id": str(name)}}
             | {"speculators_config": {"verifier": {"name_or_path": str(name)}}}
         ):

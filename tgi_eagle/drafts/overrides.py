@@ -7,7 +7,7 @@ from typing import Any
 from tgi_eagle.core.errors import SetupError
 
 # None of these changes which tensors a draft has.
-READINGS = (
+_EAGLE = (
     "aux_boundaries",
     "image_rows",
     "scaled_embeddings",
@@ -22,6 +22,30 @@ READINGS = (
     "passes_before_heads",
     "lookback",
 )
+_BLOCK = ("block_size", "mask_token_id")
+_PEAGLE = (
+    *(name for name in _EAGLE if name not in ("norm_output", "passes_before_heads")),
+    *_BLOCK,
+)
+_DFLASH = (
+    "aux_boundaries",
+    "rope_theta",
+    "rope_scaling",
+    "lookback",
+    *_BLOCK,
+    "sample_from_anchor",
+    "causal_layers",
+    "window_from_anchor",
+    "embedding_scale",
+)
+READINGS_BY_KIND = {
+    "eagle3": _EAGLE,
+    "eagle1": _EAGLE,
+    "peagle": _PEAGLE,
+    "dflash": _DFLASH,
+    "dspark": _DFLASH,
+}
+READINGS = tuple(dict.fromkeys(_EAGLE + _DFLASH))
 _LISTS = ("aux_boundaries", "mrope_section")
 
 
@@ -50,5 +74,14 @@ def spell_override(name: str, value: Any) -> str:
 
 
 def check_overrides(overrides: Mapping[str, Any], kind: object) -> None:
-    if overrides and kind not in ("eagle3", "eagle1"):
-        raise SetupError(f"--draft-override applies to EAGLE drafts, and this one is {kind}")
+    if not overrides:
+        return
+    if (names := READINGS_BY_KIND.get(str(kind))) is None:
+        raise SetupError(
+            f"--draft-override applies to EAGLE and block drafts, and this one is {kind}"
+        )
+    if other := [name for name in overrides if name not in names]:
+        raise SetupError(
+            f"--draft-override {other[0]} does not apply to {kind} drafts; "
+            f"use one of {', '.join(names)}"
+        )

@@ -9,7 +9,7 @@ import torch
 
 from tgi_eagle.core.errors import RequestError, SetupError, one_line
 from tgi_eagle.core.options import LOOKUP, SELF_DRAFT, USUAL_SPECULATE, ModelOptions
-from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
+from tgi_eagle.drafts.kinds.transformer import TransformerConfig
 from tgi_eagle.drafts.overrides import parse_overrides, spell_override
 from tgi_eagle.engine.builder import build_engine, open_draft, open_target, resolved
 from tgi_eagle.engine.engine import Engine
@@ -57,7 +57,7 @@ class Verifier:
     @property
     def draft_is_foreign(self) -> bool:
         draft = self._draft
-        return bool(draft and isinstance(draft.config, EagleConfig) and draft.assumptions)
+        return bool(draft and isinstance(draft.config, TransformerConfig) and draft.assumptions)
 
     def check_answers(self, rows: list[Row]) -> bool:
         """Prints a line for each, and returns whether none was wrong."""
@@ -108,8 +108,8 @@ class Verifier:
 
     def report_variants(self) -> None:
         draft = self._draft
-        if draft is None or not isinstance(draft.config, EagleConfig):
-            raise SetupError("--readings applies to EAGLE drafts only")
+        if draft is None or not isinstance(draft.config, TransformerConfig):
+            raise SetupError("--readings applies to EAGLE and block drafts only")
         aux_layer_ids = candidate_aux_layer_ids(draft.config)
         recordings = [Recording.make(self.target, *pair, aux_layer_ids) for pair in self._answers]
         nodes = self._options.speculate or USUAL_SPECULATE

@@ -14,6 +14,9 @@ from tgi_eagle.drafts.layouts import (
     ours,
     specforge,
     speculators,
+    speculators_dflash,
+    unsupported,
+    zlab,
 )
 from tgi_eagle.drafts.layouts.source import DraftLayout, Source
 
@@ -23,12 +26,14 @@ __all__ = ["LAYOUTS", "DraftLayout", "Source", "recognise"]
 LAYOUTS = (
     ours.LAYOUT,
     speculators.LAYOUT,
+    speculators_dflash.LAYOUT,
     medusa.LAYOUT,
     mlp.LAYOUT,
     modelopt.LAYOUT,
     angelslim.LAYOUT,
     specforge.LAYOUT,
     deepspec.LAYOUT,
+    zlab.LAYOUT,
     eagle.LAYOUT,
 )
 
@@ -36,11 +41,14 @@ LAYOUTS = (
 def recognise(path: Path, settings: dict[str, Any]) -> DraftLayout:
     if settings.get("quantization_config") or path.with_name("hf_quant_config.json").exists():
         raise SetupError(f"{path}: quantised drafts are not supported")
+    if refusal := unsupported.refusal(path, settings):
+        raise SetupError(f"{path}: {refusal}")
     for layout in LAYOUTS:
         if layout.claims(settings):
             return layout
     named = settings.get("speculators_model_type") or settings.get("architectures")
     raise SetupError(
         f"{path}: {named or 'this'} is not a drafter that tgi-eagle implements; "
-        "those are EAGLE-1, 2 and 3, Medusa and the MLP speculator"
+        "those are EAGLE-1, 2 and 3, Medusa, the MLP speculator, DFlash and DSpark with Qwen3 "
+        "layers, and P-EAGLE in the speculators layout"
     )

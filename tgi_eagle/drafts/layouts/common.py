@@ -1,4 +1,4 @@
-"""What the EAGLE dialects spell alike: a Llama config, and nearly the same tensors.
+"""What the dialects spell alike: a Llama config, and nearly the same tensors.
 
 Where they could disagree, the tensors outrank the config.
 """
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from tgi_eagle.drafts.config import EMBEDDINGS, HEAD
 from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
+from tgi_eagle.drafts.kinds.transformer import TransformerConfig
 from tgi_eagle.drafts.layouts.source import Fields, Settings, Source
 from tgi_eagle.drafts.overrides import READINGS
 from tgi_eagle.layers.weights import StoredTensor
@@ -37,7 +38,7 @@ def read_eagle3(source: Source, layer: Settings) -> Fields:
     }
     flags["fc_norm"] = flags["fc_norm"] or source.settings.get("use_aux_norm")
     return (
-        _read_layers(source, layer)
+        read_layers(source, layer)
         | _aux_boundaries(source)
         | {name: bool(value) for name, value in flags.items()}
         | {"kind": "eagle3"}
@@ -45,7 +46,7 @@ def read_eagle3(source: Source, layer: Settings) -> Fields:
 
 
 def read_eagle1(source: Source, layer: Settings) -> Fields:
-    return _read_layers(source, layer) | {
+    return read_layers(source, layer) | {
         "kind": "eagle1",
         "aux_boundaries": (len(source.target.layers),),
         "first_norm": "layers.0.input_layernorm.weight" in source.tensors,
@@ -63,9 +64,10 @@ def our_fields(source: Source) -> Fields:
     return fields
 
 
-def write_layer(config: EagleConfig) -> Settings:
+def write_layer(config: TransformerConfig) -> Settings:
     """With the rotary settings in the spelling that transformers 4 and 5 both read."""
     return {
+        **config.model_dump(include={"rope_theta", "rope_scaling"}),
         "model_type": "qwen3" if config.query_key_norms else "llama",
         "hidden_act": "silu",
         "hidden_size": config.hidden_size,
@@ -75,8 +77,6 @@ def write_layer(config: EagleConfig) -> Settings:
         "num_key_value_heads": config.num_key_value_heads,
         "head_dim": config.head_dim,
         "rms_norm_eps": config.rms_norm_eps,
-        "rope_theta": config.rope_theta,
-        "rope_scaling": config.rope_scaling,
         "attention_bias": "qkv" in config.biases,
         "mlp_bias": "mlp" in config.biases,
         "vocab_size": config.vocab_size,
@@ -93,7 +93,7 @@ def write_aux_boundaries(config: EagleConfig) -> Settings:
     }
 
 
-def _read_layers(source: Source, layer: Settings) -> Fields:
+def read_layers(source: Source, layer: Settings) -> Fields:
     layer = {name: value for name, value in layer.items() if value is not None}
     if layer.get("hidden_act", "silu") != "silu":
         raise ValueError(f"hidden_act {layer['hidden_act']!r} is not supported")
@@ -159,11 +159,16 @@ def _rename(source: Source) -> None:
             source.rename({rf"layers\.{layer}\.hidden_norm": f"layers.{layer}.input_layernorm"})
 
 
-def _windows(layer: Settings) -> list[Any]:
-    """Servers and trainers alike pass over a `sliding_window` that no layer type asks for."""
+def layer_count(layer: Settings) -> int:
     count = layer.get("num_hidden_layers", 1)
     if not isinstance(count, int) or not 1 <= count <= 64:
         raise ValueError(f"num_hidden_layers must be an integer from 1 to 64, not {count!r}")
+    return count
+
+
+def _windows(layer: Settings) -> list[Any]:
+    """Servers and trainers alike pass over a `sliding_window` that no layer type asks for."""
+    count = layer_count(layer)
     kinds = layer.get("layer_types") or [None] * count
     return [
         layer["sliding_window"] if kinds[i] == "sliding_attention" else None for i in range(count)
@@ -188,6 +193,10 @@ def _rotary(source: Source, layer: Settings) -> Fields:
     rope = {**layer.get("rope_scaling", {}), **layer.get("rope_parameters", {})}
     if rope.pop("partial_rotary_factor", layer.get("partial_rotary_factor")) not in (1, None):
         raise ValueError("partial_rotary_factor is not supported")
+    if rope.pop("rope_dim", None) not in (layer.get("head_dim"), None):
+        raise ValueError("a rope_dim unlike head_dim is not supported")
+    if "full_attention" in rope or "sliding_attention" in rope:
+        raise ValueError("rope_parameters for each type of layer are not supported")
     fields = {
         "rope_theta": rope.pop("rope_theta", None) or layer.get("rope_theta"),
         "mrope_section": rope.pop("mrope_section", None),
