@@ -5,10 +5,11 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.support.checkpoints import FAMILIES, edit_json
+from tests.support.driving import random_draft
 from tests.support.layouts import AUX_KEY
 from tests.support.zoo import TINY_CAPTURE, TINY_TRAINING, write_prompts
 from tgi_eagle.cli import app
-from tgi_eagle.drafts.checkpoint import load_draft
+from tgi_eagle.drafts.checkpoint import load_draft, save_draft
 from tgi_eagle.drafts.export import export_draft
 from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.train.run import Run
@@ -92,3 +93,38 @@ def test_a_planted_aux_offset_is_found(zoo, tmp_path):
     flags = re.search(r"Use: (.*)", result.stdout)[1].split()
     assert flags == ["--draft-override", "aux_boundaries=1,2,3"]
     assert "Use: " not in verify(zoo, tmp_path, "llama", *flags, draft=folder, rows=16).stdout
+
+
+def test_a_block_draft_that_is_read_a_row_late_is_put_right(zoo, tmp_path):
+    target, folder = zoo.target("llama"), tmp_path / "foreign"
+    draft = load_draft(zoo.trained_draft("llama", drafter="dspark"), target)
+    export_draft(draft, target, "speculators", folder)
+    edit_json(folder / "config.json", tgi_eagle=None, sample_from_anchor=False)
+    result = verify(zoo, tmp_path, "llama", draft=folder, rows=16)
+    flags = re.search(r"Use: (.*)", result.stdout)[1].split()
+    assert flags == ["--draft-override", "sample_from_anchor=true"]
+    result = verify(zoo, tmp_path, "llama", *flags, draft=folder, rows=16)
+    assert "No other reading" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("family", "drafter", "changes", "varied"),
+    [
+        ("llama", "peagle", {}, "norm_before_residual extra_input_norm"),
+        (
+            "gemma3_text",
+            "dflash",
+            {"windows": (9, None)},
+            "sample_from_anchor embedding_scale causal_layers window_from_anchor block_size",
+        ),
+    ],
+    ids=["peagle", "dflash"],
+)
+def test_each_kind_has_its_own_readings(
+    zoo, tmp_path, monkeypatch, family, drafter, changes, varied
+):
+    monkeypatch.setattr(verifier, "_SHOWN_VARIANTS", 100)
+    save_draft(random_draft(zoo.target(family), drafter, **changes), tmp_path / "draft")
+    result = verify(zoo, tmp_path, family, "--readings", draft=tmp_path / "draft", rows=1)
+    tried = set(re.findall(r"(\w+)=", result.stdout))
+    assert tried == {"aux_boundaries", "rope_theta", *varied.split()}
