@@ -264,7 +264,7 @@ def test_a_planted_off_by_one_fails_the_comparison(zoo, tmp_path, monkeypatch, k
     if fault == "aux layer":
         case = case_for(zoo, "llama", tmp_path, aux_boundaries=(1, 2, 4))
     else:
-        module = "peagle" if kind == "peagle" else "dflash.drafter"
-        monkeypatch.setattr(f"tgi_eagle.drafts.kinds.{module}.StepBuilder", ShiftedBlocks)
+        module = "peagle" if kind == "peagle" else "dflash"
+        monkeypatch.setattr(f"tgi_eagle.drafts.kinds.{module}.drafter.StepBuilder", ShiftedBlocks)
     with pytest.raises(AssertionError, match="not close"):
         assert_agrees(case, logits(model, case))
