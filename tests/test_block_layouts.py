@@ -239,6 +239,7 @@ def assert_refused_before_its_weights(hub, pattern):
         ({}, {"transformer_layer_config": {"is_neox_style": False}}, "is_neox_style is False"),
         ({}, {"partial_rotary_factor": 0.5}, "partial rotary"),
         ({}, {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({}, {"transformer_layer_config": {}}, "speculators_model_type is missing"),
         ({}, {"dflash_config": [1]}, "dflash_config must be an object"),
     ],
     ids=str,

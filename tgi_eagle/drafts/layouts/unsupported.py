@@ -79,4 +79,6 @@ def refusal(path: Path, settings: Settings) -> str | None:
     for name, (harmless, feature) in BLOCK_KEYS.items():
         if name in stated and stated[name] not in harmless:
             return f"{name} is {stated[name]!r:.40}, and {feature} is not supported"
+    if "transformer_layer_config" in settings and not settings.get("speculators_model_type"):
+        return "speculators_model_type is missing"
     return None
