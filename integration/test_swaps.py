@@ -98,7 +98,10 @@ def learner_of(server):
 def test_every_answer_is_its_solo_plain_one_whatever_happens_to_the_draft(zoo, tmp_path):
     target = zoo.target(FAMILY)
     trained = load_draft(zoo.trained_draft(FAMILY), target)
-    other = random_draft(target, aux_boundaries=(1, 3), windows=(None, None))
+    others = [
+        random_draft(target, "dspark"),
+        random_draft(target, aux_boundaries=(1, 3), windows=(None, None)),
+    ]
     not_finite = random_draft(target)
     not_finite.tensors["fc.weight"][0, 0] = torch.inf
     link, learning, log = tmp_path / "draft", LearningFolder(tmp_path / "learnt"), tmp_path / "log"
@@ -143,11 +146,13 @@ def test_every_answer_is_its_solo_plain_one_whatever_happens_to_the_draft(zoo, t
     ):
         with mixed_load(server, solo_plain_cases(server)) as fates:
             assert tokens_per_step(server) < GOOD_TAU
-            for _ in range(2):
+            for other in others:
                 swap_to(trained)
                 assert tokens_per_step(server) > GOOD_TAU
                 swap_to(other)
                 assert tokens_per_step(server) < GOOD_TAU
+            assert logged(f"Swapped in the draft in {link}: dspark") == 1
+            wait_until(lambda: logged("Learning cannot go on from the new draft: it reads other"))
 
             (learner := wait_until(lambda: learner_of(server))).kill()
             wait_until(lambda: learner_of(server) not in (None, learner))

@@ -130,9 +130,8 @@ def test_a_block_may_reach_past_the_end_of_the_context(zoo, kind, spare_tokens):
     limits = Limits(context + spare_tokens, context, speculate=8)
     drafter = create_drafter(random_draft(target, kind, block_size=24), target)
     engine = Engine(target, drafter, limits)
-    request = Request(
-        Prompt([40 + n % 97 for n in range(limits.longest - 30)]), 30, ignore_eos=True
-    )
+    prompt = Prompt([40 + n % 97 for n in range(context - 30)])
+    request = Request(prompt, 30, ignore_eos=True)
     ours = answer(engine, request)
     assert_same_answer(ours, answer(Engine(target, None, replace(limits, speculate=0)), request))
     assert len(ours.tokens) == context
@@ -225,12 +224,7 @@ def test_weights_that_are_not_numbers_cost_only_speed(target, plain, kind, tenso
 
 
 @each_kind
-def test_blocks_are_recorded_passes_with_the_bits_of_the_plain_operations(
-    target,
-    kind,
-    calls,
-    monkeypatch,  # noqa: F811
-):
+def test_a_block_is_one_recorded_pass(target, kind, calls, monkeypatch):  # noqa: F811
     request = make_request(target, ["Hello"], 6)
     recorded, counted = watched_engine(target, kind), []
     drafter = recorded.head.drafter

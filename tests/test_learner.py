@@ -3,6 +3,7 @@
 import shutil
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,8 +16,10 @@ from tests.test_failed_writes import ROOM_FOR_A_CONFIG, ROOM_FOR_A_DRAFT, files_
 from tgi_eagle.core.options import ModelOptions, default_aux_layer_ids
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.config import HEAD
+from tgi_eagle.drafts.kinds import create_drafter
+from tgi_eagle.drafts.kinds.dspark import MARKOV_OUTPUT
 from tgi_eagle.layers.weights import Weights
-from tgi_eagle.learn import duty_cycle, learner, rounds
+from tgi_eagle.learn import duty_cycle, first_draft, learner, rounds
 from tgi_eagle.learn.folder import LearningFolder
 from tgi_eagle.learn.judge import Judge
 from tgi_eagle.learn.light_target import load_light_target
@@ -30,6 +33,7 @@ from tgi_eagle.train.features import Features
 from tgi_eagle.train.settings import TrainSettings
 from tgi_eagle.train.trainer import Trainer
 
+BLOCK_KINDS = ["dflash", "dspark", "peagle"]
 BRIEF = replace(QUICK, epochs=1, least_updates=6, least_held_out_tokens=1, most_held_out_tokens=32)
 
 
@@ -76,27 +80,36 @@ def traffic(zoo, tmp_path_factory):
 def a_learner(zoo, traffic, tmp_path):
     target = zoo.target("llama")
 
-    def make(name="learnt", draft=None, origin="origin", schedule=BRIEF):
+    def make(name="learnt", draft=None, origin="origin", schedule=BRIEF, **changes):
         if not (folder := tmp_path / name).exists():
             shutil.copytree(traffic[1], folder)
         layers = default_aux_layer_ids(len(target.spec.layers))
         incumbent, costs = Incumbent(draft, draft is None, origin), CostModel.of(target)
-        job = Job(traffic[0], "llama", folder, layers, incumbent, costs, schedule, gpu_bytes=0)
+        options = replace(traffic[0], **changes)
+        job = Job(options, "llama", folder, layers, incumbent, costs, schedule, gpu_bytes=0)
         shard = Shard(folder, target)
         return learner.Learner(job, target, shard, duty_cycle.DutyCycle()), shard
 
     return make
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("gemma3", {"image_rows": "vision"}),
+        ("qwen2_5_vl", {"image_rows": "vision"}),
+        ("gemma3", {"drafter": "dspark"}),
+    ],
+    ids=str,
+)
 def test_a_target_without_layers_trains_and_judges_as_the_whole_one(
-    zoo, tmp_path, monkeypatch, family
+    zoo, tmp_path, monkeypatch, family, config
 ):
     options, _ = served(zoo, family, tmp_path, range(2), images=1, dtype="bfloat16")
     whole, samples, read, get = zoo.target(family), read_traffic(tmp_path), set(), Weights.get
     monkeypatch.setattr(Weights, "get", lambda s, n, *a, **k: read.add(n) or get(s, n, *a, **k))
     light = load_light_target(options, whole.backend, family)
-    draft = random_draft(whole, image_rows="vision")
+    draft = random_draft(whole, **config)
     losses = [Trainer(draft, t, TrainSettings()).learn(samples, 64, 0, 0) for t in (whole, light)]
     assert losses[0] == losses[1]
     scores = [judge_for(options, whole, t).score(draft, samples) for t in (whole, light)]
@@ -120,7 +133,44 @@ def test_the_judge_counts_what_the_server_does(zoo, tmp_path):
     assert useless.speed < by_lookup.speed < auto.score(draft, samples).speed
 
 
-def test_a_killed_learner_resumes_to_the_same_candidate(a_learner, monkeypatch):
+@pytest.mark.parametrize("kind", BLOCK_KINDS)
+def test_a_block_costs_one_pass_however_deep_its_tree(zoo, kind):
+    target = zoo.target("llama")
+    costs, eagle = CostModel.of(target), random_draft(target).config
+    short, long = (random_draft(target, kind, block_size=size).config for size in (4, 16))
+    assert costs.drafting(eagle, 3) == pytest.approx(3 * costs.drafting(eagle, 1))
+    assert costs.drafting(short, 1) == pytest.approx(costs.drafting(eagle, 1), rel=0.3)
+    assert costs.drafting(short, 3) < min(costs.drafting(eagle, 2), costs.drafting(long, 3))
+    assert (costs.drafting(short, 3) > costs.drafting(short, 1)) == (kind == "dspark")
+
+
+@pytest.mark.parametrize("kind", BLOCK_KINDS)
+def test_a_new_draft_may_be_of_any_kind_and_is_as_deep_as_a_fixed_tree(
+    zoo, a_learner, monkeypatch, kind
+):
+    shape = replace(first_draft.NEW_SHAPE, drafter=kind, block_size=2, draft_vocab_size=200)
+    monkeypatch.setattr(first_draft, "NEW_SHAPE", shape)
+    losses, learn = [], Trainer.learn
+    monkeypatch.setattr(Trainer, "learn", lambda *a, **k: losses.append(learn(*a, **k)) or 0.0)
+    new, shard = a_learner(tree="[[0],[1],[0,0],[0,0,0]]")
+    assert new.run_round()
+    ((draft, _),) = shard.candidates
+    assert (draft.config.kind, draft.config.lookback) == (kind, LOOKBACK)
+    assert create_drafter(draft, zoo.target("llama")).max_depth == 3
+    assert losses[-1] < 0.95 * losses[0]
+
+
+def test_a_markov_head_follows_the_vocabulary(zoo):
+    draft, name = random_draft(zoo.target("llama"), "dspark"), f"{MARKOV_OUTPUT}.weight"
+    token_ids = torch.cat([torch.tensor([0, 2]), draft.token_ids[2:]]).roll(1)
+    rows = rounds.with_vocabulary(draft, token_ids).tensors[name].roll(-1, 0)
+    assert torch.equal(rows[2:], draft.tensors[name][2:]) and not rows[:2].any()
+
+
+@pytest.mark.parametrize("start", [None, {"drafter": "dspark", "block_size": 3}], ids=str)
+def test_a_killed_learner_resumes_to_the_same_candidate(zoo, a_learner, monkeypatch, start):
+    monkeypatch.setattr(rounds, "MAX_ANSWER_TOKENS", 12)  # so that a block's anchors are drawn
+    a_learner = partial(a_learner, draft=start and random_draft(zoo.target("llama"), **start))
     whole, expected = a_learner("whole")
     assert whole.run_round()
 
@@ -242,6 +292,23 @@ def test_a_busy_gpus_learner_rests_in_proportion_to_its_work(monkeypatch):
     assert 0.2 / (0.2 + waits[0]) == pytest.approx(duty_cycle.DUTY)
 
 
+def test_a_long_block_gets_smaller_batches_and_other_anchors_in_each_pass(
+    zoo, a_learner, monkeypatch
+):
+    updates = []
+
+    def noting(self, samples, batch_tokens, learning_rate, update):
+        updates.append((len(samples), update))
+        return 0.0
+
+    monkeypatch.setattr(Trainer, "learn", noting)
+    draft = random_draft(zoo.target("llama"), "dflash", block_size=64)
+    assert rounds.anchor_limits(draft.config) == (24, 48)
+    assert a_learner(draft=draft, schedule=replace(BRIEF, least_updates=1))[0].run_round()
+    sizes, seeds = zip(*updates, strict=True)
+    assert max(sizes) == 2 and len(set(seeds)) == len(seeds)
+
+
 class PeakBytes(TorchDispatchMode):
     """Of the tensors that are made under it."""
 
@@ -273,14 +340,26 @@ def blank_sample(width, answer_tokens):
     )
 
 
-def largest_batch(width):
-    lengths = [1] * 10 + [MAX_ANSWER_TOKENS - 11, MAX_ANSWER_TOKENS, MAX_ANSWER_TOKENS]
+def largest_batch(width, anchors):
+    lengths = [1] * 10 + [anchors - 11, MAX_ANSWER_TOKENS, MAX_ANSWER_TOKENS]
     return [blank_sample(width, length) for length in lengths]
 
 
-def test_the_largest_batch_fits_the_memory_that_a_gpu_sets_aside(zoo):
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"drafter": "dspark", "block_size": 16, "windows": (None, None)},
+        {"drafter": "peagle", "block_size": 5},
+    ],
+    ids=str,
+)
+def test_the_largest_batch_fits_the_memory_that_a_gpu_sets_aside(zoo, config):
     target = zoo.target("llama")
-    draft, batch = random_draft(target), largest_batch(target.spec.hidden_size)
+    draft = random_draft(target, **config)
+    anchors, _ = rounds.anchor_limits(draft.config)
+    batch = largest_batch(target.spec.hidden_size, anchors)
+    settings = TrainSettings(mixed_precision=True, anchors=anchors)
     with PeakBytes() as memory:
-        Trainer(draft, target, TrainSettings(mixed_precision=True)).learn(batch, 1536, 0.01, 0)
+        Trainer(draft, target, settings).learn(batch, 1536, 0.01, 0)
     assert memory.peak < training_bytes(draft.config) < 2 * memory.peak

@@ -6,18 +6,26 @@ import signal
 import stat
 import subprocess
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 from tests.support.driving import random_draft
-from tests.support.learning import learning_shard, wait_until
+from tests.support.learning import QUICK, learning_shard, wait_until
 from tgi_eagle.core.options import LOOKUP, ModelOptions
 from tgi_eagle.drafts.checkpoint import load_draft, save_draft
 from tgi_eagle.drafts.export import export_draft
 from tgi_eagle.learn import process
+from tgi_eagle.learn.duty_cycle import DutyCycle
 from tgi_eagle.learn.folder import LearningFolder
+from tgi_eagle.learn.learner import Learner
 from tgi_eagle.learn.memory import CONTEXT_BYTES, reserved_bytes
+from tgi_eagle.learn.service import Learning
+from tgi_eagle.train.settings import DISK_BYTES_PER_WEIGHT, DraftShape, TrainSettings
+from tgi_eagle.train.start import blank_draft, draft_config
 
 TRAFFIC, NEW = range(100, 200), range(12)
 
@@ -99,13 +107,70 @@ with learner.running():
     wait_until(has_ended)
 
 
-def test_the_users_new_draft_becomes_what_the_learner_starts_from(
-    options, zoo, tmp_path, monkeypatch
+def test_a_served_block_draft_is_learnt_from_and_so_again_after_a_restart(
+    options, zoo, tmp_path, monkeypatch, caplog
 ):
-    jobs = []
-    old, new = (random_draft(zoo.target("llama"), rope_theta=theta) for theta in (50.0, 60.0))
+    """Its learner runs in this process. It has more aux layers than usual, and the outermost."""
+    caplog.set_level(logging.INFO, "tgi_eagle")
+    target, layers = zoo.target("llama"), (0, 1, 2, 3, 4)
+    config = draft_config(target, DraftShape("dspark", 200, block_size=3), layers, 3)
+    save_draft(blank_draft(config, torch.arange(200), target, TrainSettings()), tmp_path / "own")
+    options = replace(options, draft=str(tmp_path / "own"))
+    schedule = replace(QUICK, epochs=2, least_updates=24)
+    monkeypatch.setattr(Learning, "_supervise", lambda self, target: None)
+
+    def run_round(shard):
+        promoter = shard.learning._promoter
+        channel = SimpleNamespace(
+            send=lambda message: promoter.consider_candidate(),
+            recv=lambda: promoter.incumbent.files,
+        )
+        job = shard.learning._job(shard.engine.target)
+        learner = Learner(job, target, channel, DutyCycle())
+        assert learner.run_round()
+        return learner._rounds.progress.rounds
+
+    with learning_shard(options, schedule) as shard:
+        answers, untrained = shard.serve(NEW, store=False)
+        shard.serve(range(100, 150))
+        shard.start()
+        assert run_round(shard) == 1
+        status = shard.learning.status()
+        again, learnt = shard.serve(NEW, store=False)
+        assert again == answers and learnt > untrained + 0.3 and status.promotions == 1
+    assert load_draft(tmp_path / "learnt", target).config.aux_layer_ids == layers
+
+    with learning_shard(options, replace(schedule, epochs=1, least_updates=4)) as shard:
+        assert shard.serve(NEW, store=False) == (answers, learnt)
+        assert shard.learning.status().stored_tokens == status.stored_tokens
+        shard.serve(range(150, 172))
+        shard.start()
+        assert run_round(shard) == 2  # it has resumed
+        assert shard.learning._promoter.incumbent.draft.config.kind == "dspark"
+    assert caplog.text.count("Learning goes on from the dspark draft that serves") == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "obstacle"),
+    [
+        ({}, {"rope_theta": 60.0}, None),
+        ({"drafter": "peagle"}, {"drafter": "dspark"}, None),
+        ({"drafter": "dspark"}, {"drafter": "eagle1"}, "it is of kind eagle1"),
+        ({"drafter": "dflash", "aux_boundaries": (1, 3)}, {}, "it reads other aux layers"),
+        ({}, {"drafter": "dflash", "windows": (None,) * 5}, "that takes more GPU memory"),
+    ],
+    ids=str,
+)
+def test_the_users_new_draft_becomes_what_the_learner_starts_from(
+    options, zoo, tmp_path, monkeypatch, caplog, old, new, obstacle
+):
+    jobs, target = [], zoo.target("llama")
+    old, new = random_draft(target, **old), random_draft(target, **new)
     save_draft(old, tmp_path / "own")
     with learning_shard(options, draft=str(tmp_path / "own")) as shard:
+        with monkeypatch.context() as patch:
+            patch.setattr(type(target.backend), "is_async", True)
+            shard.learning._gpu_bytes = reserved_bytes(options, target, old)
         make_job = shard.learning._job
         monkeypatch.setattr(shard.learning, "_job", lambda t: jobs.append(make_job(t)) or jobs[-1])
         shard.learning.on_activity(True)  # so that no learner gets as far as importing torch
@@ -116,8 +181,23 @@ def test_the_users_new_draft_becomes_what_the_learner_starts_from(
         shard.learning.on_swap(new)
         wait_until(lambda: len(jobs) == 2)
     first, second = (job.incumbent for job in jobs)
-    assert (first.draft.config, second.draft.config) == (old.config, new.config)
-    assert first.origin != second.origin
+    assert first.draft.config == old.config and first.origin != second.origin
+    assert jobs[1].aux_layer_ids == old.config.aux_layer_ids
+    if obstacle:
+        assert second.draft is None and obstacle in caplog.text
+    else:
+        assert second.draft.config == new.config
+
+
+def test_the_disk_keeps_room_for_a_draft_of_many_layers(options, zoo, tmp_path):
+    draft = random_draft(zoo.target("llama"), "dflash", windows=(None,) * 5)
+    save_draft(draft, tmp_path / "own")
+    spare = []
+    for name in (None, str(tmp_path / "own")):
+        with learning_shard(options, draft=name) as shard:
+            spare.append(shard.learning._store.spare_bytes)
+    weights = sum(tensor.numel() for tensor in draft.tensors.values())
+    assert spare[1] - spare[0] > DISK_BYTES_PER_WEIGHT * weights / 2
 
 
 @pytest.mark.gpu

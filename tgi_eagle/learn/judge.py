@@ -45,7 +45,7 @@ class Judge:
         self._rest = rest
 
     def score(self, draft: Draft | None, samples: Sequence[Features]) -> Score:
-        """Of an EAGLE-3 draft, or else of lookup."""
+        """Of a draft that reads the stored states, or else of lookup."""
         target, options, costs = self._target, self._options, self._costs
         paths = None if options.tree is None else parse_paths(options.tree)
         network = None if draft is None else create_drafter(draft, target, paths)
@@ -60,7 +60,7 @@ class Judge:
             self._rest()
         step = costs.verifying(counts)
         if draft is not None:
-            step += costs.level(draft.config) * drafter.levels / max(1, counts.by_nodes.total())
+            step += costs.drafting(draft.config, drafter.levels / max(1, counts.by_nodes.total()))
         return Score(counts.tokens_per_step, counts.tokens_per_step / step)
 
     def _recording(self, sample: Features) -> Recording:
@@ -77,7 +77,7 @@ class _AsServed(Drafter):
     def __init__(self, network: Drafter | None, least_prob: float | None, vocab_size: int) -> None:
         """`least_prob` is that of a node which pays, or None for trees of a fixed size."""
         self.aux_layer_ids = () if network is None else network.aux_layer_ids
-        self.levels = 0  # of the network's trees so far; each takes a pass
+        self.levels = 0  # of the network's trees so far
         self._network, self._least_prob, self._vocab_size = network, least_prob, vocab_size
         self._lookup = LookupDrafter()
         self._calibration = Calibration()

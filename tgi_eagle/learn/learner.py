@@ -7,6 +7,7 @@ from tgi_eagle.core.errors import SetupError, one_line
 from tgi_eagle.core.memory import release_free_memory
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.learn.duty_cycle import DutyCycle
+from tgi_eagle.learn.first_draft import first_draft
 from tgi_eagle.learn.folder import LearningFolder, Record
 from tgi_eagle.learn.judge import Judge
 from tgi_eagle.learn.messages import Job, Judged, Problem, Training
@@ -141,9 +142,8 @@ class Learner:
 
     def _new_rounds(self) -> Rounds:
         job = self._job
-        return Rounds(
-            self._target, self._folder.traffic, job.aux_layer_ids, job.incumbent, job.schedule
-        )
+        start = first_draft(self._target, job.options, job.aux_layer_ids, job.incumbent.draft)
+        return Rounds(self._target, self._folder.traffic, start, job.incumbent, job.schedule)
 
     def _save(self) -> None:
         try:

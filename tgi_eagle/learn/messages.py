@@ -13,7 +13,7 @@ from tgi_eagle.learn.speed import CostModel
 class Incumbent(NamedTuple):
     """What is serving. With neither of the first two, it is judged by its live counts."""
 
-    draft: Draft | None  # if it is an EAGLE-3 draft that reads the stored states
+    draft: Draft | None  # if it is of a learnable kind, and reads the stored states
     is_lookup: bool
     origin: str
     learnt_tokens: int = 0

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tgi_eagle.drafts.config import HEAD
+from tgi_eagle.drafts.config import HEAD, DraftConfig
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds.dspark import MARKOV_OUTPUT
+from tgi_eagle.learn.first_draft import block_size
 from tgi_eagle.learn.messages import Incumbent
 from tgi_eagle.learn.schedule import Round, Schedule, is_held_out, peak_rate, plan_round
-from tgi_eagle.learn.traffic import LOOKBACK
+from tgi_eagle.learn.traffic import MAX_ANSWER_TOKENS
 from tgi_eagle.learn.traffic_files import StoredSample, read_sample
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.features import Features
 from tgi_eagle.train.mixed_precision import mixed_precision_pays
-from tgi_eagle.train.settings import DraftShape, TrainSettings
-from tgi_eagle.train.start import blank_draft, draft_config
+from tgi_eagle.train.settings import TrainSettings
 from tgi_eagle.train.trainer import Trainer
 
 BATCH_ROWS = 4096  # a batch also ends here, or one of short answers would hold too many prompts
-NEW_SHAPE = DraftShape(lookback=LOOKBACK)
 
 
 @dataclass
@@ -37,19 +37,14 @@ class Progress:
 
 class Rounds:
     def __init__(
-        self,
-        target: Target,
-        traffic: Path,
-        aux_layer_ids: tuple[int, ...],
-        incumbent: Incumbent,
-        schedule: Schedule,
+        self, target: Target, traffic: Path, start: Draft, incumbent: Incumbent, schedule: Schedule
     ) -> None:
         self._target, self._traffic, self._schedule = target, traffic, schedule
-        self._settings = TrainSettings(mixed_precision=mixed_precision_pays(target.backend.device))
-        self._start = _first_draft(target, aux_layer_ids, incumbent.draft, self._settings)
-        config = self._start.config.model_dump_json(
-            exclude={"target_model_id", "target_fingerprint"}
-        )
+        self._start = start
+        anchors, self._batch_anchors = anchor_limits(start.config)
+        is_mixed = mixed_precision_pays(target.backend.device)
+        self._settings = TrainSettings(mixed_precision=is_mixed, anchors=anchors)
+        config = start.config.model_dump_json(exclude={"target_model_id", "target_fingerprint"})
         self._lineage = incumbent.origin + config
         self._trainer = Trainer(self._start, target, self._settings)
         self._samples: dict[int, StoredSample] = {}  # those to train on, by their serials
@@ -79,7 +74,7 @@ class Rounds:
             return False
         draft = self.draft()
         if not any(name.endswith(HEAD) for name in draft.tensors):
-            draft = replace(draft, token_ids=self._likeliest_tokens(draft.token_ids))
+            draft = with_vocabulary(draft, self._likeliest_tokens(draft.token_ids))
         self._train_from(draft)
         return True
 
@@ -88,8 +83,10 @@ class Rounds:
         assert self.round is not None
         queue, wanted = self.round.queue, self.round.batch_tokens(self._schedule)
         batch: list[Features] = []
-        tokens = rows = 0
-        while queue and tokens < max(1, wanted) and rows < BATCH_ROWS:
+        tokens = rows = anchors = 0
+        while queue and tokens < max(1, wanted):
+            if rows >= BATCH_ROWS or anchors >= self._batch_anchors:
+                break
             if (sample := self._samples.get(queue.pop())) is None:
                 self.round.skip_deleted()
                 continue
@@ -99,11 +96,14 @@ class Rounds:
                 batch.append(features)
                 tokens += sample.answer_tokens
                 rows += len(features.tokens)
+                anchors += min(sample.answer_tokens, self._settings.anchors)
                 self.progress.learnt_tokens += sample.answer_tokens if is_new else 0
         if not batch:
             return
         peak = peak_rate(self._schedule, self.progress.is_warm, self._target.spec.hidden_size)
-        loss = self._trainer.learn(batch, tokens, peak * self.round.rate_share(tokens), update=0)
+        rate = peak * self.round.rate_share(tokens)
+        # `update` seeds the draw of anchors, so a sample gets others in each pass.
+        loss = self._trainer.learn(batch, tokens, rate, update=self.round.done_tokens)
         if not math.isfinite(loss):
             raise ArithmeticError(f"the loss is {loss}")
         self.round.done_tokens += tokens
@@ -150,14 +150,20 @@ class Rounds:
         return uses.argsort(descending=True, stable=True)[: len(current)].sort().values
 
 
-def _first_draft(
-    target: Target, aux_layer_ids: tuple[int, ...], loaded: Draft | None, settings: TrainSettings
-) -> Draft:
-    if loaded is None:
-        config = draft_config(target, NEW_SHAPE, aux_layer_ids, settings.unroll_steps)
-        return blank_draft(config, torch.arange(config.draft_vocab_size), target, settings)
-    # It will learn from samples that look no further back, and is judged on such.
-    lookback = min(getattr(loaded.config, "lookback", None) or LOOKBACK, LOOKBACK)
-    return Draft(
-        loaded.config.model_copy(update={"lookback": lookback}), loaded.tensors, loaded.token_ids
-    )
+def anchor_limits(config: DraftConfig) -> tuple[int, int]:
+    """The most answer tokens of a sample that an update learns from, and the count that ends a
+    batch. Each costs a whole block, so these keep an update to the rows of EAGLE-3's passes.
+    """
+    passes = TrainSettings.unroll_steps
+    rows = max(passes, block_size(config) or passes)
+    return MAX_ANSWER_TOKENS * passes // rows, Schedule.batch_tokens * passes // rows
+
+
+def with_vocabulary(draft: Draft, token_ids: Tensor) -> Draft:
+    """For a draft that borrows its head. A Markov head keeps the rows of the tokens that stay."""
+    tensors, name = draft.tensors, f"{MARKOV_OUTPUT}.weight"
+    if name in tensors:
+        by_token = tensors[name].new_zeros(draft.config.vocab_size, tensors[name].shape[1])
+        by_token[draft.token_ids] = tensors[name]
+        tensors = tensors | {name: by_token[token_ids]}
+    return replace(draft, tensors=tensors, token_ids=token_ids)

@@ -1,6 +1,7 @@
 """`--learn` as a shard sees it: the store, the learner's supervision and the promotions."""
 
 import logging
+import math
 import pickle
 import secrets
 import threading
@@ -11,12 +12,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tgi_eagle.core.errors import RankLostError, SetupError, one_line
-from tgi_eagle.core.options import LOOKUP, ModelOptions, default_aux_layer_ids
+from tgi_eagle.core.options import LOOKUP, ModelOptions
+from tgi_eagle.drafts.config import DraftConfig
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.engine.builder import resolved
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.observer import CommitObserver
+from tgi_eagle.learn.first_draft import learnable, new_config
 from tgi_eagle.learn.folder import LearningFolder
+from tgi_eagle.learn.memory import fits_in
 from tgi_eagle.learn.memory import reserved_bytes as reserved_bytes
 from tgi_eagle.learn.messages import Incumbent, Job, Judged, Problem, Training
 from tgi_eagle.learn.origin import check_target, choose_start, learnt_name, origin_of
@@ -64,12 +68,14 @@ class Learning:
     def observe(self, target: Target, draft: Draft | None) -> CommitObserver:
         options = self._options
         check_target(self._folder, target)
-        layers = default_aux_layer_ids(len(target.spec.layers))
-        if draft is not None and draft.config.kind == "eagle3":
-            layers, self._loaded = draft.config.aux_layer_ids, owned(draft)
+        if (draft := learnable(draft)) is not None:
+            self._loaded = owned(draft)
+        config = new_config(target, options) if draft is None else draft.config
+        layers = config.aux_layer_ids
         self._gpu_bytes = reserved_bytes(options, target, draft)
         max_bytes, max_seconds = int(options.learn_max_gib * 2**30), options.learn_max_days * 86400
         self._store = TrafficStore(self._folder.traffic, target, layers, max_bytes, max_seconds)
+        self._begin_with(config, is_new=draft is None)
         self._recorder = TrafficRecorder(target, self._store)
         self._process = LearnerProcess(target.backend.is_async)
         logger.warning(
@@ -150,7 +156,7 @@ class Learning:
         while not self._is_closed:
             judged = self._promoter.candidates
             try:
-                self._follow_swap()
+                self._follow_swap(target)
                 self._folder.remove_candidate()  # it was compared with what served then
                 with self._process.running() as learner, suppress(EOFError, ConnectionError):
                     self._state = "waiting"
@@ -209,16 +215,37 @@ class Learning:
                 if isinstance(message, Judged):
                     learner.send(self._promoter.incumbent.files)
 
-    def _follow_swap(self) -> None:
+    def _follow_swap(self, target: Target) -> None:
         assert self._store is not None and self._promoter is not None
         if not self._swapped:
             return
         draft = self._swapped.pop()
-        config = draft.config
-        is_usable = config.kind == "eagle3" and config.aux_layer_ids == self._store.aux_layer_ids
+        config, layers = draft.config, self._store.aux_layer_ids
+        if obstacle := self._obstacle(draft):
+            logger.warning("Learning cannot go on from the new draft: %s", obstacle)
+            config = new_config(target, self._options, layers)
+        self._begin_with(config, is_new=bool(obstacle))
         try:
             origin = origin_of(self._options)
         except (OSError, SetupError):  # its files are changing again, so no restart will match
             origin = secrets.token_hex(8)
-        incumbent = Incumbent(draft if is_usable else None, is_lookup=False, origin=origin)
+        incumbent = Incumbent(None if obstacle else draft, is_lookup=False, origin=origin)
         self._promoter.follow_swap(incumbent, draft, str(self._options.draft))
+
+    def _obstacle(self, draft: Draft) -> str | None:
+        assert self._store is not None
+        if learnable(draft) is None:
+            return f"it is of kind {draft.config.kind}"
+        if draft.config.aux_layer_ids != self._store.aux_layer_ids:
+            return "it reads other aux layers than are stored, until the server is restarted"
+        if self._gpu_bytes and not fits_in(self._gpu_bytes, draft.config):
+            return "that takes more GPU memory than is set aside, until the server is restarted"
+        return None
+
+    def _begin_with(self, config: DraftConfig, is_new: bool) -> None:
+        assert self._store is not None
+        self._store.leave_room_for(sum(map(math.prod, config.tensor_shapes().values())))
+        if is_new:
+            logger.info("Learning a new %s draft", config.kind)
+        else:
+            logger.info("Learning goes on from the %s draft that serves", config.kind)

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from tgi_eagle.drafts.config import HEAD, DraftConfig
+from tgi_eagle.drafts.kinds.dspark import MARKOV_OUTPUT
 from tgi_eagle.drafts.language_model.drafter import LanguageModelDrafter
 from tgi_eagle.engine.statistics import EngineStats, TreeCounts
+from tgi_eagle.learn.first_draft import block_size
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.drafter import Drafter
 
@@ -20,7 +22,7 @@ MARGIN = 1.03  # a candidate must be this much faster, since a swap empties the 
 # On a CPU, a step of 8 rows takes 1.2 to 1.4 times as long as one of a single row.
 _CPU_NODE_COST = 0.04
 _GPU_NODE_COST = 0.01
-_LEVEL_OVERHEAD_LAYERS = 0.5  # ranking a level's guesses and building its step
+_PASS_OVERHEAD_LAYERS = 0.5  # ranking a draft pass's guesses and building its step
 _LEAST_LAYERS = 24  # a shallower target's step is mostly such overhead too
 _LEAST_LIVE_STEPS = 200
 
@@ -63,13 +65,18 @@ class CostModel:
             draft_weight_bytes=1 if is_int8 else backend.dtype.itemsize,
         )
 
-    def level(self, config: DraftConfig) -> float:
-        """One pass of an EAGLE draft, which is bound by reading its weights."""
+    def drafting(self, config: DraftConfig, levels: float) -> float:
+        """One tree of that depth. A pass of a draft is bound by reading its weights."""
         shapes = config.tensor_shapes()
         weights = sum(math.prod(s) for name, s in shapes.items() if name.startswith("layers."))
         weights += math.prod(config.optional_shapes()[HEAD])
-        reading = weights * self.draft_weight_bytes / self.target_bytes
-        return reading + _LEVEL_OVERHEAD_LAYERS / self.target_layers
+        per_weight = self.draft_weight_bytes / self.target_bytes
+        reading, overhead = weights * per_weight, _PASS_OVERHEAD_LAYERS / self.target_layers
+        if (rows := block_size(config)) is None:
+            return levels * (reading + overhead)
+        markov_head = math.prod(shapes.get(f"{MARKOV_OUTPUT}.weight", [0])) * per_weight
+        # A further row slows the draft's pass by the share by which a node slows the target's.
+        return reading * (1 + self.node * (rows - 1)) + overhead + levels * markov_head
 
     def verifying(self, counts: TreeCounts) -> float:
         nodes = sum(size * steps for size, steps in counts.by_nodes.items())

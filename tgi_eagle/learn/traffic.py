@@ -90,6 +90,10 @@ class TrafficStore:
                 raise SetupError(f"{folder} cannot be used: {error.strerror}") from error
             raise
 
+    def leave_room_for(self, weights: int) -> None:
+        """For a draft that is larger than usual. Any thread may call it."""
+        self.spare_bytes = max(self.spare_bytes, _SPARE_BYTES + DISK_BYTES_PER_WEIGHT * weights)
+
     def close(self) -> None:
         self._is_closed = True
         self._lock.release()

@@ -1,16 +1,13 @@
 """Where a running shard's new drafts come from, and the memory that is set aside for them."""
 
-from typing import cast
-
-from tgi_eagle.core.options import ModelOptions, default_aux_layer_ids
+from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.drafts.draft import Draft
-from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.engine.builder import resolved
 from tgi_eagle.engine.draft_options import language_model_folder
 from tgi_eagle.engine.engine import Engine
 from tgi_eagle.engine.limits import NOTHING_ASIDE, SetAside
 from tgi_eagle.engine.observer import CommitObserver
-from tgi_eagle.learn.rounds import NEW_SHAPE
+from tgi_eagle.learn.first_draft import new_config
 from tgi_eagle.learn.service import Learning, reserved_bytes
 from tgi_eagle.learn.status import LearningStatus
 from tgi_eagle.loading.stored import open_model
@@ -18,7 +15,6 @@ from tgi_eagle.loading.target import Target
 from tgi_eagle.shard.draft_swapper import DraftSwapper, small_model_bytes, weight_bytes
 from tgi_eagle.shard.draft_watcher import DraftWatcher
 from tgi_eagle.shard.engine_loop import EngineLoop
-from tgi_eagle.train.start import draft_config
 
 _WEIGHTS_MARGIN = 1.25  # a draft that is trained again may have a larger vocabulary
 
@@ -45,9 +41,8 @@ class DraftUpdates:
             loaded = weight_bytes(draft.config, target, draft)
         elif folder := language_model_folder(self.options):
             loaded = small_model_bytes(open_model(str(folder)), target)
-        if self._learning is not None:  # it goes on from an EAGLE-3 draft, or starts with this
-            layers = default_aux_layer_ids(len(target.spec.layers))
-            config = cast(EagleConfig, draft_config(target, NEW_SHAPE, layers, unroll_steps=1))
+        if self._learning is not None:  # it goes on from the loaded draft, or starts with this
+            config = new_config(target, self.options)
             slot_bytes = config.cache_shape.slot_elements * target.backend.dtype.itemsize
             learnt = weight_bytes(config, target)
         most = int(_WEIGHTS_MARGIN * max(loaded, learnt))
