@@ -1,24 +1,30 @@
 """A rank that trains many tiny drafts in many ways, and saves how each went.
 
-Its arguments are the target's folder, a folder for the results, and the ways. That folder has a
+Its arguments are the target's folder and a folder for the results. That one has `features`, and a
 checkpoint `CASE.pt` for each case, from one process that stopped after `STOP` updates.
 """
 
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakSet
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from tests.support.driving import random_draft
 from tests.support.random_features import random_features
+from tests.support.zoo import TINY_TRAINING
 from tgi_eagle.core.group import SINGLE_PROCESS
 from tgi_eagle.core.options import ModelOptions
 from tgi_eagle.engine.ranks import load_leader_target
-from tgi_eagle.train import objective
+from tgi_eagle.train import loop, objective
 from tgi_eagle.train.checkpoint import CheckpointFile
 from tgi_eagle.train.mixed_precision import fast_products
-from tgi_eagle.train.settings import DATA_PARALLEL, Parallelism, TrainSettings
+from tgi_eagle.train.run import Run
+from tgi_eagle.train.settings import DATA_PARALLEL, DraftShape, Parallelism, TrainSettings
 from tgi_eagle.train.trainer import Trainer
 
 TWO_LAYERS = {"windows": (None, 24)}
@@ -41,6 +47,11 @@ WAYS = {
     "fsdp": Parallelism(fsdp=True),
     "context": Parallelism(context_parallel_size=2),
     "both": Parallelism(fsdp=True, context_parallel_size=2),
+}
+# The cases of each way, by the number of ranks. Of four, each pair splits its own samples.
+PLANS = {
+    2: {"data-parallel": ["eagle3", "medusa"], "fsdp": list(CASES), "context": list(CASES)},
+    4: {"both": ["eagle3", "dspark"]},
 }
 UPDATES, STOP = 4, 2
 
@@ -89,28 +100,74 @@ def _bytes(tensors):
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
-def main(model, folder, *ways):
+class PeakBytes(TorchDispatchMode):
+    """Of the tensors that were made under it and are alive at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._storages = 0, WeakSet()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        made = [each for each in tree_leaves(result) if type(each) is torch.Tensor]
+        self._storages.update(each.untyped_storage() for each in made)
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._storages))
+        return result
+
+
+def peak_bytes(target, world=SINGLE_PROCESS, parallelism=DATA_PARALLEL):
+    """In an update of a draft whose weights outweigh its activations, for each weight."""
+    draft = random_draft(target, intermediate_size=2048, windows=(None,) * 3)
+    settings = TrainSettings(unroll_steps=2, mixed_precision=False)
+    trainer = Trainer(draft, target, settings, world, parallelism)
+    with PeakBytes() as measured:
+        trainer.learn([random_features(target, 4, [range(3, 4)])], 1, 1e-3, update=0)
+    return measured.peak / sum(tensor.numel() for tensor in draft.tensors.values())
+
+
+def whole_run(target, out, **options):
+    settings = replace(TINY_TRAINING, epochs=2, batch_tokens=32)
+    run = Run(target, DraftShape("dspark", 240), settings, out, out / "work", **options)
+    return run.from_features(out.parent / "features")
+
+
+def _stop_half_way(phase, done, remark):
+    if phase == "Learning" and done > 0.5:
+        raise KeyboardInterrupt
+
+
+def _train_case(target, folder, world, case, way):
+    training = Training(target, case, world, WAYS[way])
+    losses = training.learn(0, STOP)
+    stopped = training.trainer.state()
+    if world.rank == 0:
+        CheckpointFile(folder / f"{case}-{way}.pt").save(stopped)
+    training = Training(target, case, world, WAYS[way])
+    training.trainer.restore(CheckpointFile(folder / f"{case}.pt").load(mmap=True))
+    return {
+        "losses": losses + training.learn(STOP, UPDATES),
+        "state": training.trainer.state(),
+        "draft": training.trainer.draft().tensors,
+        "bytes": training.held_bytes(),
+    }
+
+
+def main(model, folder):
     folder = Path(folder)
-    objective._PIECE_ELEMENTS["cpu"] = 1024  # so that the ranks have unequal numbers of pieces
+    objective._PIECE_ELEMENTS["cpu"] = 2048  # so that the ranks have unequal numbers of pieces
+    loop._CHECKPOINT_SECONDS = 0
     with load_leader_target(ModelOptions(model, backend="cpu", dtype="bfloat16")) as loaded:
         target, world = loaded
-        results = {}
-        for way in ways:
-            for case in CASES:
-                training = Training(target, case, world, WAYS[way])
-                losses = training.learn(0, STOP)
-                stopped = training.trainer.state()
-                if world.rank == 0:
-                    CheckpointFile(folder / f"{case}-{way}.pt").save(stopped)
-                training.learn(STOP, STOP + 1)  # so that a restore that did nothing would show
-                training.trainer.restore(CheckpointFile(folder / f"{case}.pt").load(mmap=True))
-                losses += training.learn(STOP, UPDATES)
-                results[case, way] = {
-                    "losses": losses,
-                    "state": training.trainer.state(),
-                    "draft": training.trainer.draft().tensors,
-                    "bytes": training.held_bytes(),
-                }
+        results = {
+            (case, way): _train_case(target, folder, world, case, way)
+            for way, cases in PLANS[world.size].items()
+            for case in cases
+        }
+        if world.size == 2:
+            results["peak"] = peak_bytes(target, world, WAYS["fsdp"])
+            ranks = {"replicas": world, "parallelism": WAYS["both"]}
+            with suppress(KeyboardInterrupt):
+                whole_run(target, folder / "stopped", progress=_stop_half_way, **ranks)
         torch.save(results, folder / f"rank-{world.rank}.pt")
 
 
