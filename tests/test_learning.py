@@ -24,8 +24,9 @@ from tgi_eagle.learn.folder import LearningFolder
 from tgi_eagle.learn.learner import Learner
 from tgi_eagle.learn.memory import CONTEXT_BYTES, reserved_bytes
 from tgi_eagle.learn.service import Learning
+from tgi_eagle.train.initial_weights import blank_draft
 from tgi_eagle.train.settings import DISK_BYTES_PER_WEIGHT, DraftShape, TrainSettings
-from tgi_eagle.train.start import blank_draft, draft_config
+from tgi_eagle.train.start import draft_config
 
 TRAFFIC, NEW = range(100, 200), range(12)
 

@@ -35,7 +35,7 @@ def target(zoo):
 @pytest.fixture(params=DRAFTS, ids=lambda shape: shape["drafter"])
 def draft(request, target, monkeypatch):
     draft = random_draft(target, **request.param)
-    monkeypatch.setitem(objective._PIECE_ELEMENTS, "cpu", PIECE_ROWS * len(draft.token_ids))
+    monkeypatch.setitem(objective.PIECE_LOGITS, "cpu", PIECE_ROWS * len(draft.token_ids))
     return draft
 
 

@@ -165,7 +165,7 @@ def test_it_is_served_by_name_and_takes_no_memory_for_a_token(zoo):
     [
         ({"quantize": "int4"}, "has 4 bits already"),
         ({"num_shard": 2}, "needs --num-shard 1"),
-        ({"draft_override": ["lookback=8"]}, "applies to EAGLE drafts"),
+        ({"draft_override": ["lookback=8"]}, "applies to EAGLE and block drafts"),
     ],
 )
 def test_what_it_cannot_honour_is_refused(zoo, options, message):

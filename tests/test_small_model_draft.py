@@ -93,5 +93,5 @@ def test_what_needs_a_trained_draft_refuses_it(zoo, small):
     with pytest.raises(SetupError, match="is a whole language model"):
         locate_draft(str(small))
     options = {"draft": str(small), "draft_override": ["lookback=8"]}
-    with pytest.raises(SetupError, match="applies to EAGLE drafts"):
+    with pytest.raises(SetupError, match="applies to EAGLE and block drafts"):
         load_engine(ModelOptions(str(zoo.folder("llama")), **options))

@@ -97,7 +97,8 @@ def test_a_planted_aux_offset_is_found(zoo, tmp_path):
 
 def test_a_block_draft_that_is_read_a_row_late_is_put_right(zoo, tmp_path):
     target, folder = zoo.target("llama"), tmp_path / "foreign"
-    draft = load_draft(zoo.trained_draft("llama", drafter="dspark"), target)
+    # A Markov head alone would guess this tiny model's tokens, whichever row it was given.
+    draft = load_draft(zoo.trained_draft("llama", drafter="dspark", markov_rank=0), target)
     export_draft(draft, target, "speculators", folder)
     edit_json(folder / "config.json", tgi_eagle=None, sample_from_anchor=False)
     result = verify(zoo, tmp_path, "llama", draft=folder, rows=16)

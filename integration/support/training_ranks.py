@@ -154,7 +154,7 @@ def _train_case(target, folder, world, case, way):
 
 def main(model, folder):
     folder = Path(folder)
-    objective._PIECE_ELEMENTS["cpu"] = 2048  # so that the ranks have unequal numbers of pieces
+    objective.PIECE_LOGITS["cpu"] = 2048  # so that the ranks have unequal numbers of pieces
     loop._CHECKPOINT_SECONDS = 0
     with load_leader_target(ModelOptions(model, backend="cpu", dtype="bfloat16")) as loaded:
         target, world = loaded

@@ -42,11 +42,11 @@ class ReferenceBackend(Backend):
 
     def linear(self, projection: Projection, activation: Activation | None = None) -> Linear:
         product = affine(projection.weight.dequantize(), projection)
-        return _with_norm_and_residual(activated(product, activation))
+        return with_norm_and_residual(activated(product, activation))
 
     def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
         both = affine(gate_up.weight.dequantize(), gate_up)
-        return _with_norm_and_residual(gated(both, activation))
+        return with_norm_and_residual(gated(both, activation))
 
     def norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return _normed(rows, norm) if residual is None else residual + _normed(rows, norm)
@@ -151,7 +151,7 @@ def gated(gate_up: Product, activation: Activation) -> Product:
     return product
 
 
-def _with_norm_and_residual(product: Product) -> Linear:
+def with_norm_and_residual(product: Product) -> Linear:
     def apply(
         rows: Tensor,
         norm: Norm | None = None,

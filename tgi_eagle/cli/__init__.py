@@ -17,7 +17,7 @@ from tgi_eagle.cli.verify import verify
 from tgi_eagle.core.errors import one_line_errors
 
 app = typer.Typer(
-    help="Answers text and image prompts sooner with an EAGLE-3 draft, without changing a token.",
+    help="Answers text and image prompts sooner with a draft, without changing a token.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

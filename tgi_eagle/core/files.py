@@ -1,28 +1,36 @@
 """Reading and writing whole files."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import BinaryIO
 
 from tgi_eagle.core.errors import SetupError
 
 _PARTIAL = ".partial"
 
+Content = bytes | Callable[[BinaryIO], None]  # or what writes a file too large to copy in memory
 
-def write_atomically(path: Path, content: bytes) -> None:
+
+def write_atomically(path: Path, content: Content) -> None:
     """A crash or a full disk leaves the old file as it was."""
     write_together(path.parent, {path.name: content})
 
 
-def write_together(folder: Path, contents: Mapping[str, bytes], backup: Path | None = None) -> None:
+def write_together(
+    folder: Path, contents: Mapping[str, Content], backup: Path | None = None
+) -> None:
     """No file is replaced until all are on disk. The old ones move to `backup`, a new folder."""
     partials = {name: folder / f".{name}{_PARTIAL}" for name in contents}
     try:
         for name, content in contents.items():
             with _writing(folder / name), partials[name].open("wb") as file:
-                file.write(content)
+                if callable(content):
+                    content(file)
+                else:
+                    file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
         with _writing(folder), ExitStack() as undo:

@@ -10,6 +10,7 @@ _PATTERNS = (
     "pytorch_model*.bin",
     "gptq_model*.safetensors",
     "medusa_lm_head*",
+    "mask_embedding.pt",  # so that a copy is refused as the folder is
 )
 
 

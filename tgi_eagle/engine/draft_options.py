@@ -46,7 +46,9 @@ def resolved(options: ModelOptions) -> ModelOptions:
             "--tree also takes self or a smaller model"
         )
     if options.draft_override and (options.draft == SELF_DRAFT or language_model_folder(options)):
-        raise SetupError("--draft-override applies to EAGLE drafts, and this is a language model")
+        raise SetupError(
+            "--draft-override applies to EAGLE and block drafts, and this is a language model"
+        )
     if options.draft == SELF_DRAFT and options.num_shard > 1:
         raise SetupError(ONE_RANK_ONLY)
     return options

@@ -12,8 +12,9 @@ from tgi_eagle.drafts.kinds.transformer import TransformerConfig
 from tgi_eagle.learn.traffic import LOOKBACK
 from tgi_eagle.loading.target import Target
 from tgi_eagle.speculate.tree_search import parse_paths
+from tgi_eagle.train.initial_weights import blank_draft
 from tgi_eagle.train.settings import DraftShape, TrainSettings
-from tgi_eagle.train.start import blank_draft, draft_config
+from tgi_eagle.train.start import draft_config
 
 LEARNABLE_KINDS = ("eagle3", "peagle", "dflash", "dspark")
 NEW_SHAPE = DraftShape("eagle3", lookback=LOOKBACK)  # of any of those kinds

@@ -14,6 +14,7 @@ from tgi_eagle.learn.rounds import BATCH_ROWS, anchor_limits
 from tgi_eagle.learn.schedule import Schedule
 from tgi_eagle.learn.traffic import LOOKBACK, MAX_ANSWER_TOKENS
 from tgi_eagle.loading.target import Target
+from tgi_eagle.train.objective import PIECE_LOGITS
 from tgi_eagle.train.settings import TrainSettings
 
 CONTEXT_BYTES = 1 << 30  # CUDA's context and kernels, which PyTorch's allocator does not count
@@ -23,7 +24,6 @@ _WORKSPACE_BYTES = 256 << 20  # cuBLAS's, and the allocator's rounding
 # In float32 a weight, its gradient, its momentum and a stacked copy; in bfloat16, one for each
 # unrolled step.
 _BYTES_PER_WEIGHT = 4 * 4 + 2 * TrainSettings.unroll_steps
-_PIECE_LOGITS = 1 << 25  # the loss makes so many at a time on a GPU
 
 
 def reserved_bytes(options: ModelOptions, target: Target, draft: Draft | None = None) -> int:
@@ -65,7 +65,7 @@ def training_bytes(config: DraftConfig) -> int:
 def _loss_bytes(config: DraftConfig, queries: int) -> int:
     """A piece's logits, and the target's probabilities for all the tokens that it guesses."""
     vocabulary = config.draft_vocab_size
-    piece = min(queries, max(1, _PIECE_LOGITS // vocabulary))
+    piece = min(queries, max(1, PIECE_LOGITS["cuda"] // vocabulary))
     spacing = math.ceil(MAX_ANSWER_TOKENS / anchor_limits(config)[0])  # of a long answer's anchors
     taught = min(piece * spacing, Schedule.batch_tokens + MAX_ANSWER_TOKENS)
     return (16 * piece + 10 * taught) * vocabulary

@@ -9,6 +9,7 @@ import torch
 
 from tgi_eagle.core.deadline import NEVER, Deadline
 from tgi_eagle.drafts.config import EMBEDDINGS, HEAD, DraftConfig
+from tgi_eagle.drafts.kinds.dspark import MARKOV_TABLE
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.mixed_precision import mixed_precision_pays
 from tgi_eagle.train.settings import MOST_TIMED_EPOCHS, TrainSettings
@@ -72,11 +73,12 @@ def estimate_learning_cost(
     matrices = [
         sorted(shape)
         for name, shape in config.tensor_shapes().items()
-        if len(shape) == 2 and name != EMBEDDINGS and not name.endswith(HEAD)
+        if len(shape) == 2 and name not in (EMBEDDINGS, MARKOV_TABLE) and not name.endswith(HEAD)
     ]
     spec = target.spec
     weights = sum(map(math.prod, matrices)) + config.draft_vocab_size * spec.hidden_size
-    products = 3.0 * settings.unroll_steps * weights  # one forward, two backward
+    passes = getattr(config, "block_size", settings.unroll_steps)
+    products = 3.0 * passes * weights  # one forward, two backward
     orthogonalising = sum(2 * short**2 * long + short**3 for short, long in matrices)
     products += _MUON_ITERATIONS * orthogonalising / settings.batch_tokens
     if is_online:  # the target runs again, on a prompt that is taken to be as long as its answer

@@ -1,15 +1,14 @@
 """The checkpoint from which an interrupted run resumes."""
 
-import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch.utils.serialization import config as serialization
 
 from tgi_eagle.core.errors import SetupError
+from tgi_eagle.core.files import write_atomically
 from tgi_eagle.inputs.dataset.rows import digest
 from tgi_eagle.loading.checkpoint import read_pickled
 
@@ -26,25 +25,16 @@ class CheckpointFile:
         return cls(folder / f"checkpoint-{digest(recipe)}.pt")
 
     def save(self, state: dict[str, Any]) -> None:
-        """As `write_atomically` would, but without a copy of the whole file in memory."""
-        partial = self.path.with_name(f".{self.path.name}.partial")
-        try:
-            with partial.open("wb") as file:
+        def write(file: BinaryIO) -> None:
+            try:
                 torch.save({"format_version": _FORMAT_VERSION, **state}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path)
-        except (OSError, RuntimeError) as error:
-            # After a failed write, torch fails again as it closes its archive.
-            cause = error if isinstance(error, OSError) else error.__context__
-            if not isinstance(cause, OSError):
+            except RuntimeError as error:
+                # After a failed write, torch fails again as it closes its archive.
+                if isinstance(error.__context__, OSError):
+                    raise error.__context__ from None
                 raise
-            raise SetupError(
-                f"{self.path} cannot be written: {cause.strerror}; nothing was replaced"
-            ) from error
-        finally:
-            with suppress(OSError):
-                partial.unlink()
+
+        write_atomically(self.path, write)
 
     def load(self, mmap: bool = False) -> dict[str, Any] | None:
         """With `mmap`, a rank reads only the rows that it takes."""

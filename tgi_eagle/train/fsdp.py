@@ -23,9 +23,9 @@ from tgi_eagle.backends.base import Activation, Linear, Projection
 from tgi_eagle.backends.reference import (
     Product,
     ReferenceBackend,
-    _with_norm_and_residual,
     activated,
     gated,
+    with_norm_and_residual,
 )
 from tgi_eagle.backends.weight_types import DenseWeight
 from tgi_eagle.core.group import ProcessGroup
@@ -151,12 +151,12 @@ class _ModuleBackend(ReferenceBackend):
     def linear(self, projection: Projection, activation: Activation | None = None) -> Linear:
         if (product := self._product(projection)) is None:
             return super().linear(projection, activation)
-        return _with_norm_and_residual(activated(product, activation))
+        return with_norm_and_residual(activated(product, activation))
 
     def gated_linear(self, gate_up: Projection, activation: Activation) -> Linear:
         if (product := self._product(gate_up)) is None:
             return super().gated_linear(gate_up, activation)
-        return _with_norm_and_residual(gated(product, activation))
+        return with_norm_and_residual(gated(product, activation))
 
     def _product(self, projection: Projection) -> Product | None:
         """None unless its weight is one stand-in, or several that were stacked."""

@@ -24,7 +24,7 @@ from tgi_eagle.train.settings import TrainSettings
 from tgi_eagle.train.unroll import run_masks, unroll
 
 # Logits in one piece. A GPU needs larger ones to keep busy.
-_PIECE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}
+PIECE_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 25}
 
 
 class Objective:
@@ -113,7 +113,7 @@ class Objective:
         loss, rest = torch.zeros((), device=device), torch.zeros((), device=device)
         row_gradients = [torch.zeros_like(each.rows) for each in predictions]
         head_gradients: dict[Tensor, Tensor] = {}
-        size = max(1, _PIECE_ELEMENTS[device.type] // len(self.teacher_head))
+        size = max(1, PIECE_LOGITS[device.type] // len(self.teacher_head))
         for start in range(0, len(answers.rows), size):
             piece = slice(start, start + size)
             wanted = torch.stack([answers.ahead(each.depth)[piece] for each in predictions])

@@ -20,6 +20,7 @@ from tgi_eagle.train.corpus import Corpus, FeatureFiles
 from tgi_eagle.train.engines import Speculation
 from tgi_eagle.train.evaluator import Evaluator
 from tgi_eagle.train.expectation import describe_expectation
+from tgi_eagle.train.initial_weights import blank_draft
 from tgi_eagle.train.loop import Loop
 from tgi_eagle.train.mixed_precision import fast_products, with_chosen_precision
 from tgi_eagle.train.report import TrainReport
@@ -38,7 +39,7 @@ from tgi_eagle.train.settings import (
     recipe_fields,
     tell_nobody,
 )
-from tgi_eagle.train.start import blank_draft, draft_config
+from tgi_eagle.train.start import draft_config
 from tgi_eagle.train.store import (
     Dataset,
     capture_into,

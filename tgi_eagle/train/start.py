@@ -1,19 +1,14 @@
-"""The draft that a run starts from."""
+"""The settings of the draft that a run starts from."""
 
 from dataclasses import replace
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from tgi_eagle.core.errors import SetupError
 from tgi_eagle.drafts.checkpoint import validated
 from tgi_eagle.drafts.config import DraftConfig
 from tgi_eagle.drafts.draft import Draft
-from tgi_eagle.drafts.kinds.dspark import CONFIDENCE, MARKOV_OUTPUT, MARKOV_TABLE
-from tgi_eagle.drafts.kinds.peagle import MASK_STATE
 from tgi_eagle.loading.target import Target
-from tgi_eagle.train.settings import DrafterKind, DraftShape, TrainSettings
+from tgi_eagle.train.settings import DrafterKind, DraftShape
 
 _ROPE_THETA = 100_000.0
 _MASK_CANDIDATES = 1024  # the last tokens of a vocabulary, which tend to be its rarest
@@ -90,6 +85,7 @@ def _mask_token_id(target: Target) -> int:
 def _dflash_fields(shape: DraftShape) -> dict[str, Any]:
     """As the speculators package trains it, so that an export loses nothing."""
     fields: dict[str, Any] = {"query_key_norms": True, "window_from_anchor": True}
+    fields["biases"] = ("qkv", "output")  # which let its attention begin by looking just behind
     if shape.drafter == "dspark":
         fields["markov_rank"] = shape.markov_rank
         fields["confidence_inputs"] = "state_and_markov" if shape.markov_rank else "state"
@@ -110,26 +106,3 @@ def _eagle_fields(target: Target, shape: DraftShape, unroll_steps: int) -> dict[
         "passes_before_heads": min(2, unroll_steps),
     }
     return fields if is_eagle3 else fields | {"aux_boundaries": (len(spec.layers),)}
-
-
-def blank_draft(
-    config: DraftConfig, token_ids: Tensor, target: Target, settings: TrainSettings
-) -> Draft:
-    """Its head is the target's own rows for `token_ids`, which need not be stored."""
-    generator = torch.Generator().manual_seed(settings.seed)
-
-    def initial(name: str, shape: tuple[int, ...]) -> Tensor:
-        if name.startswith("heads."):  # each begins by repeating the guess before it
-            return torch.zeros(shape)
-        if name.startswith((CONFIDENCE, MARKOV_OUTPUT)):
-            return torch.zeros(shape)
-        if name in (MARKOV_TABLE, MASK_STATE):
-            return torch.randn(shape, generator=generator)
-        if name == "norm.weight":  # the scale that the head expects
-            return target.decoder.final_norm.weight.cpu().clone()
-        if len(shape) == 1:
-            return torch.ones(shape)
-        return torch.randn(shape, generator=generator).mul_(0.5 * shape[1] ** -0.5)
-
-    shapes = config.tensor_shapes()
-    return Draft(config, {name: initial(name, shape) for name, shape in shapes.items()}, token_ids)
