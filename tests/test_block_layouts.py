@@ -144,6 +144,15 @@ def test_dspark_in_zlabs_layout(llama, tmp_path, shift_label):
     assert_read_as(write_zlab(tmp_path, draft, nested), draft, llama, "z-lab", "")
 
 
+@pytest.mark.parametrize("confidence", ["state", "state_and_markov"])
+def test_a_confidence_head_is_read_by_the_drafts_own_width(llama, tmp_path, confidence):
+    meant = {"hidden_size": 40, "markov_rank": 8, "confidence_inputs": confidence}
+    draft = whole_vocabulary(llama, "dspark", window_from_anchor=False, **meant)
+    nested, width = {"projector_type": "dspark", "shift_label": True}, llama.spec.hidden_size
+    folder = write_zlab(tmp_path, draft, nested, target_hidden_size=width)
+    assert_read_as(folder, draft, llama, "z-lab", "")
+
+
 @pytest.mark.parametrize(
     ("rank", "confidence"), [(5, "state_and_markov"), (5, "state"), (0, None)], ids=str
 )

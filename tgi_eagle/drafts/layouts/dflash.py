@@ -20,14 +20,14 @@ def read_backbone(source: Source, layer: Settings) -> Fields:
     return fields | {"kind": "dflash", "query_key_norms": True}
 
 
-def read_heads(source: Source, settings: Settings) -> Fields:
+def read_heads(source: Source, settings: Settings, hidden_size: int) -> Fields:
     """DSpark's. The tensors tell what the confidence head reads, which configs spell variously."""
     source.rename({r"logit_head\.": ""})
     table = source.tensors.get(MARKOV_TABLE)
     rank = table.shape[-1] if table else settings.get("markov_rank") or 0
     fields = {"kind": "dspark", "markov_rank": rank}
     if confidence := source.tensors.get(f"{CONFIDENCE}.weight"):
-        is_wider = rank and confidence.shape[-1] != source.target.hidden_size
+        is_wider = rank and confidence.shape[-1] != hidden_size
         fields["confidence_inputs"] = "state_and_markov" if is_wider else "state"
     return fields
 

@@ -19,7 +19,7 @@ def _read(source: Source) -> Fields:
     is_dspark = settings["speculators_model_type"] == "dspark"
     fields = dflash.read_backbone(source, speculators.layer_settings(settings))
     if is_dspark:
-        fields |= dflash.read_heads(source, settings)
+        fields |= dflash.read_heads(source, settings, fields["hidden_size"])
     ids = dflash.layer_ids(settings, _AUX_KEY)
     fields |= dflash.aux_boundaries(source, ids, "its trainer counts boundaries")
     fields |= dflash.unscaled_embeddings(source) | {

@@ -27,7 +27,7 @@ def read(source: Source, is_dspark: bool) -> Fields:
     settings = flattened(source.settings)
     fields = dflash.read_backbone(source, settings | _windows(source, settings))
     if is_dspark:
-        fields |= dflash.read_heads(source, settings)
+        fields |= dflash.read_heads(source, settings, fields["hidden_size"])
     depth = settings.get("num_target_layers", len(source.target.layers))
     if type(depth) is not int:
         raise ValueError(f"num_target_layers must be an integer, not {depth!r:.40}")
