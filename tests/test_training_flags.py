@@ -51,3 +51,11 @@ def test_a_flag_of_another_kind_of_draft_is_refused(zoo, tmp_path, drafter, flag
     warm = refusal(zoo.folder("llama"), out, [f"--init={init}", "--starter-rows=1", flag, value])
     assert warm == f"{flag} does not apply to --init {init}, a draft of kind {drafter}"
     assert not (out / "work").exists()
+
+
+def test_the_heads_of_a_medusa_draft_to_start_from_cannot_be_changed(zoo, tmp_path):
+    init = tmp_path / "init"
+    save_draft(random_draft(zoo.target("llama"), "medusa"), init)
+    flags = [f"--init={init}", "--starter-rows=1", "--unroll-steps=5"]
+    message = refusal(zoo.folder("llama"), tmp_path / "out", flags)
+    assert message == f"--unroll-steps does not apply to --init {init}, a draft of kind medusa"

@@ -57,7 +57,7 @@ def run_training(
     check_shape(shape)
     parallelism.check(world_size(), options.num_shard)
     if not init:
-        _check_settings(settings, shape.drafter, f"--drafter {shape.drafter}")
+        _check_settings(settings, shape.drafter)
     if holds_other_model(out):
         raise SetupError(f"{out} holds a model that is not a draft of ours; choose another --out")
     if init:
@@ -78,8 +78,7 @@ def run_training(
         if draft and KINDS[draft.config.kind].predict is None:  # before hours of answering
             raise SetupError(f"--init {init} can be served as a draft, but not trained")
         if draft:
-            kind = draft.config.kind
-            _check_settings(settings, kind, f"--init {init}, a draft of kind {kind}")
+            _check_settings(settings, draft.config.kind, init)
         start = (draft if is_starter else warm_start(draft)) if draft else shape
         speculation = Speculation(draft, "--init's draft") if draft else Speculation.at_hand(target)
         run = Run(
@@ -101,11 +100,13 @@ def run_training(
         return run.from_features(features)
 
 
-def _check_settings(settings: TrainSettings, kind: str, subject: str) -> None:
+def _check_settings(settings: TrainSettings, kind: str, init: str | None = None) -> None:
     """Refuses a flag that this kind of draft would ignore."""
     has_anchors, usual = KINDS[kind].has_anchors, TrainSettings()
+    subject = f"--init {init}, a draft of kind {kind}" if init else f"--drafter {kind}"
     applies = {
-        "unroll_steps": not has_anchors,  # Medusa takes it as its number of heads
+        # A new Medusa draft takes it as its number of heads.
+        "unroll_steps": KINDS[kind].unrolls or (kind == "medusa" and not init),
         "mix_hidden_states": KINDS[kind].unrolls,
         "anchors": has_anchors,
     }

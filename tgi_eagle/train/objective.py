@@ -39,8 +39,6 @@ class Objective:
         self._kind = kind = KINDS[start.config.kind]
         if kind.predict is None:
             raise SetupError(f"a draft of kind {start.config.kind} can be served, but not trained")
-        if settings.mix_hidden_states and not kind.unrolls:
-            raise SetupError("--mix-hidden-states applies to EAGLE drafts only")
         self._start, self._target, self._settings = replace(start, tensors={}), target, settings
         self._context_group = context_group
         self._backend = ReferenceBackend(target.backend.device)
