@@ -67,6 +67,16 @@ def test_two_ranks_online_agree_with_one_offline(model, data, features, tmp_path
         torch.testing.assert_close(*drafts, atol=2e-3, rtol=2**-6)  # bfloat16
 
 
+def test_the_leaders_of_a_sharded_target_shard_a_draft_and_split_its_samples(model, tmp_path):
+    data = write_prompts(tmp_path / "prompts.jsonl", "qwen2_5_vl", 8)
+    train = ("train", *model, *LEARNING, "--drafter", "dspark", "--epochs", 2, "--data", data)
+    train += ("--max-new-tokens", 8, "--out")
+    one = succeed(*train, tmp_path / "one")
+    ways = ("--num-shard", 2, "--fsdp", "--context-parallel-size", 2)
+    four = succeed(*train, tmp_path / "four", *ways, ranks=4)
+    assert last_loss(four) == pytest.approx(last_loss(one), abs=1e-3)
+
+
 def test_a_killed_run_resumes_to_the_same_draft_whose_exports_serve_alike(
     model, features, tmp_path
 ):

@@ -18,6 +18,9 @@ from peers.support import STEPS, aux_states, case_for, randomise, vocabulary_map
 from tests.support.draft_case import CLOSE, Case
 from tgi_eagle.core.step import StepBuilder
 from tgi_eagle.drafts.export import export_draft
+from tgi_eagle.train.initial_weights import blank_draft
+from tgi_eagle.train.settings import STARTER_LOOKBACK, DraftShape, TrainSettings
+from tgi_eagle.train.start import draft_config
 
 MASK, BLOCK = 7, 8
 LAYER = {"hidden_size": 48, "intermediate_size": 40, "num_attention_heads": 4, "head_dim": 16}
@@ -268,3 +271,14 @@ def test_a_planted_off_by_one_fails_the_comparison(zoo, tmp_path, monkeypatch, k
         monkeypatch.setattr(f"tgi_eagle.drafts.kinds.{module}.drafter.StepBuilder", ShiftedBlocks)
     with pytest.raises(AssertionError, match="not close"):
         assert_agrees(case, logits(model, case))
+
+
+@pytest.mark.parametrize("kind", SPECULATORS)
+def test_a_new_draft_as_train_starts_it_gives_the_same_logits_there(zoo, tmp_path, kind):
+    """Its attention is sharp from the start, and the starter prompts give it a lookback."""
+    target = zoo.target("llama")
+    ids = torch.arange(1, target.spec.vocab_size, 2)
+    shape = DraftShape(kind, len(ids), lookback=STARTER_LOOKBACK, block_size=BLOCK)
+    config = draft_config(target, shape, (1, 2, 3), TrainSettings.unroll_steps)
+    case = Case(zoo, "llama", 0, draft=blank_draft(config, ids, target, TrainSettings()))
+    assert_agrees(case, speculators_logits(loaded_there(case, tmp_path), case))
