@@ -129,6 +129,14 @@ def test_zlab(llama, tmp_path, nested, settings, meant, assumed):
     assert locate_draft(str(tmp_path)) == tmp_path
 
 
+def test_a_markov_head_whose_vocabulary_is_padded_otherwise_fits(llama, tmp_path):
+    draft, vocab = whole_vocabulary(llama, "dspark"), llama.spec.vocab_size
+    longer = {n: torch.cat([t, t[:2]]) for n, t in draft.tensors.items() if "markov" in n}
+    padded = Draft(draft.config, draft.tensors | longer, draft.token_ids)
+    folder = write_zlab(tmp_path, padded, {"projector_type": "dspark"}, vocab_size=vocab + 2)
+    torch.testing.assert_close(load_draft(folder, llama).tensors, draft.tensors, atol=0, rtol=0)
+
+
 def test_a_dropped_embedding_factor_and_a_last_layer_are_noted(zoo, tmp_path):
     gemma = zoo.target("gemma3")
     write_zlab(tmp_path, whole_vocabulary(gemma, "dflash"), {"target_layer_ids": [0, 1, 3]})

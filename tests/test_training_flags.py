@@ -59,3 +59,25 @@ def test_the_heads_of_a_medusa_draft_to_start_from_cannot_be_changed(zoo, tmp_pa
     flags = [f"--init={init}", "--starter-rows=1", "--unroll-steps=5"]
     message = refusal(zoo.folder("llama"), tmp_path / "out", flags)
     assert message == f"--unroll-steps does not apply to --init {init}, a draft of kind medusa"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--block-size 4", "--block-size does not apply to --drafter eagle3"),
+        ("--anchors 512", "--anchors does not apply to --drafter eagle3"),
+        ("--drafter dspark --unroll-steps 3", "--unroll-steps does not apply to --drafter dspark"),
+        ("--drafter dflash --no-mrope", "--no-mrope does not apply to --drafter dflash"),
+        ("--drafter dflash --block-size 1", "--block-size must be 2 or more for dflash"),
+    ],
+)
+def test_a_flag_is_refused_as_it_was_given_even_with_its_default(tmp_path, flags, message):
+    assert message in refusal(tmp_path, tmp_path / "out", flags.split())
+
+
+def test_a_draft_to_start_from_keeps_its_kind(zoo, tmp_path):
+    init = tmp_path / "init"
+    save_draft(random_draft(zoo.target("llama"), "dspark"), init)
+    flags = [f"--init={init}", "--starter-rows=1", "--drafter=eagle3"]
+    message = refusal(zoo.folder("llama"), tmp_path / "out", flags)
+    assert message == f"--drafter does not apply to --init {init}, a draft of kind dspark"

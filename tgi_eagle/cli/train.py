@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import psutil
-from typer import Option
+from typer import Context, Option
 
 from tgi_eagle.cli import flags
 from tgi_eagle.cli.capture import (
@@ -41,6 +41,7 @@ from tgi_eagle.train.settings import (
 )
 
 _EXIT_SECONDS = 3  # of a time limit, kept back for the interpreter to end in
+_ANY_INIT = "--init, whose settings only --draft-override changes"
 
 
 def _shape(kind: Any, meaning: str, **options: Any) -> Any:
@@ -61,7 +62,7 @@ _SHAPE: flags.Flags = {
         "and medusa has a head for each of --unroll-steps.",
     ),
     "draft_vocab_size": _shape(int, "How many of the likeliest tokens it can propose.", min=1),
-    "layers": _shape(int, "Of the decoder, or of each Medusa head.", min=1, max=64),
+    "layers": _shape(int, "Of the draft, or of each Medusa head.", min=1, max=64),
     "parallel_heads": _shape(int, "Heads that guess further from one pass.", min=0, max=64),
     "image_rows": _shape(ImageRows, "What it reads where the prompt has an image."),
     "mrope": _shape(bool, "Take the target's M-RoPE positions, if it has them."),
@@ -138,6 +139,7 @@ _KEEP_STATES: flags.Flags = {
 @flags.gathered("shape", DraftShape, _SHAPE)
 @flags.gathered("capture", CaptureSettings, {**CAPTURE, **_KEEP_STATES})
 def train(
+    context: Context,
     options: ModelOptions,
     settings: TrainSettings,
     parallelism: Parallelism,
@@ -170,7 +172,8 @@ def train(
         _refuse("--features", **_changed(capture), image_dir=image_dir, strict=strict)
         _refuse("--features", starter_rows=starter_rows)
     if init:
-        _refuse("--init", **_changed(shape), aux_boundaries=capture.aux_boundaries)
+        changed = _changed(shape) | {"drafter": False}  # it may name the kind that it has
+        _refuse(_ANY_INIT, **changed, aux_boundaries=capture.aux_boundaries)
     else:
         _refuse("a new draft", draft_override=options.draft_override)
     if shape.drafter in ("eagle1", "medusa"):
@@ -195,6 +198,7 @@ def train(
             init=init,
             shape=shape,
             settings=settings,
+            given=_given(context),
             parallelism=parallelism,
             out=out,
             work_dir=work_dir or out / "work",
@@ -214,6 +218,11 @@ def _deadline(max_minutes: float | None) -> Deadline:
         return NEVER
     age = time.time() - psutil.Process().create_time()
     return Deadline(time.monotonic() - age + 60 * max_minutes - _EXIT_SECONDS)
+
+
+def _given(context: Context) -> set[str]:
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
 
 
 def _changed(values: Any) -> dict[str, bool]:

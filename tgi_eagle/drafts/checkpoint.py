@@ -136,8 +136,8 @@ def _fitting_config(
         )
     config = validated(fields, f"{path} with --draft-override" if overrides else str(path))
     if misfit := config.misfit(target.spec):
-        made_for = f"; this draft was trained for {config.target_model_id}"
-        raise SetupError(f"{path}: {misfit}{made_for if config.target_model_id else ''}")
+        made_for = config.target_model_id or "another model"
+        raise SetupError(f"{path}: {misfit}; this draft was trained for {made_for}")
     return config
 
 

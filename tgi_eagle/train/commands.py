@@ -1,6 +1,6 @@
 """The work of `train`, `capture` and `export`, from the paths that a user gave to the files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from tgi_eagle.inputs.dataset.rows import Skips
 from tgi_eagle.loading.stored import open_model
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.engines import Speculation
+from tgi_eagle.train.flag_checks import check_flags
 from tgi_eagle.train.report import TrainReport
 from tgi_eagle.train.run import Run
 from tgi_eagle.train.settings import (
@@ -29,7 +30,7 @@ from tgi_eagle.train.settings import (
     Tell,
     TrainSettings,
 )
-from tgi_eagle.train.start import check_shape, warm_start
+from tgi_eagle.train.start import warm_start
 from tgi_eagle.train.starter_data import picture_rows, starter_rows
 from tgi_eagle.train.store import Dataset, capture_into
 
@@ -46,6 +47,7 @@ def run_training(
     init: str | None,
     shape: DraftShape,
     settings: TrainSettings,
+    given: Collection[str],
     parallelism: Parallelism,
     out: Path,
     work_dir: Path,
@@ -54,10 +56,9 @@ def run_training(
     tell: Tell,
 ) -> TrainReport:
     """Learns from `features`, `data` or else the starter rows, from `init` or a new `shape`."""
-    check_shape(shape)
     parallelism.check(world_size(), options.num_shard)
     if not init:
-        _check_settings(settings, shape.drafter)
+        check_flags(shape.drafter, shape, settings, given)
     if holds_other_model(out):
         raise SetupError(f"{out} holds a model that is not a draft of ours; choose another --out")
     if init:
@@ -71,14 +72,14 @@ def run_training(
             make_writable_folder(out)
         dataset = None if features else dataset_for(target)
         is_starter = bool(dataset and dataset.is_starter)
-        if is_starter and shape.drafter != "medusa":
+        if is_starter and not init and shape.drafter != "medusa":
             # Its samples are short, and it will be served with longer prompts.
             shape = replace(shape, lookback=shape.lookback or STARTER_LOOKBACK)
         draft = open_draft(options, target)
         if draft and KINDS[draft.config.kind].predict is None:  # before hours of answering
             raise SetupError(f"--init {init} can be served as a draft, but not trained")
         if draft:
-            _check_settings(settings, draft.config.kind, init)
+            check_flags(draft.config.kind, shape, settings, given, init)
         start = (draft if is_starter else warm_start(draft)) if draft else shape
         speculation = Speculation(draft, "--init's draft") if draft else Speculation.at_hand(target)
         run = Run(
@@ -98,21 +99,6 @@ def run_training(
             return run.from_data(dataset, capture)
         assert features is not None
         return run.from_features(features)
-
-
-def _check_settings(settings: TrainSettings, kind: str, init: str | None = None) -> None:
-    """Refuses a flag that this kind of draft would ignore."""
-    has_anchors, usual = KINDS[kind].has_anchors, TrainSettings()
-    subject = f"--init {init}, a draft of kind {kind}" if init else f"--drafter {kind}"
-    applies = {
-        # A new Medusa draft takes it as its number of heads.
-        "unroll_steps": KINDS[kind].unrolls or (kind == "medusa" and not init),
-        "mix_hidden_states": KINDS[kind].unrolls,
-        "anchors": has_anchors,
-    }
-    for name, does_apply in applies.items():
-        if not does_apply and getattr(settings, name) != getattr(usual, name):
-            raise SetupError(f"--{name.replace('_', '-')} does not apply to {subject}")
 
 
 def run_capture(

@@ -12,6 +12,7 @@ from tgi_eagle.core.errors import SetupError
 from tgi_eagle.core.group import SINGLE_PROCESS, ProcessGroup
 from tgi_eagle.drafts.config import DraftConfig
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds import KINDS
 from tgi_eagle.inputs.dataset.rows import digest
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.budget import estimate_learning_cost
@@ -122,6 +123,10 @@ class Run:
         return draft_config(self.target, self.start, aux_layer_ids, self.settings.unroll_steps)
 
     @property
+    def _kind(self) -> str:
+        return self.start.config.kind if isinstance(self.start, Draft) else self.start.drafter
+
+    @property
     def _wanted_aux_layer_ids(self) -> tuple[int, ...] | None:
         """Features always hold the final state, and a new draft reads whichever they hold."""
         if isinstance(self.start, DraftShape) or self.start.config.reads_final_state:
@@ -130,16 +135,15 @@ class Run:
 
     def _checkpoint(self, source: object) -> CheckpointFile:
         share_folder(self.work_dir, self.replicas)
-        start = (
-            _identity(self.start) if isinstance(self.start, Draft) else recipe_fields(self.start)
-        )
+        first, is_block = self.start, KINDS[self._kind].has_anchors
+        start = _identity(first) if isinstance(first, Draft) else recipe_fields(first, is_block)
         # What is left to us goes by release 0.1.0's default, so its checkpoints keep their names.
         settings = replace(
             self.settings,
             epochs=self.settings.epochs or USUAL_EPOCHS,
             mixed_precision=bool(self.settings.mixed_precision),
         )
-        recipe = [source, start, recipe_fields(settings), str(self.out.resolve())]
+        recipe = [source, start, recipe_fields(settings, is_block), str(self.out.resolve())]
         return CheckpointFile.for_recipe(self.work_dir, recipe)
 
     def _learn(self, files: FeatureFiles, checkpoint: CheckpointFile) -> TrainReport:

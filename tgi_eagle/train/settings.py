@@ -25,7 +25,7 @@ STARTER_LOOKBACK = 256  # about the length of a starter prompt and its answer
 DISK_BYTES_PER_WEIGHT = 24  # a draft and its optimiser's state, the old beside the new
 USUAL_EPOCHS = 6
 MOST_TIMED_EPOCHS = 12  # under a time limit. It bounds the overfitting to a small set of answers
-_LATER_FIELDS = ("block_size", "markov_rank", "anchors")
+BLOCK_FIELDS = ("block_size", "markov_rank", "anchors")  # which only block drafters have
 
 
 def no_progress(phase: str, done: float, remark: str) -> None:
@@ -112,11 +112,6 @@ class Parallelism:
 DATA_PARALLEL = Parallelism()
 
 
-def recipe_fields(values: DraftShape | TrainSettings) -> dict[str, object]:
-    """For a checkpoint's name. What release 0.1.0 lacked counts only if it is not the default."""
-    defaults = type(values)()
-    return {
-        name: value
-        for name, value in vars(values).items()
-        if name not in _LATER_FIELDS or value != getattr(defaults, name)
-    }
+def recipe_fields(values: DraftShape | TrainSettings, is_block: bool) -> dict[str, object]:
+    """For a checkpoint's name, which for the other kinds stays that of release 0.1.0."""
+    return {k: v for k, v in vars(values).items() if is_block or k not in BLOCK_FIELDS}

@@ -3,34 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from tgi_eagle.core.errors import SetupError
 from tgi_eagle.drafts.checkpoint import validated
 from tgi_eagle.drafts.config import DraftConfig
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds import KINDS
 from tgi_eagle.loading.target import Target
-from tgi_eagle.train.settings import DrafterKind, DraftShape
+from tgi_eagle.train.settings import DraftShape
 
 _ROPE_THETA = 100_000.0
 _MASK_CANDIDATES = 1024  # the last tokens of a vocabulary, which tend to be its rarest
-
-_EAGLE_FIELDS = ("lookback", "image_rows", "mrope")
-# The fields of `DraftShape` that each drafter has, beside its vocabulary and its layers.
-_SHAPE_FIELDS: dict[DrafterKind, tuple[str, ...]] = {
-    "eagle3": (*_EAGLE_FIELDS, "parallel_heads", "eagle31_norms"),
-    "eagle1": (*_EAGLE_FIELDS, "parallel_heads"),
-    "peagle": (*_EAGLE_FIELDS, "eagle31_norms", "block_size"),
-    "dflash": ("lookback", "block_size"),
-    "dspark": ("lookback", "block_size", "markov_rank"),
-    "medusa": (),
-}
-
-
-def check_shape(shape: DraftShape) -> None:
-    usual = DraftShape(shape.drafter, shape.draft_vocab_size, shape.layers)
-    for name, value in vars(shape).items():
-        if value != getattr(usual, name) and name not in _SHAPE_FIELDS[shape.drafter]:
-            flag = name.replace("_", "-")
-            raise SetupError(f"--{flag} does not apply to --drafter {shape.drafter}")
 
 
 def warm_start(draft: Draft) -> Draft:
@@ -68,7 +49,7 @@ def draft_config(
         "aux_boundaries": aux_layer_ids,
         "rope_theta": _ROPE_THETA,
     }
-    if "block_size" in _SHAPE_FIELDS[shape.drafter]:
+    if KINDS[shape.drafter].has_anchors:
         fields |= {"block_size": shape.block_size, "mask_token_id": _mask_token_id(target)}
     if shape.drafter in ("dflash", "dspark"):
         return validated(fields | _dflash_fields(shape), "the draft")

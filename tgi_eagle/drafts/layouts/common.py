@@ -9,6 +9,7 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 from torch.nn import functional
 
 from tgi_eagle.drafts.config import EMBEDDINGS, HEAD
+from tgi_eagle.drafts.kinds.dspark import MARKOV_OUTPUT, MARKOV_TABLE
 from tgi_eagle.drafts.kinds.eagle.config import EagleConfig
 from tgi_eagle.drafts.kinds.transformer import TransformerConfig
 from tgi_eagle.drafts.layouts.source import Fields, Settings, Source
@@ -179,14 +180,22 @@ def _vocabulary(source: Source, layer: Settings) -> Fields:
     ours, theirs = source.target.vocab_size, layer.get("target_vocab_size") or layer["vocab_size"]
     if abs(theirs - ours) > _VOCABULARY_PADDING * ours:
         return {"vocab_size": theirs}
-    if (table := source.tensors.get(EMBEDDINGS)) and table.shape[0] == theirs != ours:
-        rows = (0, 0, 0, ours - theirs)
-        source.tensors[EMBEDDINGS] = StoredTensor(
-            (ours, *table.shape[1:]), lambda part: functional.pad(table.read(()), rows)[part]
-        )
+    by_token = [EMBEDDINGS, MARKOV_TABLE]
+    if "d2t" not in source.tensors and HEAD not in source.tensors:  # it borrows the whole head
+        by_token.append(f"{MARKOV_OUTPUT}.weight")
+    for name, table in source.tensors.items():
+        if name.endswith(tuple(by_token)) and table.shape[0] == theirs != ours:
+            source.tensors[name] = _with_rows(table, ours)
     sizes = (source.tensors[name].shape[0] for name in ("d2t", HEAD) if name in source.tensors)
     stated = source.settings.get("draft_vocab_size")
     return {"draft_vocab_size": next(sizes, ours if stated in (None, theirs) else stated)}
+
+
+def _with_rows(table: StoredTensor, rows: int) -> StoredTensor:
+    padding = (0, 0, 0, rows - table.shape[0])
+    return StoredTensor(
+        (rows, *table.shape[1:]), lambda part: functional.pad(table.read(()), padding)[part]
+    )
 
 
 def _rotary(source: Source, layer: Settings) -> Fields:
