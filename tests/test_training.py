@@ -135,14 +135,13 @@ def test_an_answer_is_learnt_from_if_a_later_turn_changes_how_it_is_written(zoo,
 def test_offline_and_online_training_agree_on_the_loss(zoo, tmp_path, family):
     target, data = zoo.target(family), prompts(tmp_path, family, 60)
     captured(target, data, tmp_path / "features")
-    settings = replace(QUICK, epochs=4)
     offline = losses_of(
-        lambda show: a_run(target, tmp_path / "a", settings, progress=show).from_features(
+        lambda show: a_run(target, tmp_path / "a", progress=show).from_features(
             tmp_path / "features"
         )
     )
     online = losses_of(
-        lambda show: a_run(target, tmp_path / "b", settings, progress=show).from_data(
+        lambda show: a_run(target, tmp_path / "b", progress=show).from_data(
             data, replace(SHORT, keep_states=False)
         )
     )

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tgi_eagle.drafts.config import DraftConfig
 from tgi_eagle.drafts.draft import Draft
+from tgi_eagle.drafts.kinds import KINDS
 from tgi_eagle.drafts.kinds.dflash.config import DFlashConfig
 from tgi_eagle.drafts.kinds.dspark import CONFIDENCE, MARKOV_OUTPUT, MARKOV_TABLE
 from tgi_eagle.drafts.kinds.peagle import MASK_STATE
@@ -12,7 +13,7 @@ from tgi_eagle.layers.rotary import plain_frequencies
 from tgi_eagle.loading.target import Target
 from tgi_eagle.train.settings import TrainSettings
 
-# The MLP's output must outweigh the layer's input, which a tied head reads as a sure repeat.
+# For block drafters. The MLP must outweigh a row's input, which a tied head reads as a repeat.
 _MLP_GAIN = 5.0
 _HEAD_GAIN = 0.4  # of the target's final norm, so that the first guesses are not sure of themselves
 
@@ -28,6 +29,7 @@ def blank_draft(
 ) -> Draft:
     """Its head is the target's own rows for `token_ids`, which need not be stored."""
     generator = torch.Generator().manual_seed(settings.seed)
+    is_block = KINDS[config.kind].has_anchors
 
     def initial(name: str, shape: tuple[int, ...]) -> Tensor:
         # Medusa's heads each begin by repeating the guess before, and DSpark's by adding nothing.
@@ -36,8 +38,8 @@ def blank_draft(
         if name in (MARKOV_TABLE, MASK_STATE):
             return torch.randn(shape, generator=generator)
         if name == "norm.weight":
-            return target.decoder.final_norm.weight.cpu() * _HEAD_GAIN
-        if name.endswith("post_attention_layernorm.weight") and not config.reads_final_state:
+            return target.decoder.final_norm.weight.cpu() * (_HEAD_GAIN if is_block else 1)
+        if name.endswith("post_attention_layernorm.weight") and is_block:
             return torch.full(shape, _MLP_GAIN)
         if len(shape) == 1:
             return torch.ones(shape)
