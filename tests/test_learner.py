@@ -16,10 +16,9 @@ from tests.test_failed_writes import ROOM_FOR_A_CONFIG, ROOM_FOR_A_DRAFT, files_
 from tgi_eagle.core.options import ModelOptions, default_aux_layer_ids
 from tgi_eagle.drafts.checkpoint import load_draft
 from tgi_eagle.drafts.config import HEAD
-from tgi_eagle.drafts.kinds import create_drafter
 from tgi_eagle.drafts.kinds.dspark import MARKOV_OUTPUT
 from tgi_eagle.layers.weights import Weights
-from tgi_eagle.learn import duty_cycle, first_draft, learner, rounds
+from tgi_eagle.learn import duty_cycle, learner, rounds
 from tgi_eagle.learn.folder import LearningFolder
 from tgi_eagle.learn.judge import Judge
 from tgi_eagle.learn.light_target import load_light_target
@@ -145,18 +144,15 @@ def test_a_block_costs_one_pass_however_deep_its_tree(zoo, kind):
 
 
 @pytest.mark.parametrize("kind", BLOCK_KINDS)
-def test_a_new_draft_may_be_of_any_kind_and_is_as_deep_as_a_fixed_tree(
-    zoo, a_learner, monkeypatch, kind
-):
-    shape = replace(first_draft.NEW_SHAPE, drafter=kind, block_size=2, draft_vocab_size=200)
-    monkeypatch.setattr(first_draft, "NEW_SHAPE", shape)
+def test_a_served_block_draft_learns_and_keeps_its_shape(zoo, a_learner, monkeypatch, kind):
+    served = random_draft(zoo.target("llama"), kind, block_size=3)
     losses, learn = [], Trainer.learn
     monkeypatch.setattr(Trainer, "learn", lambda *a, **k: losses.append(learn(*a, **k)) or 0.0)
-    new, shard = a_learner(tree="[[0],[1],[0,0],[0,0,0]]")
+    new, shard = a_learner(draft=served)
     assert new.run_round()
     ((draft, _),) = shard.candidates
     assert (draft.config.kind, draft.config.lookback) == (kind, LOOKBACK)
-    assert create_drafter(draft, zoo.target("llama")).max_depth == 3
+    assert draft.config.block_size == 3
     assert losses[-1] < 0.95 * losses[0]
 
 

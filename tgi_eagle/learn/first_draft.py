@@ -1,23 +1,21 @@
 """The draft that learning begins with: the one that serves, or else a new one."""
 
-from dataclasses import replace
 from typing import cast
 
 import torch
 
-from tgi_eagle.core.options import ModelOptions, default_aux_layer_ids
+from tgi_eagle.core.options import default_aux_layer_ids
 from tgi_eagle.drafts.config import DraftConfig
 from tgi_eagle.drafts.draft import Draft
 from tgi_eagle.drafts.kinds.transformer import TransformerConfig
 from tgi_eagle.learn.traffic import LOOKBACK
 from tgi_eagle.loading.target import Target
-from tgi_eagle.speculate.tree_search import parse_paths
 from tgi_eagle.train.initial_weights import blank_draft
 from tgi_eagle.train.settings import DraftShape, TrainSettings
 from tgi_eagle.train.start import draft_config
 
 LEARNABLE_KINDS = ("eagle3", "peagle", "dflash", "dspark")
-NEW_SHAPE = DraftShape("eagle3", lookback=LOOKBACK)  # of any of those kinds
+NEW_SHAPE = DraftShape("eagle3", lookback=LOOKBACK)  # docs/training.md says why
 
 
 def learnable(draft: Draft | None) -> Draft | None:
@@ -30,25 +28,17 @@ def block_size(config: DraftConfig) -> int | None:
     return getattr(config, "block_size", None)
 
 
-def new_config(
-    target: Target, options: ModelOptions, aux_layer_ids: tuple[int, ...] | None = None
-) -> TransformerConfig:
-    """Of a draft that starts from nothing. Its block, if it has one, is as deep as `--tree`."""
-    shape = NEW_SHAPE
-    if options.tree is not None:
-        rows = len(parse_paths(options.tree)[-1])
-        if shape.drafter == "dflash":
-            rows += 1  # its anchor guesses nothing
-        shape = replace(shape, block_size=max(shape.block_size, rows))
+def new_config(target: Target, aux_layer_ids: tuple[int, ...] | None = None) -> TransformerConfig:
+    """Of a draft that starts from nothing."""
     layers = aux_layer_ids or default_aux_layer_ids(len(target.spec.layers))
-    return cast(TransformerConfig, draft_config(target, shape, layers, TrainSettings.unroll_steps))
+    return cast(
+        TransformerConfig, draft_config(target, NEW_SHAPE, layers, TrainSettings.unroll_steps)
+    )
 
 
-def first_draft(
-    target: Target, options: ModelOptions, aux_layer_ids: tuple[int, ...], loaded: Draft | None
-) -> Draft:
+def first_draft(target: Target, aux_layer_ids: tuple[int, ...], loaded: Draft | None) -> Draft:
     if loaded is None:
-        config = new_config(target, options, aux_layer_ids)
+        config = new_config(target, aux_layer_ids)
         return blank_draft(config, torch.arange(config.draft_vocab_size), target, TrainSettings())
     # It will learn from samples that look no further back, and is judged on such.
     lookback = min(cast(TransformerConfig, loaded.config).lookback or LOOKBACK, LOOKBACK)

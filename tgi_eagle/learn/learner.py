@@ -142,7 +142,7 @@ class Learner:
 
     def _new_rounds(self) -> Rounds:
         job = self._job
-        start = first_draft(self._target, job.options, job.aux_layer_ids, job.incumbent.draft)
+        start = first_draft(self._target, job.aux_layer_ids, job.incumbent.draft)
         return Rounds(self._target, self._folder.traffic, start, job.incumbent, job.schedule)
 
     def _save(self) -> None:

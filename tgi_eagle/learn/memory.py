@@ -30,10 +30,10 @@ def reserved_bytes(options: ModelOptions, target: Target, draft: Draft | None = 
     """The GPU memory to set aside for the learner. `draft` is the one that was loaded."""
     if options.learn is None or not target.backend.is_async:
         return 0
-    configs: list[DraftConfig] = [new_config(target, options)]
+    configs: list[DraftConfig] = [new_config(target)]
     if (draft := learnable(draft)) is not None:
         # After a swap, a new draft would read the aux layers that are stored for this one.
-        configs = [draft.config, new_config(target, options, draft.config.aux_layer_ids)]
+        configs = [draft.config, new_config(target, draft.config.aux_layer_ids)]
     return int(_MARGIN * max(map(training_bytes, configs))) + _WORKSPACE_BYTES + CONTEXT_BYTES
 
 

@@ -70,7 +70,7 @@ class Learning:
         check_target(self._folder, target)
         if (draft := learnable(draft)) is not None:
             self._loaded = owned(draft)
-        config = new_config(target, options) if draft is None else draft.config
+        config = new_config(target) if draft is None else draft.config
         layers = config.aux_layer_ids
         self._gpu_bytes = reserved_bytes(options, target, draft)
         max_bytes, max_seconds = int(options.learn_max_gib * 2**30), options.learn_max_days * 86400
@@ -223,7 +223,7 @@ class Learning:
         config, layers = draft.config, self._store.aux_layer_ids
         if obstacle := self._obstacle(draft):
             logger.warning("Learning cannot go on from the new draft: %s", obstacle)
-            config = new_config(target, self._options, layers)
+            config = new_config(target, layers)
         self._begin_with(config, is_new=bool(obstacle))
         try:
             origin = origin_of(self._options)

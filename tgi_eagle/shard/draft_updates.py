@@ -42,7 +42,7 @@ class DraftUpdates:
         elif folder := language_model_folder(self.options):
             loaded = small_model_bytes(open_model(str(folder)), target)
         if self._learning is not None:  # it goes on from the loaded draft, or starts with this
-            config = new_config(target, self.options)
+            config = new_config(target)
             slot_bytes = config.cache_shape.slot_elements * target.backend.dtype.itemsize
             learnt = weight_bytes(config, target)
         most = int(_WEIGHTS_MARGIN * max(loaded, learnt))
